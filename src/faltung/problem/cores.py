@@ -1,0 +1,45 @@
+"""How many cores this process may use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from faltung.problem.checks import integer
+from faltung.problem.environment import read_variable
+
+
+def usable_cores() -> int:
+    """The least of the CPU affinity, the CPU quota and OMP_NUM_THREADS."""
+    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min(cores, read_variable("OMP_NUM_THREADS", _outermost_team, cores), *cpu_quotas())
+
+
+def cpu_quotas(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
+    """The quota, in cores rounded up, of each control group around this process that has one."""
+    for folder in _control_groups(membership, root):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
+            with suppress(OSError, ValueError):  # no quota reads "max" in v2, and -1 in v1
+                text = " ".join((folder / file).read_text() for file in files)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
+                    yield -(-quota // period)
+
+
+def _control_groups(membership: Path, root: Path) -> Iterator[Path]:
+    with suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                # A parent's quota binds too, and a container sees its own group as the root.
+                yield from (root / controllers / level for level in (group, *group.parents))
+
+
+def _outermost_team(text: str) -> int:
+    return integer("a thread count", int(text.partition(",")[0]), minimum=1)
