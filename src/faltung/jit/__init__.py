@@ -1,0 +1,1 @@
+"""From Python functions to machine code, and from machine code to threads."""

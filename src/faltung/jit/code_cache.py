@@ -1,0 +1,176 @@
+"""Machine code on disk, one routine a file. Trouble costs one warning, and the time to compile.
+
+A file is a checksum, a header line that lists the keys of the routine's callees, and object code.
+The checksum covers the file's name too. It detects damage; what keeps out other people's code is
+that the folder and the file must be this user's, and writable by nobody else.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from faltung.problem.storage import cache_folder, report_trouble
+
+MOST_BYTES = 64 << 20
+MOST_FILES = 8192
+_FORMAT = b"faltung-code-1"
+_CHECKSUM_BYTES = 32
+_OUR_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.tmp)?")
+_STORES_BETWEEN_TRIMS = 64
+_HOUR = 3600
+
+
+class Routine(NamedTuple):
+    code: bytes
+    callees: tuple[str, ...]
+
+
+class CodeCache:
+    """Without a folder of its own, it follows FALTUNG_CACHE_DIR. Keys are SHA-256 in hex."""
+
+    def __init__(self, cache: Path | None = None) -> None:
+        self._own_cache = cache
+        self._stores = 0
+
+    @property
+    def folder(self) -> Path:
+        return (self._own_cache or cache_folder()) / "code"
+
+    def load(self, key: str) -> Routine | None:
+        try:
+            with self._private_folder() as folder:
+                return _decode(key, _read(folder, key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            self._report("not using the machine code in", error)
+            return None
+
+    def store(self, key: str, routine: Routine) -> None:
+        try:
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            with self._private_folder() as folder:
+                if self._stores % _STORES_BETWEEN_TRIMS == 0:
+                    _trim(folder)
+                self._stores += 1
+                _write(folder, key, _encode(key, routine))
+        except OSError as error:
+            self._report("cannot keep machine code in", error)
+
+    def usage(self) -> tuple[int, int]:
+        """The number of files, and their bytes."""
+        try:
+            sizes = [status.st_size for _, status in _files(self.folder)]
+        except OSError:
+            return 0, 0
+        return len(sizes), sum(sizes)
+
+    def clear(self) -> None:
+        """Remove the files, or raise OSError. Code that is loaded stays so."""
+        try:
+            with suppress(FileNotFoundError):
+                for name, _ in _files(self.folder):
+                    (self.folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise OSError(f"cannot clear {self.folder}: {error.strerror}") from error
+
+    @contextmanager
+    def _private_folder(self) -> Iterator[int]:
+        """A descriptor, so that the folder that was checked is the one that is used."""
+        folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            _require_private(os.fstat(folder), "the folder")
+            yield folder
+        finally:
+            os.close(folder)
+
+    def _report(self, what: str, error: OSError) -> None:
+        report_trouble(self.folder.parent, f"{what} {self.folder}: {error.strerror or error}")
+
+
+def _encode(key: str, routine: Routine) -> bytes:
+    body = b" ".join([_FORMAT, *map(str.encode, routine.callees)]) + b"\n" + routine.code
+    return _checksum(key, body) + body
+
+
+def _decode(key: str, content: bytes) -> Routine:
+    checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    header, _, code = body.partition(b"\n")
+    form, *callees = header.split(b" ")
+    if checksum != _checksum(key, body) or form != _FORMAT:
+        raise OSError(f"{key} is corrupt")
+    return Routine(code, tuple(map(bytes.decode, callees)))
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()
+
+
+def _require_private(status: os.stat_result, what: str) -> None:
+    if status.st_uid != os.geteuid():
+        raise OSError(f"{what} belongs to another user")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise OSError(f"other users can write to {what}")
+
+
+def _read(folder: int, name: str) -> bytes:
+    # Without O_NONBLOCK, a pipe in the file's place would hang.
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        status = os.fstat(descriptor)
+        _require_private(status, name)
+        if status.st_mtime < time.time() - _HOUR:
+            with suppress(OSError):  # a read-only cache still serves
+                os.utime(descriptor)
+        return os.read(descriptor, min(status.st_size, MOST_BYTES))
+    finally:
+        os.close(descriptor)
+
+
+def _write(folder: int, name: str, content: bytes) -> None:
+    """No fsync: the checksum finds what a power cut leaves."""
+    temporary = f"{name}.{os.urandom(8).hex()}.tmp"
+    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        with suppress(FileNotFoundError):  # another process has cleared the cache
+            os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary, dir_fd=folder)
+        raise
+
+
+def _files(folder: int | Path) -> list[tuple[str, os.stat_result]]:
+    files = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _OUR_FILE.fullmatch(entry.name) and not entry.is_dir(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    files.append((entry.name, entry.stat(follow_symlinks=False)))
+    return files
+
+
+def _trim(folder: int) -> None:
+    """Drop the least recently used files, and what killed writers left."""
+    held = 0
+    newest_first = sorted(_files(folder), key=lambda file: -file[1].st_mtime_ns)
+    for count, (name, status) in enumerate(newest_first, _STORES_BETWEEN_TRIMS + 1):
+        held += status.st_size
+        abandoned = name.endswith(".tmp") and status.st_mtime < time.time() - _HOUR
+        if abandoned or count > MOST_FILES or held > MOST_BYTES:
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=folder)
+
+
+code_cache = CodeCache()

@@ -1,0 +1,237 @@
+"""The native runner: it walks a program's steps on any number of threads.
+
+Each step's tasks are dealt into one share for each thread. A thread takes its own from the front,
+which keeps neighbouring tasks and repeated calls on one core's cache, and then steals from the back
+of the others. No thread is ever waited for unless it holds a task.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import callback, routine
+from faltung.jit.integers import select
+from faltung.jit.pointers import BYTES, Pointer
+from faltung.jit.records import (
+    LINE_WORDS,
+    STACK_SCRATCH,
+    JobField,
+    ProgramField,
+    StepField,
+    TeamField,
+    WorkerField,
+)
+
+TASK_LIMIT = 1 << 31  # a share is one word: back * TASK_LIMIT + front
+_PAUSE_NANOSECONDS = 100_000_000
+_SPIN_NANOSECONDS = 500_000  # bridges the Python between two layers
+_SPINS_BEFORE_YIELD = 2000
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a step's kernel knows of the thread that runs it."""
+
+    record: Pointer
+
+    def tasks(self, builder: Builder) -> Iterator[int]:
+        """Loop over the tasks that this thread gets. Variables carry over between them."""
+        with builder.loop() as leave_if:
+            task = _claim(builder, self.record)
+            leave_if(task < 0)
+            yield task
+
+    def operand(self, builder: Builder, slot: int, dtype: np.dtype[Any]) -> Pointer:
+        return builder.pointer(builder.pointer(self.record[WorkerField.OPERANDS])[slot], dtype)
+
+    def scratch(self, builder: Builder) -> Pointer:
+        """This thread's own bytes, on a cache line: what the step booked, or STACK_SCRATCH.
+
+        Touch them only within a task. A thread that comes late gets none, and the next step may
+        already be using the workspace.
+        """
+        return builder.pointer(self.record[WorkerField.SCRATCH], BYTES)
+
+
+def run(
+    builder: Builder, program: Pointer, team: Pointer, operands: int, job: Pointer, resume: int
+) -> int:
+    """Start a job, or resume a paused one. Returns whether steps are left."""
+    with builder.when(resume == 0):
+        job[JobField.PROGRAM] = program.address
+        job[JobField.OPERANDS] = operands
+        job[JobField.STEP] = job[JobField.TASKS_DONE] = 0
+        _deal(builder, job, 0)
+    job[JobField.PAUSED] = 0
+    job[JobField.DEADLINE] = _now(builder) + _PAUSE_NANOSECONDS
+    has_team = builder.variable(0)
+    with builder.when(program[ProgramField.THREADS] > 1):
+        has_team.value = select((team + TeamField.BUSY).atomic_replace(0, 1), 1, 0)
+    for alone in builder.branch(has_team.value == 0):
+        if alone:
+            _work(builder, job, 0)
+        else:
+            for openmp in builder.branch(team[TeamField.OPENMP_PARALLEL] != 0):
+                (_run_on_openmp if openmp else _run_on_workers)(builder, team, job)
+            (team + TeamField.BUSY).atomic_store(0)
+    return select(job[JobField.STEP] < program[ProgramField.STEP_COUNT], 1, 0)
+
+
+def serve(builder: Builder, team: Pointer) -> None:
+    """The life of one of our own workers: spin briefly, sleep, help with a job, and again."""
+    thread = (team + TeamField.STARTED).atomic_add(1)
+    generation, inside = team + TeamField.GENERATION, team + TeamField.INSIDE
+    seen = builder.variable(0)
+    with builder.loop():
+        bedtime = _now(builder) + _SPIN_NANOSECONDS
+        with builder.loop() as leave_if:
+            leave_if(generation.atomic_load() != seen.value)
+            builder.relax()
+            with builder.when(_now(builder) > bedtime), _locked(builder, team):
+                (team + TeamField.SLEEPERS).atomic_add(1)
+                with builder.when(generation.atomic_load() == seen.value):
+                    condition, mutex = team + TeamField.CONDITION, team + TeamField.MUTEX
+                    builder.call_c("pthread_cond_wait", condition.address, mutex.address)
+                (team + TeamField.SLEEPERS).atomic_add(-1)
+        seen.value = generation.atomic_load()
+        inside.atomic_add(1)
+        job = (team + TeamField.JOB).atomic_load()
+        with builder.when(job != 0):
+            _work(builder, builder.pointer(job), thread)
+        inside.atomic_add(-1)
+
+
+def _run_on_workers(builder: Builder, team: Pointer, job: Pointer) -> None:
+    (team + TeamField.JOB).atomic_store(job.address)
+    (team + TeamField.GENERATION).atomic_add(1)
+    with builder.when((team + TeamField.SLEEPERS).atomic_load() > 0), _locked(builder, team):
+        builder.call_c("pthread_cond_broadcast", (team + TeamField.CONDITION).address)
+    _work(builder, job, 0)
+    (team + TeamField.JOB).atomic_store(0)
+    for leave_if in _waiting(builder):
+        leave_if((team + TeamField.INSIDE).atomic_load() == 0)
+
+
+def _run_on_openmp(builder: Builder, team: Pointer, job: Pointer) -> None:
+    job[JobField.THREAD_NUMBER] = team[TeamField.OPENMP_THREAD_NUMBER]
+    wanted = builder.pointer(job[JobField.PROGRAM])[ProgramField.THREADS]
+    # A smaller team than the host's would make libgomp end threads, only to start them again.
+    usual = builder.call_address(team[TeamField.OPENMP_THREADS]) % TASK_LIMIT
+    member = callback(builder, _openmp_member, job)
+    size = select(wanted > usual, wanted, usual)
+    builder.call_address(team[TeamField.OPENMP_PARALLEL], member, job.address, size, 0)
+
+
+def _openmp_member(builder: Builder, job: Pointer) -> None:
+    _work(builder, job, builder.call_address(job[JobField.THREAD_NUMBER]) % TASK_LIMIT)
+
+
+@routine
+def _work(builder: Builder, job: Pointer, thread: int) -> None:
+    """Take part in each step in turn, until the job ends or pauses."""
+    program = builder.pointer(job[JobField.PROGRAM])
+    current, paused = job + JobField.STEP, job + JobField.PAUSED
+    worker, stack = builder.stack(len(WorkerField)), builder.stack(STACK_SCRATCH, BYTES)
+    worker[WorkerField.JOB], worker[WorkerField.THREAD] = job.address, thread
+    operands = builder.pointer(job[JobField.OPERANDS])
+    workspace = operands[0]
+    callers_control = builder.swap_float_control(program[ProgramField.FLOAT_CONTROL])
+    with builder.when(thread < program[ProgramField.THREADS]), builder.loop() as leave_if:
+        index = current.atomic_load()
+        leave_if((index == program[ProgramField.STEP_COUNT]) | (paused.atomic_load() != 0))
+        step = _step(program, index)
+        booked = step[StepField.SCRATCH_BYTES]
+        scratch = workspace + step[StepField.SCRATCH_START] + thread * booked
+        worker[WorkerField.SCRATCH] = select(booked == 0, stack.address, scratch)
+        worker[WorkerField.STEP] = step.address
+        worker[WorkerField.OPERANDS] = (operands + step[StepField.OPERANDS]).address
+        worker[WorkerField.VICTIM] = worker[WorkerField.CLAIMED] = 0
+        arguments = step + step[StepField.ARGUMENTS]
+        with builder.when(thread < step[StepField.THREADS]):
+            builder.call_address(step[StepField.KERNEL], arguments.address, worker.address)
+        claimed = worker[WorkerField.CLAIMED]
+        with builder.when(claimed > 0):
+            done = (job + JobField.TASKS_DONE).atomic_add(claimed)
+            with builder.when(done == step[StepField.END_TASK]):
+                _deal(builder, job, index + 1)
+                current.atomic_store(index + 1)
+        for proceed_if in _waiting(builder):
+            proceed_if((current.atomic_load() != index) | (paused.atomic_load() != 0))
+    builder.swap_float_control(callers_control)
+
+
+def _deal(builder: Builder, job: Pointer, index: int) -> None:
+    program = builder.pointer(job[JobField.PROGRAM])
+    with builder.when(index < program[ProgramField.STEP_COUNT]):
+        step = _step(program, index)
+        first, threads = step[StepField.FIRST_TASK], step[StepField.THREADS]
+        tasks = step[StepField.END_TASK] - first
+        for thread in builder.range(threads):
+            front, back = (first + tasks * t // threads for t in (thread, thread + 1))
+            _share(job, thread).atomic_store(back * TASK_LIMIT + front)
+
+
+@routine
+def _claim(builder: Builder, worker: Pointer) -> int:
+    """The next task of this step, or -1."""
+    job, step = (builder.pointer(worker[field]) for field in (WorkerField.JOB, WorkerField.STEP))
+    thread, paused = worker[WorkerField.THREAD], job + JobField.PAUSED
+    threads = step[StepField.THREADS]
+    with builder.when(thread == 0), builder.when(_now(builder) > job[JobField.DEADLINE]):
+        paused.atomic_store(1)
+    task = builder.variable(-1)
+    with builder.loop() as leave_if:
+        victim = worker[WorkerField.VICTIM]
+        leave_if((task.value >= 0) | (victim == threads) | (paused.atomic_load() != 0))
+        share = _share(job, (thread + victim) % threads)
+        left = share.atomic_load()
+        front, back = left % TASK_LIMIT, left // TASK_LIMIT
+        for empty in builder.branch((front >= back) | (front >= step[StepField.END_TASK])):
+            if empty:
+                worker[WorkerField.VICTIM] = victim + 1
+                continue
+            own = victim == 0
+            with builder.when(share.atomic_replace(left, left + select(own, 1, -TASK_LIMIT))):
+                task.value = select(own, front, back - 1) - step[StepField.FIRST_TASK]
+                worker[WorkerField.CLAIMED] += 1
+    return task.value
+
+
+def _step(program: Pointer, index: int) -> Pointer:
+    return program + (ProgramField.STEPS + index * len(StepField))
+
+
+def _share(job: Pointer, thread: int) -> Pointer:
+    return job + (JobField.SHARES + thread * LINE_WORDS)
+
+
+def _now(builder: Builder) -> int:
+    timespec = builder.stack(2)
+    builder.call_c("clock_gettime", time.CLOCK_MONOTONIC, timespec.address)
+    return timespec[0] * 1_000_000_000 + timespec[1]
+
+
+def _waiting(builder: Builder) -> Iterator[Any]:
+    """A spinning loop that comes to yield its core, which the awaited thread may be sharing."""
+    spins = builder.variable(0)
+    with builder.loop() as leave_if:
+        yield leave_if
+        builder.relax()
+        spins.value += 1
+        with builder.when(spins.value > _SPINS_BEFORE_YIELD):
+            builder.call_c("sched_yield")
+
+
+@contextmanager
+def _locked(builder: Builder, team: Pointer) -> Iterator[None]:
+    mutex = (team + TeamField.MUTEX).address
+    builder.call_c("pthread_mutex_lock", mutex)
+    yield
+    builder.call_c("pthread_mutex_unlock", mutex)

@@ -1,0 +1,102 @@
+"""Hardware as data: the vector unit that code is generated for, and the caches around it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from faltung.problem.environment import read_variable
+from faltung.problem.fork import no_fork
+
+CACHE_LINE = 64
+# The plainest CPU of each instruction set, the bytes in a vector register, and their number.
+_ISAS = {
+    "sse": ("x86-64", 16, 16),
+    "avx2": ("x86-64-v3", 32, 16),
+    "avx512": ("x86-64-v4", 64, 32),
+    "neon": ("generic", 16, 32),
+}
+# Narrowest first. NEON stands beside SSE, so that no cap leaves Arm without a vector unit.
+_ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2}
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    fma: bool
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    l3_bytes: int = 16 << 20
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def register_bytes(self) -> int:
+        """`vector_bytes` may be set higher, to run a wider target's kernels on this one."""
+        return _ISAS[self.isa][1]
+
+    def with_usual_caches(self) -> Target:
+        return replace(
+            self, l1_bytes=Target.l1_bytes, l2_bytes=Target.l2_bytes, l3_bytes=Target.l3_bytes
+        )
+
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+def named_target(isa: str, triple: str, **caches: int) -> Target:
+    cpu, vector_bytes, registers = _ISAS[isa]
+    return Target(isa, triple, cpu, "", vector_bytes, registers, isa != "sse", **caches)
+
+
+@cache
+def host_target() -> Target:
+    with no_fork:  # a child would inherit llvmlite's lock, held
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features()
+    if triple.startswith(("aarch64", "arm64")):
+        best = "neon"
+    elif not triple.startswith("x86_64"):
+        raise RuntimeError(f"faltung runs on x86-64 and AArch64, not on {triple}")
+    elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
+        best = "avx512"
+    else:
+        best = "avx2" if features.get("avx2") and features.get("fma") else "sse"
+    cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, best)
+    if _ISA_RANK[cap] < _ISA_RANK[best]:
+        return named_target("sse" if cap == "neon" else cap, triple, **_cache_sizes())
+    native = {"cpu": cpu, "features": features.flatten()}
+    return Target(**vars(named_target(best, triple, **_cache_sizes())) | native)
+
+
+def _parse_isa(text: str) -> str:
+    if text.lower() not in _ISA_RANK:
+        raise ValueError(f"expected one of {', '.join(_ISA_RANK)}")
+    return text.lower()
+
+
+def _cache_sizes() -> dict[str, int]:
+    """What Linux reports. Elsewhere the defaults hold."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = (
+                (folder / f).read_text().strip() for f in ("level", "type", "size")
+            )
+            if kind != "Instruction" and level in ("1", "2", "3") and int(size.rstrip("K")):
+                sizes[f"l{level}_bytes"] = int(size.rstrip("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return sizes

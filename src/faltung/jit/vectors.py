@@ -1,0 +1,197 @@
+"""Run-time vectors of floating-point numbers, as wide as the target's registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from faltung.jit.integers import FLAG, Int, lift
+from faltung.jit.target import Target
+
+INT32 = ir.IntType(32)
+
+
+class Code(ir.IRBuilder):  # type: ignore[misc]
+    """The instruction stream of one function, and the target that it is meant for."""
+
+    def __init__(self, block: ir.Block, target: Target) -> None:
+        super().__init__(block)
+        self.target = target
+
+    def external(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        """Call an intrinsic, a C function or another routine."""
+        function = self.module.globals.get(name)
+        if function is None:
+            signature = ir.FunctionType(result, [argument.type for argument in arguments])
+            function = ir.Function(self.module, signature, name)
+        return self.call(function, arguments)
+
+    def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
+        empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+        first = self.insert_element(empty, scalar, INT32(0))
+        return self.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
+
+
+def element_type(dtype: np.dtype[Any]) -> ir.Type:
+    if dtype.kind == "f":
+        return {4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def vector_type(target: Target, dtype: np.dtype[Any]) -> ir.VectorType:
+    return ir.VectorType(element_type(dtype), target.lanes(dtype))
+
+
+@dataclass(frozen=True)
+class Real:
+    """A run-time double that stands in for a Python float. Vectors take it as an operand."""
+
+    value: ir.Value
+
+
+def _operator(name: str, flipped: bool = False) -> Callable[[Vector, Vector | float], Vector]:
+    def apply(self: Vector, other: Vector | float) -> Vector:
+        operands = self.value, self.like(other).value
+        return self.holding(getattr(self.code, name)(*operands[:: -1 if flipped else 1]))
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Nothing is contracted or reordered: a kernel's bits follow from its formula."""
+
+    code: Code
+    value: ir.Value
+    dtype: np.dtype[Any]
+
+    __add__ = __radd__ = _operator("fadd")
+    __mul__ = __rmul__ = _operator("fmul")
+    __sub__, __rsub__ = _operator("fsub"), _operator("fsub", flipped=True)
+    __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", flipped=True)
+
+    @classmethod
+    def zero(cls, code: Code, dtype: np.dtype[Any]) -> Vector:
+        return cls(code, vector_type(code.target, dtype)(None), dtype)
+
+    @property
+    def lanes(self) -> int:
+        return self.code.target.lanes(self.dtype)
+
+    @property
+    def suffix(self) -> str:
+        """This type as the names of LLVM's intrinsics spell it."""
+        return f"v{self.lanes}f{8 * self.dtype.itemsize}"
+
+    def holding(self, value: ir.Value) -> Vector:
+        return Vector(self.code, value, self.dtype)
+
+    def like(self, other: Vector | Real | float) -> Vector:
+        """`other` as a vector of this type."""
+        if isinstance(other, Vector):
+            return other
+        if isinstance(other, Real):
+            scalar = self.code.fptrunc(other.value, self.value.type.element)
+            return self.holding(self.code.splat(scalar, self.lanes))
+        return self.holding(self.value.type([float(other)] * self.lanes))
+
+    def __neg__(self) -> Vector:
+        return self.holding(self.code.fneg(self.value))
+
+    def __abs__(self) -> Vector:
+        return self._intrinsic("fabs")
+
+    def __lt__(self, other: Vector | float) -> Mask:
+        return Mask(self.code.fcmp_ordered("<", self.value, self.like(other).value))
+
+    def __gt__(self, other: Vector | float) -> Mask:
+        return Mask(self.code.fcmp_ordered(">", self.value, self.like(other).value))
+
+    def equals(self, other: Vector | float) -> Mask:
+        return Mask(self.code.fcmp_ordered("==", self.value, self.like(other).value))
+
+    def is_nan(self) -> Mask:
+        return Mask(self.code.fcmp_unordered("uno", self.value, self.value))
+
+    def sqrt(self) -> Vector:
+        return self._intrinsic("sqrt")
+
+    def with_sign_of(self, other: Vector) -> Vector:
+        return self._intrinsic("copysign", other)
+
+    def fma(self, factor: Vector | float, addend: Vector | float) -> Vector:
+        """self * factor + addend, rounded once where the target can."""
+        if not self.code.target.fma:
+            return self * factor + addend
+        return self._intrinsic("fma", factor, addend)
+
+    def where(self, mask: Mask, other: Vector | float) -> Vector:
+        """This vector, with `other` in the lanes of the mask."""
+        return self.holding(self.code.select(mask.value, self.like(other).value, self.value))
+
+    def at_least(self, bound: float) -> Vector:
+        """Unlike `llvm.maxnum`, this keeps a NaN."""
+        return self.where(self < bound, bound)
+
+    def at_most(self, bound: float) -> Vector:
+        return self.where(self > bound, bound)
+
+    def low_bits_as_exponent(self) -> Vector:
+        """The number whose exponent field is the low bits of this one's mantissa."""
+        integers = ir.VectorType(ir.IntType(8 * self.dtype.itemsize), self.lanes)
+        shift = integers([np.finfo(self.dtype).nmant] * self.lanes)
+        shifted = self.code.shl(self.code.bitcast(self.value, integers), shift)
+        return self.holding(self.code.bitcast(shifted, self.value.type))
+
+    def split(self) -> tuple[Vector, Vector]:
+        """(m, e) with m in [1, 2), for a normal, positive m * 2**e."""
+        code, info, kind = self.code, np.finfo(self.dtype), self.value.type
+        integers = ir.VectorType(ir.IntType(info.bits), self.lanes)
+        bits, bias = code.bitcast(self.value, integers), info.maxexp - 1
+        fraction = code.and_(bits, integers([(1 << info.nmant) - 1] * self.lanes))
+        mantissa = code.or_(fraction, integers([bias << info.nmant] * self.lanes))
+        exponent = code.sitofp(code.lshr(bits, integers([info.nmant] * self.lanes)), kind)
+        return self.holding(code.bitcast(mantissa, kind)), self.holding(exponent) - bias
+
+    def pinned(self) -> Vector:
+        """The same vector, computed before any later load. LLVM hoists loads until it spills."""
+        target, kind = self.code.target, self.value.type
+        if self.lanes * self.dtype.itemsize > target.register_bytes:
+            return self
+        constraint = f"={'v' if target.x86 else 'w'},0,~{{memory}}"
+        return self.holding(
+            self.code.asm(ir.FunctionType(kind, [kind]), "", constraint, [self.value], True)
+        )
+
+    def any_nan(self) -> int:
+        bits = self.code.bitcast(self.is_nan().value, ir.IntType(self.lanes))
+        return lift(self.code, self.code.icmp_unsigned("!=", bits, bits.type(0)))
+
+    def shuffle(self, other: Vector, lanes: Sequence[int]) -> Vector:
+        """Pick lanes of this vector and `other`, numbered consecutively."""
+        order = ir.VectorType(INT32, len(lanes))(list(lanes))
+        return self.holding(self.code.shuffle_vector(self.value, other.value, order))
+
+    def _intrinsic(self, name: str, *others: Vector | float) -> Vector:
+        operands = [self.like(operand).value for operand in (self, *others)]
+        return self.holding(
+            self.code.external(f"llvm.{name}.{self.suffix}", self.value.type, *operands)
+        )
+
+
+@dataclass(frozen=True)
+class Mask:
+    value: ir.Value
+
+    @classmethod
+    def first(cls, code: Code, count: object, lanes: int) -> Mask:
+        """The first `count` lanes, or all of them for None."""
+        if not isinstance(count, Int):
+            limit = count if isinstance(count, int) else lanes
+            return cls(ir.VectorType(FLAG, lanes)([lane < limit for lane in range(lanes)]))
+        limits = code.splat(code.trunc(count.value, INT32), lanes)
+        return cls(code.icmp_signed("<", ir.VectorType(INT32, lanes)(list(range(lanes))), limits))
