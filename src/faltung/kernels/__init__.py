@@ -1,0 +1,1 @@
+"""Generators of vector code. Algorithms compose them into steps."""

@@ -1,0 +1,86 @@
+"""The one copy: any strided matrix into rows of whole vectors."""
+
+from __future__ import annotations
+
+from faltung.jit.builder import Builder
+from faltung.jit.integers import is_known, minimum, select
+from faltung.jit.pointers import Pointer
+from faltung.jit.vectors import Vector
+from faltung.kernels.activations import activate
+from faltung.problem.activation import Activation
+
+_SEGMENT_BYTES = 16  # shuffles within these parts of a register are the cheap ones
+
+
+def transpose(rows: list[Vector]) -> list[Vector]:
+    """Transpose a square of vectors: within segments first, then segment by segment."""
+    lanes = len(rows)
+    segment = min(lanes, _SEGMENT_BYTES // rows[0].dtype.itemsize)
+    half = segment // 2
+    zipped = [i // segment * segment + i % segment // 2 + i % 2 * lanes for i in range(lanes)]
+    for _ in range(segment.bit_length() - 1):
+        rows = [
+            rows[first + i].shuffle(rows[first + i + half], [lane + upper for lane in zipped])
+            for first in range(0, lanes, segment)
+            for i in range(half)
+            for upper in (0, half)
+        ]
+    while segment < lanes:
+        lower = [i - segment + lanes if i & segment else i for i in range(lanes)]
+        rows = [
+            rows[i & ~segment].shuffle(rows[i | segment], [lane + (i & segment) for lane in lower])
+            for i in range(lanes)
+        ]
+        segment *= 2
+    return rows
+
+
+def lane_sums(rows: list[Vector]) -> Vector:
+    """Lane i of the result is the sum of all lanes of row i."""
+    lanes, distance = len(rows), 1
+    while distance < lanes:
+        own = [i + lanes if i & distance else i for i in range(lanes)]
+        partners = [i ^ distance for i in own]
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [a.shuffle(b, own) + a.shuffle(b, partners) for a, b in pairs]
+        distance *= 2
+    return rows[0]
+
+
+def copy_rows(
+    builder: Builder,
+    source: Pointer,
+    strides: tuple[int, int],
+    target: Pointer,
+    pitch: int,
+    shape: tuple[int, int],
+    activation: Activation | None = None,
+) -> None:
+    """target[i * pitch + j] = activation(source[i * strides[0] + j * strides[1]]).
+
+    Each row's last vector is stored whole, filled up with harmless numbers. Rows are written in
+    order, so a pitch under one vector works too.
+    """
+    (row_stride, lane_stride), (rows, columns), lanes = strides, shape, source.lanes
+    if is_known(row_stride, 1):
+        for column in builder.range(columns, step=lanes):
+            lines = [source + minimum(column + j, columns - 1) * lane_stride for j in range(lanes)]
+            for row, count in builder.vectors(rows, lanes):
+                for i, vector in enumerate(transpose([(line + row).load(count) for line in lines])):
+                    with builder.when(count is None or i < count):
+                        (target + ((row + i) * pitch + column)).store(activate(vector, activation))
+        return
+    if is_known(lane_stride, 1):
+        dense = (row_stride == columns) & (pitch == columns)
+        rows, columns = select(dense, 1, rows), select(dense, rows * columns, columns)
+    for row in builder.range(rows):
+        line, copy = source + row * row_stride, target + row * pitch
+        for column, count in builder.vectors(columns, lanes):
+            vector = (line + column * lane_stride).load(count, lane_stride)
+            (copy + column).store(activate(vector, activation))
+
+
+def fill_with_zeros(builder: Builder, target: Pointer, count: int) -> None:
+    """Whole vectors are stored, here too."""
+    for start in builder.range(count, step=target.lanes):
+        (target + start).store(builder.zero(target.dtype))

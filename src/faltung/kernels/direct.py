@@ -1,0 +1,199 @@
+"""Direct summation in blocks: a box of pixels times a chunk of output channels is one task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from math import prod
+
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import Const, ceil_div, minimum, select, unravel
+from faltung.jit.pointers import WORDS, Pointer
+from faltung.jit.runner import Worker
+from faltung.kernels.epilogue import Output, store_block
+from faltung.kernels.operands import Operand, block_at
+from faltung.kernels.panels import Reduction, pack_piece
+from faltung.kernels.streams import Lookahead, Stream
+from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
+from faltung.kernels.window import Source, first_input
+from faltung.problem.nest import Box, Nest, Shape, dense_strides, dot
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Offsets, in bytes."""
+
+    steps: int
+    x_rows: int
+    y_rows: int
+    residual_rows: int
+    sums: int
+    panel: int
+    window: int
+
+
+@dataclass(frozen=True)
+class Blocks:
+    tile: Tile
+    block: Shape
+    chunk: int
+    reduction: Reduction
+    source: Source
+    scratch: Scratch
+    lookahead: Lookahead
+    contiguous_steps: bool
+    raw_weights: bool
+    stores_from_registers: bool
+
+    def grid(self, nest: Nest) -> Shape:
+        blocks = map(ceil_div, nest.pixels, self.block)
+        return (nest.groups, *blocks, ceil_div(nest.outputs, self.chunk))
+
+
+def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) -> None:
+    _run_tasks(builder, worker, nest, blocks, worker.tasks(builder))
+
+
+@routine
+def convolve_alone(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) -> None:
+    """A whole nest from within another kernel's task, which lends the start of its scratch."""
+    tasks = builder.range(prod(blocks.grid(nest)))
+    _run_tasks(builder, worker, nest, blocks, tasks)
+
+
+def _run_tasks(
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    blocks: Blocks,
+    tasks: Iterable[int],
+) -> None:
+    task = _Task(builder, worker, blocks, worker.scratch(builder))
+    reduction, grid = blocks.reduction, blocks.grid(nest)
+    tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
+    for index in tasks:
+        group, *position, chunk = unravel(index, grid)
+        box, first = block_at(position, blocks.block, nest.pixels), chunk * blocks.chunk
+        part = nest.crop(group, first, minimum(blocks.chunk, nest.outputs - first), box)
+        if blocks.tile.depthwise:
+            part = replace(part, x=part.x.moved(channel=blocks.tile.inputs_of(first)))
+        if not blocks.contiguous_steps:
+            with builder.when(tabled_shape.value < 0):
+                task.fill_step_table()
+        shape = dot(box.extents, dense_strides(blocks.block))
+        with builder.when(shape != tabled_shape.value):
+            tabled_shape.value = shape
+            task.fill_row_tables(part)
+        if blocks.source.staging == "block":
+            block = index if blocks.tile.depthwise else index // grid[-1]
+            with builder.when(block != staged_block.value):
+                staged_block.value = block
+                task.stage(part, Box((0, 0, 0, 0), reduction.extents))
+        streams = blocks.lookahead.streams(builder, worker, part, part.y.moved(channel=-first))
+        task.convolve(part, [stream.part(chunk, grid[-1]) for stream in streams])
+
+
+@dataclass(frozen=True)
+class _Task:
+    """The parts of a task. Each takes the nest, cropped to that task."""
+
+    builder: Builder
+    worker: Worker
+    blocks: Blocks
+    scratch: Pointer
+
+    def table(self, offset: int) -> Pointer:
+        return (self.scratch + offset).cast(WORDS)
+
+    def buffer(self, offset: int, part: Nest) -> Pointer:
+        return (self.scratch + offset).cast(part.dtype)
+
+    def fill_step_table(self) -> None:
+        reduction, steps = self.blocks.reduction, self.table(self.blocks.scratch.steps)
+        strides = reduction.ordered(self.blocks.source.step_strides)
+        fill_offsets(self.builder, steps, reduction.ordered(reduction.piece), strides)
+
+    def fill_row_tables(self, part: Nest) -> None:
+        layout = self.blocks.scratch
+        tables = [(layout.x_rows, self.blocks.source.pixel_strides)]
+        if self.blocks.stores_from_registers:
+            tables.append((layout.y_rows, part.y.axes))
+            if part.residual:
+                tables.append((layout.residual_rows, part.residual.axes))
+        for offset, strides in tables:
+            fill_offsets(self.builder, self.table(offset), part.pixels, strides)
+
+    def stage(self, part: Nest, summed: Box) -> None:
+        tile = self.blocks.tile
+        channels = tile.inputs_of(part.outputs) if tile.depthwise else summed.extents[0]
+        if tile.group[0] > 1:  # the inputs of its groups are interleaved, so all are taken
+            summed = Box((0, *summed.start[1:]), summed.extents)
+        window = self.buffer(self.blocks.scratch.window, part)
+        self.blocks.source.stage(self.builder, self.worker, part, summed, channels, window)
+
+    def convolve(self, part: Nest, streams: list[Stream]) -> None:
+        builder, blocks = self.builder, self.blocks
+        output = Output.bind(builder, self.worker, part)
+        pieces = prod(blocks.reduction.counts)
+        for piece in builder.range(pieces):
+            summed = blocks.reduction.box(piece)
+            last = piece == pieces - 1
+            product, series = self._products(part, summed, resume=piece, last=last)
+            series = replace(series, streams=tuple(s.part(piece, pieces) for s in streams))
+            for storing in builder.branch(blocks.stores_from_registers and last):
+                rows = self.table(blocks.scratch.y_rows), self.table(blocks.scratch.residual_rows)
+                multiply(
+                    builder, blocks.tile, product, series, Store(output, *rows) if storing else None
+                )
+        if not blocks.stores_from_registers:
+            sums = self.buffer(blocks.scratch.sums, part)
+            strides = dense_strides(part.pixels, blocks.chunk)
+            store_block(builder, sums, strides, part.pixels, part.outputs, output)
+
+    def _products(
+        self, part: Nest, summed: Box, resume: int, last: object
+    ) -> tuple[Product, Series]:
+        """One piece of the reduction, for every panel of the chunk."""
+        blocks, layout, width = self.blocks, self.blocks.scratch, self.blocks.tile.width
+        depth, panels = prod(summed.extents), ceil_div(part.outputs, width)
+        w = Operand.bind(self.builder, self.worker, part.w.moved(0, 0, summed.start), part.dtype)
+        if blocks.raw_weights:
+            first = following = self.buffer(layout.panel, part)
+            distance = depth * width
+            for channel in self.builder.range(part.outputs, step=width):
+                raw, count = replace(w, start=w.at(channel)), minimum(width, part.outputs - channel)
+                panel = first + channel * depth
+                pack_piece(self.builder, raw, blocks.reduction, summed.extents, count, panel, width)
+        else:
+            first, distance = w.start, width * w.channel
+            following = first + (depth * width + select(last, (panels - 1) * distance, 0))
+        product = Product(
+            x=self._first_input(part, summed),
+            rows=self.table(layout.x_rows),
+            steps=Const(1) if blocks.contiguous_steps else self.table(layout.steps),
+            height=prod(part.pixels),
+            depth=depth,
+            w=first,
+            sums=self.buffer(layout.sums, part),
+            pitch=blocks.chunk,
+            resume=resume,
+        )
+        return product, Series(
+            panels,
+            blocks.tile.inputs_of(width) if blocks.tile.depthwise else 0,
+            distance,
+            width,
+            following,
+        )
+
+    def _first_input(self, part: Nest, summed: Box) -> Pointer:
+        source = self.blocks.source
+        if source.staging == "none":
+            start = first_input(self.builder, self.worker, part)
+        else:
+            start = self.buffer(self.blocks.scratch.window, part)
+        if source.staging in ("piece", "tap"):
+            self.stage(part, summed)
+            return start + summed.start[0] if self.blocks.tile.group[0] > 1 else start
+        return start + dot(summed.start, source.step_strides)

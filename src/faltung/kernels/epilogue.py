@@ -1,0 +1,108 @@
+"""The one epilogue, y = activation(sum + bias + residual), and the store of a block through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import is_known, minimum, unravel
+from faltung.jit.pointers import Pointer
+from faltung.jit.runner import Worker
+from faltung.jit.vectors import Vector
+from faltung.kernels.activations import activate
+from faltung.kernels.copies import copy_rows, fill_with_zeros
+from faltung.kernels.operands import Operand, block_at, runs
+from faltung.problem.activation import Activation
+from faltung.problem.nest import Nest, Shape, View, dot
+
+FILL_CHANNELS = 512
+_TRANSPOSED_RUN = 32  # pixels; the buffer for them comes out of the stack's small reserve
+
+
+@dataclass(frozen=True)
+class Output:
+    y: Operand
+    bias: Operand | None
+    residual: Operand | None
+    activation: Activation | None
+
+    @classmethod
+    def bind(cls, builder: Builder, worker: Worker, nest: Nest) -> Output:
+        def operand(view: View) -> Operand:
+            return Operand.bind(builder, worker, view, nest.dtype)
+
+        bias, residual = (operand(view) if view else None for view in (nest.bias, nest.residual))
+        return cls(operand(nest.y), bias, residual, nest.activation)
+
+    def moved(self, pixel: Shape) -> Output:
+        residual = self.residual and replace(self.residual, start=self.residual.at(pixel=pixel))
+        return replace(self, y=replace(self.y, start=self.y.at(pixel=pixel)), residual=residual)
+
+    def finish(self, total: Vector, read: Callable[[Operand], Vector]) -> Vector:
+        """`read` loads the lanes of an operand that belong with `total`."""
+        for addend in (self.bias, self.residual):
+            if addend:
+                total += read(addend)
+        return activate(total, self.activation)
+
+    def store(self, total: Vector, channel: int, pixel: Shape, count: int | None = None) -> None:
+        """Finish and store a vector of one pixel's channels."""
+
+        def read(operand: Operand) -> Vector:
+            place = operand.at(channel) if operand is self.bias else operand.at(channel, pixel)
+            return place.load(count, operand.channel)
+
+        self.y.at(channel, pixel).store(self.finish(total, read), count, self.y.channel)
+
+    def store_row(self, total: Vector, channel: int, pixel: Shape, count: int | None) -> None:
+        """Finish and store a vector of one channel's pixels."""
+
+        def read(operand: Operand) -> Vector:
+            if operand is self.bias:
+                return operand.at(channel).broadcast()
+            return operand.at(channel, pixel).load(count, operand.axes[3])
+
+        self.y.at(channel, pixel).store(self.finish(total, read), count, self.y.axes[3])
+
+
+@routine
+def store_block(
+    builder: Builder, sums: Pointer, strides: Shape, extents: Shape, channels: int, output: Output
+) -> None:
+    """y[k, p] = epilogue(sums[dot(p, strides) + k]). Each row of sums holds whole vectors."""
+    images = [image.axes for image in (output.y, output.residual) if image]
+    pitch, lanes = strides[3], sums.lanes
+    for first, length in runs(builder, extents, [strides, *images]):
+        run = sums + dot(first, strides)
+        if not is_known(output.y.axes[3], 1):
+            for column in builder.range(length):
+                for k, count in builder.vectors(channels, lanes):
+                    output.store(
+                        (run + (column * pitch + k)).load(), k, (*first[:3], column), count
+                    )
+            continue
+        # Planes may share cache sets, so each gets a long run before the next is touched.
+        rows = builder.stack(lanes * _TRANSPOSED_RUN, sums.dtype)
+        for k in builder.range(channels, step=lanes):
+            for start in builder.range(length, step=_TRANSPOSED_RUN):
+                columns = minimum(_TRANSPOSED_RUN, length - start)
+                source = run + (start * pitch + k)
+                copy_rows(builder, source, (1, pitch), rows, _TRANSPOSED_RUN, (lanes, columns))
+                for j in builder.range(minimum(lanes, channels - k)):
+                    for column, count in builder.vectors(columns, lanes):
+                        total = (rows + (j * _TRANSPOSED_RUN + column)).load()
+                        output.store_row(total, k + j, (*first[:3], start + column), count)
+
+
+def fill_kernel(builder: Builder, worker: Worker, nest: Nest, block: Shape, grid: Shape) -> None:
+    """y = epilogue(0)."""
+    zeros = worker.scratch(builder).cast(nest.dtype)
+    for task in worker.tasks(builder):
+        fill_with_zeros(builder, zeros, FILL_CHANNELS)
+        group, *position, chunk = unravel(task, grid)
+        first, box = chunk * FILL_CHANNELS, block_at(position, block, nest.pixels)
+        part = nest.crop(group, first, minimum(FILL_CHANNELS, nest.outputs - first), box)
+        output = Output.bind(builder, worker, part)
+        store_block(builder, zeros, (0, 0, 0, 0), part.pixels, part.outputs, output)

@@ -1,0 +1,55 @@
+"""A formula, on vectors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from faltung.jit.integers import Const
+from faltung.jit.vectors import Vector
+from faltung.kernels import functions
+from faltung.kernels.activations import activate
+from faltung.problem.formula import Formula, Ref, Term
+
+_FUNCTIONS: dict[str, Callable[..., Vector]] = {
+    "copy": lambda x: x,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": abs,
+    "sqrt": Vector.sqrt,
+    "maximum": functions.maximum,
+    "minimum": functions.minimum,
+    "pow": functions.power,
+    "exp": functions.exp,
+    "log": functions.log,
+    "erf": functions.erf,
+    "prelu": lambda x, slope: x.where(x < 0.0, x * slope),
+}
+
+
+def specialise_formula(formula: Formula) -> Formula:
+    """Its wiring selects the kernel, and its numbers are read at run time."""
+
+    def fixed(argument: Any) -> Any:
+        return (
+            Ref(argument.kind, Const(argument.index)) if type(argument) is Ref else float(argument)
+        )
+
+    return tuple(Term(term.function, tuple(map(fixed, term.arguments))) for term in formula)
+
+
+def evaluate(formula: Formula, operands: Sequence[Vector], zero: Vector) -> Vector:
+    values: dict[str, list[Vector]] = {"operand": list(operands), "term": []}
+    for term in formula:
+        arguments = [
+            values[a.kind][a.index] if type(a) is Ref else zero.like(a) for a in term.arguments
+        ]
+        if isinstance(term.function, str):
+            values["term"].append(_FUNCTIONS[term.function](*arguments))
+        else:
+            values["term"].append(activate(arguments[0], term.function))
+    return values["term"][-1]

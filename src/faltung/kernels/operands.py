@@ -1,0 +1,90 @@
+"""A nest's views as kernels see them: bound to addresses, with unit strides known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from faltung.jit.builder import Builder
+from faltung.jit.integers import Const, minimum, select
+from faltung.jit.pointers import Pointer
+from faltung.jit.runner import Worker
+from faltung.problem.nest import Box, Nest, Shape, View, dot
+from faltung.problem.values import changed
+
+
+@dataclass(frozen=True)
+class Operand:
+    start: Pointer
+    channel: int
+    axes: Shape
+
+    @classmethod
+    def bind(cls, builder: Builder, worker: Worker, view: View, dtype: np.dtype[Any]) -> Operand:
+        return cls(worker.operand(builder, view.slot, dtype) + view.offset, view.channel, view.axes)
+
+    def at(self, channel: int = 0, pixel: Sequence[int] = (0, 0, 0, 0)) -> Pointer:
+        return self.start + (channel * self.channel + dot(pixel, self.axes))
+
+
+def along_channels(view: View) -> View:
+    """Specialise on contiguous channels."""
+    return changed(view, channel=Const(1)) if view.channel == 1 else view
+
+
+def along_axis(view: View, axis: int = 3) -> View:
+    """Specialise on a contiguous axis."""
+    if view.axes[axis] != 1:
+        return view
+    return changed(view, axes=(*view.axes[:axis], Const(1), *view.axes[axis + 1 :]))
+
+
+def along_either(view: View) -> View:
+    return along_channels(view) if view.channel == 1 else along_axis(view)
+
+
+def specialise_images(nest: Nest) -> Nest:
+    """Mark the unit stride that each image is read or written along.
+
+    Kernels come in three forms: contiguous channels, contiguous rows (transposed in registers),
+    and any strides.
+    """
+    by_rows = nest.y.axes[3] == 1 and (nest.y.channel != 1 or nest.outputs == 1)
+    along_output = along_axis if by_rows else along_channels
+    return changed(
+        nest,
+        x=along_either(nest.x),
+        y=along_output(nest.y),
+        bias=nest.bias and along_channels(nest.bias),
+        residual=nest.residual and along_output(nest.residual),
+    )
+
+
+def runs(builder: Builder, extents: Shape, strides: Sequence[Shape]) -> Iterator[tuple[Shape, int]]:
+    """Cover a box with runs along its last axis: (first index, length).
+
+    An outer axis joins the run for as long as it continues it under all of the `strides`.
+    """
+    length, outer = extents[-1], list(extents[:-1])
+    joined: Any = True
+    for axis in reversed(range(len(outer))):
+        continues: Any = True
+        for steps in strides:
+            continues &= steps[axis] == length * steps[-1]
+        joined &= continues | (outer[axis] == 1)
+        length, outer[axis] = (
+            select(joined, length * outer[axis], length),
+            select(joined, 1, outer[axis]),
+        )
+    for index in builder.grid(outer):
+        yield (*index, 0), length
+
+
+def block_at(position: Sequence[int], block: Shape, extents: Shape) -> Box:
+    """One block of a grid of them. Those at the far edges are cut short."""
+    start = tuple(index * size for index, size in zip(position, block, strict=True))
+    sizes = zip(block, extents, start, strict=True)
+    return Box(start, tuple(minimum(size, extent - first) for size, extent, first in sizes))

@@ -1,0 +1,183 @@
+"""Winograd's transforms of images, a strip (one row of tiles) and a slice of channels at a time.
+
+So much stays in L1 while it passes through one axis after another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from operator import add, mul
+
+from faltung.jit.builder import Builder
+from faltung.jit.integers import Const, ceil_div, minimum, unravel
+from faltung.jit.pointers import Pointer
+from faltung.kernels.operands import Operand
+from faltung.kernels.transforms import Array, Matrix, transform
+from faltung.kernels.window import Span, gather_window
+from faltung.problem.activation import Activation
+from faltung.problem.nest import Axis, Box, Nest, Shape, View, dense_strides, dot
+from faltung.problem.values import lazy
+
+WEIGHT_SLICE = 8  # input channels whose weights are transformed at once
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """Bᵀ, G and Aᵀ of each of the last pixel axes. The axes before them have a single tap."""
+
+    inputs: tuple[Matrix, ...]
+    weights: tuple[Matrix, ...]
+    outputs: tuple[Matrix, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.inputs)
+
+    @lazy
+    def name(self) -> str:
+        outputs, taps = self.tile[-self.rank :], (matrix.width for matrix in self.weights)
+        return f"F({'x'.join(map(str, outputs))},{'x'.join(map(str, taps))})"
+
+    @lazy
+    def points(self) -> Shape:
+        return tuple(matrix.height for matrix in self.inputs)
+
+    @lazy
+    def tile(self) -> Shape:
+        """Outputs a tile, on all four axes."""
+        return (1,) * (4 - self.rank) + tuple(matrix.height for matrix in self.outputs)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A box of tiles, each of `size` outputs along these axes, which lie `gaps` apart.
+
+    A dilated convolution is dense on the outputs that are a whole number of gaps apart. Each such
+    line counts as a sample of its own, so the first axis of the box is the batch times the gaps.
+    """
+
+    axes: tuple[Axis, ...]
+    padding_mode: str
+    size: Shape
+    gaps: Shape
+    box: Box
+    activation: Activation | None = None  # of the image
+
+    def corner(self, strip: Shape) -> Shape:
+        """A strip's first output pixel."""
+        sample, *tile = map(add, self.box.start, (*strip, 0))
+        sample, *lines = unravel(sample, self.gaps)
+        steps = zip(lines, tile, self.size[1:], self.gaps[1:], strict=True)
+        return (sample, *(line + index * outputs * gap for line, index, outputs, gap in steps))
+
+
+DENSE = (Const(1),) * 4
+
+
+def gaps_of(nest: Nest) -> Shape:
+    gaps = tuple(axis.dilation for axis in nest.axes)
+    return DENSE if gaps == DENSE else gaps
+
+
+def is_dense(gaps: Shape) -> bool:
+    return all(type(gap) is Const for gap in gaps)
+
+
+def tile_grid(pixels: Shape, size: Shape, gaps: Shape) -> Shape:
+    spans = map(mul, size[1:], gaps[1:])
+    return (pixels[0] * prod(gaps), *map(ceil_div, pixels[1:], spans))
+
+
+def along_lines(nest: Nest, gaps: Shape) -> Nest:
+    """The same nest for outputs that lie `gaps` apart. Their number is not changed."""
+    if is_dense(gaps):
+        return nest
+
+    def spread(view: View) -> View:
+        return replace(view, axes=tuple(map(mul, view.axes, gaps)))
+
+    axes = tuple(replace(a, stride=a.stride * gap) for a, gap in zip(nest.axes, gaps, strict=True))
+    return replace(
+        nest, axes=axes, y=spread(nest.y), residual=nest.residual and spread(nest.residual)
+    )
+
+
+@dataclass(frozen=True)
+class Planes:
+    """Channel c of tile t at point e is at `channel(c) + e * plane + t * pitch`."""
+
+    channel: Callable[[int], Pointer]
+    plane: int
+    pitch: int
+
+
+def strip_extents(matrices: tuple[Matrix, ...], distance: int, tiles: int) -> Shape:
+    """Of the window that a strip reads, on the transformed axes."""
+    return (
+        *(matrix.width for matrix in matrices[:-1]),
+        (tiles - 1) * distance + matrices[-1].width,
+    )
+
+
+def transform_tiles(
+    builder: Builder,
+    image: Operand,
+    tiles: Tiles,
+    matrices: tuple[Matrix, ...],
+    slices: tuple[int, int],
+    buffers: list[Pointer],
+    target: Planes,
+) -> None:
+    """`slices` is how many channels there are, and how many are taken at once."""
+    (channels, width), last, across = slices, matrices[-1], tiles.box.extents[3]
+    rank, points = len(matrices), tuple(matrix.height for matrix in matrices)
+    distance = tiles.size[3] * tiles.axes[3].stride
+    counts = strip_extents(matrices, distance, across)
+    whole = (1,) * (4 - rank) + counts
+    for strip in builder.grid(tiles.box.extents[:3]):
+        corner = tiles.corner(strip)
+        spans = tuple(
+            Span(start * axis.stride - axis.before, count, gap, axis.size)
+            for start, axis, count, gap in zip(corner, tiles.axes, whole, tiles.gaps, strict=True)
+        )
+        first_tile = dot((*strip, 0), dense_strides(tiles.box.extents))
+        for c in builder.range(channels, step=width):
+            count, source = minimum(width, channels - c), replace(image, start=image.at(c))
+            strides = dense_strides(whole, width)
+            gather_window(
+                builder,
+                source,
+                spans,
+                count,
+                tiles.padding_mode,
+                tiles.activation,
+                buffers[0],
+                strides,
+            )
+            array = Array.dense(buffers[0], (*counts, 1), width)
+            array = transform_outer_axes(builder, matrices, array, buffers, width, count)
+            place = target.channel(c) + first_tile * target.pitch
+            result = Array(
+                place, (*points, across), (*dense_strides(points, target.plane), target.pitch)
+            )
+            transform(
+                builder, last, rank - 1, array.in_tiles(last.width, distance, across), result, count
+            )
+
+
+def transform_outer_axes(
+    builder: Builder,
+    matrices: tuple[Matrix, ...],
+    array: Array,
+    buffers: list[Pointer],
+    pitch: int,
+    channels: int,
+) -> Array:
+    """All axes but the last, back and forth between two buffers. The second is written first."""
+    for axis, matrix in enumerate(matrices[:-1]):
+        result = Array.dense(buffers[1 - axis % 2], array.after(matrix, axis), pitch)
+        transform(builder, matrix, axis, array, result, channels)
+        array = result
+    return array

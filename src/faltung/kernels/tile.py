@@ -1,0 +1,273 @@
+"""The register tile, which does every multiplication in faltung.
+
+    sums[i, :] += Σ_d x[rows[i] + steps[d]] * w[d, :]
+
+    x: anywhere in memory       w: a panel, packed        sums: in registers
+                                ┌──────────────────┐      ┌──────────────────┐
+    rows[i] + steps[d]    depth │ vectors * lanes  │ rows │ vectors * lanes  │
+                                └──────────────────┘      └──────────────────┘
+
+The two offset tables turn any convolution into this product without unfolding it: `rows` places
+the pixels, and `steps` the taps and channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+from faltung.jit.arguments import Static
+from faltung.jit.builder import Builder, Variable
+from faltung.jit.compiler import routine
+from faltung.jit.integers import ceil_div, maximum, minimum, select
+from faltung.jit.pointers import Pointer
+from faltung.jit.target import CACHE_LINE, Target
+from faltung.jit.vectors import Vector
+from faltung.kernels.epilogue import Output
+from faltung.kernels.operands import Operand
+from faltung.kernels.streams import Stream
+from faltung.problem.nest import Shape, dot
+
+Offsets = Pointer | int  # a table, or a stride
+_UNROLL = 4
+BUSY_SUMS = 8  # two FMA units with a latency of four cycles
+_MOST_ROWS = 8  # each row takes a general register
+
+
+@dataclass(frozen=True)
+class Tile(Static):
+    """With `depthwise`, x supplies a vector of channels in place of one number for all lanes.
+
+    `group` is then the inputs and the outputs of each group. Its outputs share one input at a time.
+    """
+
+    rows: int
+    vectors: int
+    lanes: int
+    depthwise: bool = False
+    group: tuple[int, int] = (1, 1)
+
+    def inputs_of(self, outputs: int) -> int:
+        """How many channels of x go with so many outputs of a depthwise tile."""
+        return outputs // self.group[1] * self.group[0]
+
+    def load_inputs(self, place: Pointer, vector: int) -> Vector:
+        place, (inputs, outputs) = place + self.inputs_of(vector * self.lanes), self.group
+        if outputs == self.lanes:
+            return place.broadcast()
+        x = place.load()
+        return (
+            x.shuffle(x, [i // outputs * inputs for i in range(self.lanes)]) if outputs > 1 else x
+        )
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def heights(self) -> range:
+        """Rows are shared out evenly, so no tile is too small to keep the FMA units busy."""
+        lowest = max(self.rows - 2, min(self.rows, ceil_div(BUSY_SUMS, self.vectors)))
+        return range(self.rows, lowest - 1, -1)
+
+    def cycles(self, rows: int) -> float:
+        """For one step of depth, with two FMAs and two loads a cycle."""
+        tiles = ceil_div(rows, self.rows)
+        rows = max(rows, tiles * self.heights[-1])
+        loads = rows * (self.vectors if self.depthwise else 1) + tiles * self.vectors
+        shuffling = 1.5 if 1 < self.group[1] < self.lanes else 1.0
+        return max(rows * self.vectors, loads) / 2 * shuffling
+
+
+def tiles_for(target: Target, lanes: int, depthwise: bool = False) -> list[Tile]:
+    """The tallest tile of each width. Weights take a register a vector, and x takes one."""
+    spare = target.registers - (1 if target.fma else 2)
+    widths = range(1, 4 if target.registers <= 16 else 5)
+    return [Tile(min(_MOST_ROWS, spare // n - 1), n, lanes, depthwise) for n in reversed(widths)]
+
+
+@dataclass(frozen=True)
+class Product:
+    """Rows of x times a panel. It adds to what is in `sums` if `resume` is not 0."""
+
+    x: Pointer
+    rows: Offsets
+    steps: Offsets
+    height: int
+    depth: int
+    w: Pointer
+    sums: Pointer
+    pitch: Offsets
+    resume: int
+    panel_rows: Pointer | None = None  # a table of them, where w is not packed
+
+
+@dataclass(frozen=True)
+class Series:
+    """Repeats of a product at these strides. `following` is the panel that comes after them."""
+
+    count: int
+    x: int
+    w: int
+    sums: int
+    following: Pointer
+    streams: tuple[Stream, ...] = ()  # fetched meanwhile, a few lines for each tile
+
+
+@dataclass(frozen=True)
+class Store:
+    """Sends the results through the epilogue to y, a panel's channels further for each repeat."""
+
+    output: Output
+    y_rows: Pointer
+    residual_rows: Pointer
+
+
+@routine
+def multiply(
+    builder: Builder, tile: Tile, of: Product, series: Series, store: Store | None
+) -> None:
+    tiles = ceil_div(of.height, tile.rows)
+    usual, taller = of.height // tiles, of.height % tiles
+    # The next panel arrives from far memory bit by bit, while this one is in use.
+    pace = minimum(ceil_div(_UNROLL * tile.width, tiles * _prefetches(tile, of)), _line(of))
+    cursors = [
+        (builder.variable(stream.start), ceil_div(stream.length, series.count * tiles * _line(of)))
+        for stream in series.streams
+    ]
+    for repeat in builder.range(series.count):
+        w = of.w + repeat * series.w
+        last = repeat == series.count - 1
+        next_panel = select(last, series.following.address, (w + series.w).address)
+        ahead = builder.variable(builder.pointer(next_panel, w.dtype))
+        fetch_ahead = partial(_prefetch, ahead, _prefetches(tile, of), pace)
+        x, sums = of.x + repeat * series.x, of.sums + repeat * series.sums
+        done = builder.variable(0)
+        for height in tile.heights:
+            lowest = height == tile.heights[-1]
+            count = select(usual == height, tiles - taller, select(usual + 1 == height, taller, 0))
+            start = done.value
+            done.value = of.height if lowest else start + count * height
+            for first in builder.range(done.value, start, height):
+                for cursor, lines in cursors:
+                    for _ in builder.range(lines):
+                        _prefetch(cursor, 1, _line(of))
+                # Rows past the end repeat the last one, and store the same result again.
+                rows = [first + i for i in range(height)]
+                rows = [minimum(row, of.height - 1) for row in rows] if lowest else rows
+                starts = [x + _offset(of.rows, row) for row in rows]
+                totals = accumulate(
+                    builder, tile, starts, of.steps, of.depth, w, fetch_ahead, of.panel_rows
+                )
+                _finish(builder, tile, of, rows, totals, sums, store, repeat * tile.width)
+
+
+def accumulate(
+    builder: Builder,
+    tile: Tile,
+    starts: list[Pointer],
+    steps: Offsets,
+    depth: int,
+    w: Pointer,
+    each_round: Callable[[], None] = lambda: None,
+    panel_rows: Pointer | None = None,
+) -> list[Variable[Vector]]:
+    """The sums of the rows that begin at `starts`, row by row."""
+    totals = [builder.variable(builder.zero(w.dtype)) for _ in range(len(starts) * tile.vectors)]
+    bundled = tile.group[1] > 1
+    pinned = bundled or not builder.target.x86  # for Arm, LLVM hoists loads until it spills
+
+    def advance(first: int, count: int) -> None:
+        values = [total.value for total in totals]
+        for d in (first + n for n in range(count)):
+            step, panel_row = _offset(steps, d), w + _offset(panel_rows or tile.width, d)
+            weights = [(panel_row + j * tile.lanes).load() for j in range(tile.vectors)]
+            for i, start in enumerate(starts):
+                place = start + step
+                scalar = None if tile.depthwise else place.broadcast()
+                for j, weight in enumerate(weights):
+                    x = scalar or tile.load_inputs(place, j)
+                    value = x.fma(weight, values[i * tile.vectors + j])
+                    values[i * tile.vectors + j] = value.pinned() if pinned else value
+                    if bundled:  # else the sum takes x's register, and the sums go round and spill
+                        x.pinned()
+        for total, value in zip(totals, values, strict=True):
+            total.value = value
+
+    unrolled = depth // _UNROLL * _UNROLL
+    for first in builder.range(unrolled, step=_UNROLL):
+        each_round()
+        advance(first, _UNROLL)
+    for first in builder.range(depth, unrolled):
+        advance(first, 1)
+    return totals
+
+
+def _finish(
+    builder: Builder,
+    tile: Tile,
+    of: Product,
+    rows: list[int],
+    totals: list[Variable[Vector]],
+    sums: Pointer,
+    store: Store | None,
+    channel: int,
+) -> None:
+    """Every load precedes every store: rows may repeat, and y may be the residual."""
+    cells = list(product(range(len(rows)), range(0, tile.width, tile.lanes)))
+
+    def partial_sums() -> list[Pointer]:
+        starts = [sums + _offset(of.pitch, row) for row in rows]
+        return [starts[i] + k for i, k in cells]
+
+    with builder.when(of.resume != 0):
+        for total, place in zip(totals, partial_sums(), strict=True):
+            total.value += place.load()
+    results = [total.value for total in totals]
+    if store is None:
+        places = partial_sums()
+    else:
+        output = store.output
+
+        def read(i: int, k: int, operand: Operand) -> Vector:
+            row = 0 if operand is output.bias else store.residual_rows[rows[i]]
+            return (operand.at(channel) + row + k * operand.channel).load(stride=operand.channel)
+
+        results = [
+            output.finish(result, partial(read, i, k))
+            for result, (i, k) in zip(results, cells, strict=True)
+        ]
+        starts = [output.y.at(channel) + store.y_rows[row] for row in rows]
+        places = [starts[i] + k for i, k in cells]
+    for place, result in zip(places, results, strict=True):
+        place.store(result)
+
+
+@routine
+def fill_offsets(builder: Builder, table: Pointer, extents: Shape, strides: Shape) -> None:
+    """The offsets of a box's elements, in row-major order."""
+    entry = builder.variable(table)
+    for index in builder.grid(extents):
+        entry.value[0] = dot(index, strides)
+        entry.value += 1
+
+
+def _prefetch(cursor: Variable[Pointer], times: int, pace: int) -> None:
+    for _ in range(times):
+        cursor.value.prefetch()
+        cursor.value += pace
+
+
+def _offset(offsets: Offsets, index: int) -> int:
+    return offsets[index] if isinstance(offsets, Pointer) else index * offsets
+
+
+def _line(of: Product) -> int:
+    return CACHE_LINE // of.w.dtype.itemsize
+
+
+def _prefetches(tile: Tile, of: Product) -> int:
+    """In each unrolled round: enough for three tiles to fetch a whole panel."""
+    return maximum(1, ceil_div(_UNROLL * tile.width, 3 * _line(of)))

@@ -1,0 +1,171 @@
+"""Multiplying one axis of an array of channel vectors by a small constant matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
+from operator import add
+
+from faltung.jit.arguments import Static
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import is_known, select
+from faltung.jit.pointers import Pointer
+from faltung.jit.vectors import Vector
+from faltung.kernels.circuits import Circuit
+from faltung.problem.nest import Shape, dense_strides, dot
+
+Row = Sequence[float]
+
+
+@dataclass(frozen=True)
+class Coefficients(Static):
+    rows: tuple[tuple[float, ...], ...]
+    circuit: Circuit | None = None  # a quicker way to the same product
+
+    def __hash__(self) -> int:
+        return hash(self.rows[-1]) + len(self.rows)  # enough to tell them apart, at every plan
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its size is a run-time argument, so that one kernel's code drives matrices of any size."""
+
+    coefficients: Coefficients
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], circuit: Circuit | None = None) -> Matrix:
+        return cls(Coefficients(tuple(map(tuple, rows)), circuit), len(rows), len(rows[0]))
+
+    @property
+    def transposed(self) -> Matrix:
+        columns = tuple(zip(*self.coefficients.rows, strict=True))
+        circuit = self.coefficients.circuit
+        return Matrix(
+            Coefficients(columns, circuit and circuit.transposed), self.width, self.height
+        )
+
+
+@dataclass(frozen=True)
+class Array:
+    """Strided axes, each element a contiguous run of channels. The last axis counts items."""
+
+    start: Pointer
+    counts: Shape
+    strides: Shape
+
+    @classmethod
+    def dense(cls, start: Pointer, counts: Shape, pitch: int) -> Array:
+        return cls(start, counts, dense_strides(counts, pitch))
+
+    def in_tiles(self, length: int, distance: int, tiles: int) -> Array:
+        """See the one long row of a single item as many items, which may overlap."""
+        strides = (*self.strides[:-1], distance * self.strides[-2])
+        return Array(self.start, (*self.counts[:-2], length, tiles), strides)
+
+    def after(self, matrix: Matrix, axis: int) -> Shape:
+        """The counts once an axis is transformed."""
+        return (*self.counts[:axis], matrix.height, *self.counts[axis + 1 :])
+
+
+def transform(
+    builder: Builder,
+    matrix: Matrix,
+    axis: int,
+    source: Array,
+    target: Array,
+    channels: int,
+    checked: bool = False,
+) -> int:
+    """target = matrix @ source along an axis. If `checked`, returns 0 only if all is finite."""
+    others = [other for other in range(len(source.counts)) if other != axis]
+    others.sort(key=lambda other: not is_known(source.counts[other], 1))
+    reads, writes = (tuple(a.strides[i] for i in (*others, axis)) for a in (source, target))
+    counts = tuple(source.counts[other] for other in others)
+    return _transform(
+        builder,
+        matrix.coefficients,
+        checked,
+        counts,
+        channels,
+        source.start,
+        reads,
+        target.start,
+        writes,
+    )
+
+
+@routine
+def _transform(
+    builder: Builder,
+    matrix: Coefficients,
+    checked: bool,
+    counts: Shape,
+    channels: int,
+    source: Pointer,
+    reads: Shape,
+    target: Pointer,
+    writes: Shape,
+) -> int:
+    checksum = builder.variable(builder.zero(source.dtype))
+    for index in builder.grid(counts):
+        first, copy = source + dot(index, reads[:-1]), target + dot(index, writes[:-1])
+        for channel in builder.range(channels, step=source.lanes):
+            values = [(first + channel + j * reads[-1]).load() for j in range(len(matrix.rows[0]))]
+            results = (
+                matrix.circuit.run(values, _combine)
+                if matrix.circuit
+                else apply(matrix.rows, values)
+            )
+            for i, result in enumerate(results):
+                (copy + channel + i * writes[-1]).store(result)
+            if checked:
+                checksum.value += reduce(add, results)
+    return select((checksum.value * 0.0).any_nan(), 1, 0) if checked else 0
+
+
+def apply(rows: Sequence[Row], values: list[Vector]) -> list[Vector]:
+    """rows @ values. The rows or columns of the points +p and -p share their two halves."""
+    if len(rows) < len(values) and (pairs := _mirrored(list(zip(*rows, strict=True)))):
+        table, values = [list(row) for row in rows], list(values)
+        for a, b in pairs:
+            values[a], values[b] = values[a] + values[b], values[a] - values[b]
+            for row in table:
+                row[a], row[b] = (row[a] + row[b]) / 2, (row[a] - row[b]) / 2
+        return [_combine(row, values) for row in table]
+    results = {}
+    for a, b in _mirrored(rows):
+        even = _combine([(p + q) / 2 for p, q in zip(rows[a], rows[b], strict=True)], values)
+        odd = [(p - q) / 2 for p, q in zip(rows[a], rows[b], strict=True)]
+        # One factor of the odd half rides on the final FMAs for free.
+        scale = next(c for c in reversed(odd) if c)
+        half = _combine([c / scale for c in odd], values)
+        results[a], results[b] = (_combine([1, s], [even, half]) for s in (scale, -scale))
+    return [results.get(i) or _combine(row, values) for i, row in enumerate(rows)]
+
+
+def _mirrored(rows: Sequence[Row]) -> list[tuple[int, int]]:
+    """Pairs of rows that agree in some entries and are opposite in all the others."""
+
+    def mirror(first: Row, second: Row) -> bool:
+        entries = [(p, q) for p, q in zip(first, second, strict=True) if p or q]
+        return {q / p if p else 0 for p, q in entries} == {1, -1}
+
+    pairs: list[tuple[int, int]] = []
+    for a, b in combinations(range(len(rows)), 2):
+        if mirror(rows[a], rows[b]) and not any(a in pair or b in pair for pair in pairs):
+            pairs.append((a, b))
+    return pairs
+
+
+def _combine(row: Row, values: list[Vector]) -> Vector:
+    terms = [(c, value) for c, value in zip(row, values, strict=True) if c]
+    (c, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if c == 1 else total * c
+    for c, value in rest:
+        total = total + value if c == 1 else total - value if c == -1 else value.fma(c, total)
+    return total

@@ -1,0 +1,269 @@
+"""The weight gradient: dw[k, c, t] = Σ_p dy[k, p] * x[c, p * stride + t * dilation - before].
+
+The register tile's rows are the channels and taps, its depth is a block of pixels, and its panel
+is dy. A task owns a patch of dw and one share of the blocks. With several shares, a second step
+adds them up in order, so the bits do not depend on the threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Protocol
+
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import Const, ceil_div, is_known, minimum, select, unravel
+from faltung.jit.pointers import WORDS, Pointer
+from faltung.jit.runner import Worker
+from faltung.kernels.epilogue import Output, store_block
+from faltung.kernels.operands import Operand, block_at
+from faltung.kernels.panels import Reduction
+from faltung.kernels.streams import Lookahead
+from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
+from faltung.kernels.window import Source, Span, first_input, gather_window
+from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
+
+
+@dataclass(frozen=True)
+class Patches:
+    """dw, cut into boxes of channels and taps by chunks of outputs. Rows follow dw's own order.
+
+    A single share is `Const(1)`, and its sums stand at the start of the scratch.
+    """
+
+    rows: Reduction
+    chunk: int
+    shares: int
+    depthwise: bool
+
+    @property
+    def size(self) -> int:
+        return prod(self.rows.piece) * self.chunk
+
+    def grid(self, nest: Nest) -> Shape:
+        boxes = map(ceil_div, nest.reduction, self.rows.piece)
+        return (nest.groups, *boxes, ceil_div(nest.outputs, self.chunk))
+
+    def part(self, nest: Nest, index: int) -> Nest:
+        group, *position, chunk = unravel(index, self.grid(nest))
+        box, first = block_at(position, self.rows.piece, nest.reduction), chunk * self.chunk
+        part = nest.crop(group, first, minimum(self.chunk, nest.outputs - first), box)
+        return replace(part, x=part.x.moved(channel=first)) if self.depthwise else part
+
+
+@dataclass(frozen=True)
+class Share:
+    """One task: where its sums go, with their strides by channel and tap, and its blocks."""
+
+    part: Nest
+    patches: Patches
+    index: int
+    sums: Pointer
+    scratch: Pointer
+
+    @property
+    def strides(self) -> Shape:
+        return self.patches.rows.strides(self.part.reduction, self.patches.chunk)
+
+    def blocks(self, builder: Builder, block: Shape, extents: Shape) -> Iterator[tuple[int, Box]]:
+        """Loop over its blocks: how many came before, and the box."""
+        grid = tuple(map(ceil_div, extents, block))
+        first, end = (prod(grid) * i // self.patches.shares for i in (self.index, self.index + 1))
+        for index in builder.range(end, first):
+            yield index - first, block_at(unravel(index, grid), block, extents)
+
+
+class Method(Protocol):
+    def sum_share(self, builder: Builder, worker: Worker, share: Share) -> None: ...
+
+
+@dataclass(frozen=True)
+class Summing:
+    """The direct method. The last four fields are offsets into scratch.
+
+    x is taken in slices of a panel's width, `slice_stride` apart: the tile reads a few channels of
+    every pixel, so a gathered slice is one short stream that stays in L1.
+    """
+
+    tile: Tile
+    block: Shape
+    source: Source
+    slice_stride: int
+    lookahead: Lookahead
+    rows: int
+    steps: int
+    panels: int
+    window: int
+
+    def sum_share(self, builder: Builder, worker: Worker, share: Share) -> None:
+        part, width = share.part, self.tile.width
+        rows, steps = ((share.scratch + at).cast(WORDS) for at in (self.rows, self.steps))
+        panels, window = (
+            (share.scratch + at).cast(part.dtype) for at in (self.panels, self.window)
+        )
+        self._fill_rows(builder, rows, part, share.patches.rows)
+        tabled_shape = builder.variable(-1)
+        for earlier, box in share.blocks(builder, self.block, part.pixels):
+            shape, depth = dot(box.extents, dense_strides(self.block)), prod(box.extents)
+            with builder.when(shape != tabled_shape.value):
+                tabled_shape.value = shape
+                fill_offsets(builder, steps, box.extents, self.source.pixel_strides)
+            x = self._inputs(builder, worker, part.within(box), window)
+            self._pack_gradients(builder, worker, part, box, panels)
+            height, pitch = prod(part.reduction), share.patches.chunk
+            product = Product(x, rows, steps, height, depth, panels, share.sums, pitch, earlier)
+            across = self.slice_stride if self.tile.depthwise else 0
+            streams = self.lookahead.streams(
+                builder, worker, part.within(box), part.w.moved(pixel=box.start)
+            )
+            series = Series(
+                ceil_div(part.outputs, width), across, depth * width, width, panels, streams
+            )
+            multiply(builder, self.tile, product, series, None)
+
+    def _fill_rows(self, builder: Builder, table: Pointer, part: Nest, order: Reduction) -> None:
+        entry, width = builder.variable(table), self.tile.width
+        for index in builder.grid(order.ordered(part.reduction)):
+            c, *taps = order.unordered(index)
+            within = dot((c % width, *taps), self.source.step_strides)
+            entry.value[0] = c // width * self.slice_stride + within
+            entry.value += 1
+
+    def _inputs(self, builder: Builder, worker: Worker, block: Nest, window: Pointer) -> Pointer:
+        if self.source.staging == "none":
+            return first_input(builder, worker, block)
+        channels, width = block.outputs if self.tile.depthwise else block.inputs, self.tile.width
+        for c in builder.range(channels, step=width):
+            summed, place = (
+                Box((c, 0, 0, 0), block.reduction),
+                window + c // width * self.slice_stride,
+            )
+            self.source.stage(builder, worker, block, summed, minimum(width, channels - c), place)
+        return window
+
+    def _pack_gradients(
+        self, builder: Builder, worker: Worker, part: Nest, box: Box, panels: Pointer
+    ) -> None:
+        width, axes = self.tile.width, zip(box.start, box.extents, part.pixels, strict=True)
+        spans = tuple(Span(start, count, Const(1), size) for start, count, size in axes)
+        for k in builder.range(part.outputs, step=width):
+            dy = Operand.bind(builder, worker, part.w.moved(channel=k), part.dtype)
+            channels, panel = minimum(width, part.outputs - k), panels + k * prod(box.extents)
+            gather_window(
+                builder,
+                dy,
+                spans,
+                channels,
+                "zeros",
+                None,
+                panel,
+                dense_strides(box.extents, width),
+            )
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Sums a patch again, directly, where a NaN or Inf has spread through transforms."""
+
+    patches: Patches
+    method: Summing
+
+
+def wgrad_kernel(
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    patches: Patches,
+    method: Method,
+    repair: Repair | None,
+) -> None:
+    _run_tasks(builder, worker, nest, patches, method, repair, worker.tasks(builder))
+
+
+def combining_kernel(
+    builder: Builder, worker: Worker, nest: Nest, patches: Patches, repair: Repair | None
+) -> None:
+    for patch in worker.tasks(builder):
+        sums = _shared_sums(builder, worker, nest, patches, patch, 0)
+        _finish(builder, worker, patches.part(nest, patch), patches, sums, repair)
+
+
+@routine
+def _sum_alone(builder: Builder, worker: Worker, nest: Nest, repair: Repair) -> None:
+    """It fits the least scratch that there is, and nothing in that is needed any more."""
+    tasks = builder.range(prod(repair.patches.grid(nest)))
+    _run_tasks(builder, worker, nest, repair.patches, repair.method, None, tasks)
+
+
+def _run_tasks(
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    patches: Patches,
+    method: Method,
+    repair: Repair | None,
+    tasks: Iterable[int],
+) -> None:
+    alone, count = is_known(patches.shares, 1), prod(patches.grid(nest))
+    scratch = worker.scratch(builder)
+    for task in tasks:
+        index, patch = task // count, task % count
+        part = patches.part(nest, patch)
+        sums = scratch.cast(nest.dtype)
+        if not alone:
+            sums = _shared_sums(builder, worker, nest, patches, patch, index)
+        method.sum_share(builder, worker, Share(part, patches, index, sums, scratch))
+        if alone:
+            _finish(builder, worker, part, patches, sums, repair)
+
+
+def _shared_sums(
+    builder: Builder, worker: Worker, nest: Nest, patches: Patches, patch: int, share: int
+) -> Pointer:
+    workspace = worker.operand(builder, Slot.WORKSPACE, nest.dtype)
+    return workspace + (patch * patches.shares + share) * patches.size
+
+
+def _finish(
+    builder: Builder,
+    worker: Worker,
+    part: Nest,
+    patches: Patches,
+    sums: Pointer,
+    repair: Repair | None,
+) -> None:
+    spoilt, order = 0, patches.rows
+    if repair or not is_known(patches.shares, 1):
+        shape = prod(part.reduction), part.outputs
+        spoilt = _add_shares(builder, sums, shape, patches.chunk, patches.shares, patches.size)
+
+    def ordered(view: View) -> View:
+        return replace(view, axes=order.ordered(view.axes))
+
+    for finite in builder.branch(repair is None or spoilt == 0):
+        if repair and not finite:
+            _sum_alone(builder, worker, part, repair)
+            continue
+        result = replace(part, y=ordered(part.y), residual=part.residual and ordered(part.residual))
+        extents, output = order.ordered(part.reduction), Output.bind(builder, worker, result)
+        strides = dense_strides(extents, patches.chunk)
+        store_block(builder, sums, strides, extents, part.outputs, output)
+
+
+@routine
+def _add_shares(
+    builder: Builder, sums: Pointer, shape: tuple[int, int], pitch: int, shares: int, distance: int
+) -> int:
+    """Add the later shares to the first. Returns 0 only if all the totals are finite."""
+    checksum = builder.variable(builder.zero(sums.dtype))
+    for row in builder.range(shape[0]):
+        for k in builder.range(shape[1], step=sums.lanes):
+            place = sums + (row * pitch + k)
+            total = builder.variable(place.load())
+            for share in builder.range(shares, 1):
+                total.value += (place + share * distance).load()
+            place.store(total.value)
+            checksum.value += total.value * 0.0
+    return select(checksum.value.any_nan(), 1, 0)

@@ -1,0 +1,186 @@
+"""Gathering a window of the input into channels-last scratch. All padding is applied here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from operator import add
+from typing import Any, Literal
+
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
+from faltung.jit.pointers import Pointer
+from faltung.jit.runner import Worker
+from faltung.kernels.copies import copy_rows, fill_with_zeros
+from faltung.kernels.operands import Operand
+from faltung.problem.activation import Activation
+from faltung.problem.nest import Box, Nest, Shape, dot
+
+# What is gathered at once: nothing (x is read in place), all that a block reads, one piece of the
+# sum, or one piece with a window for each tap.
+Staging = Literal["none", "block", "piece", "tap"]
+ONE_CHANNEL = Const(1)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the tile finds x: its strides by pixel and by summed axis, in place or in the window.
+
+    The window samples each axis of the input at every `sampling`th position, and is laid out with
+    `strides`.
+    """
+
+    staging: Staging
+    pixel_strides: Shape
+    step_strides: Shape
+    sampling: Shape
+    strides: Shape
+
+    def stage(
+        self,
+        builder: Builder,
+        worker: Worker,
+        nest: Nest,
+        summed: Box,
+        channels: int,
+        window: Pointer,
+    ) -> None:
+        """Gather what a nest's pixels read for a box of its channels and taps."""
+        if self.staging == "tap":
+            single = replace(self, staging="piece")
+            for tap in builder.grid(summed.extents[1:]):
+                box = Box((summed.start[0], *map(add, summed.start[1:], tap)), (channels, 1, 1, 1))
+                single.stage(
+                    builder, worker, nest, box, channels, window + dot(tap, self.step_strides[1:])
+                )
+            return
+        first_taps, taps = (0, *summed.start[1:]), (1, *summed.extents[1:])
+        spans = tuple(
+            Span(
+                first * axis.dilation - axis.before,
+                ceil_div(axis.span(axis.outputs, count), step),
+                step,
+                axis.size,
+            )
+            for axis, first, count, step in zip(
+                nest.axes, first_taps, taps, self.sampling, strict=True
+            )
+        )
+        x = Operand.bind(builder, worker, nest.x.moved(0, summed.start[0]), nest.dtype)
+        gather_window(
+            builder,
+            x,
+            spans,
+            channels,
+            nest.padding_mode,
+            nest.input_activation,
+            window,
+            self.strides,
+        )
+
+
+def first_input(builder: Builder, worker: Worker, nest: Nest) -> Pointer:
+    """What the first tap of the first pixel reads, in place."""
+    corner = tuple(-axis.before for axis in nest.axes)
+    return Operand.bind(builder, worker, nest.x, nest.dtype).at(pixel=corner)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The coordinates `origin + i * step` for i < count, on an axis of `size`."""
+
+    origin: int
+    count: int
+    step: int
+    size: int
+
+
+@routine
+def gather_window(
+    builder: Builder,
+    x: Operand,
+    spans: tuple[Span, ...],
+    channels: int,
+    padding_mode: str,
+    activation: Activation | None,
+    window: Pointer,
+    strides: Shape,
+) -> None:
+    """window[dot(i, strides) + c] = activation(x[c, coordinates of i]).
+
+    It may write one vector too far.
+    """
+    *outer, row = spans
+    pitch = strides[-1]
+    for index in builder.grid([span.count for span in outer]):
+        real: Any = True
+        coordinates = []
+        for span, i in zip(outer, index, strict=True):
+            coordinate, exists = padded_source(span.origin + i * span.step, span.size, padding_mode)
+            coordinates.append(coordinate)
+            real &= exists
+        line, copy = x.at(pixel=(*coordinates, 0)), window + dot(index, strides[:-1])
+        done = builder.variable(0)
+        with builder.loop() as leave_if:
+            first = done.value
+            leave_if(first == row.count)
+            position = row.origin + first * row.step
+            column, exists = padded_source(position, row.size, padding_mode)
+            length = minimum(_run_length(position, row, padding_mode), row.count - first)
+            for copied in builder.branch(real & exists):
+                if not copied:
+                    fill_with_zeros(builder, copy + first * pitch, length * pitch)
+                    continue
+                source, along = line + column * x.axes[3], x.axes[3]
+                step = along if is_known(row.step, 1) else along * row.step
+                target = copy + first * pitch
+                if type(channels) is Const:  # a plane: its vectors lie along the row
+                    _copy_line(builder, source, step, target, length, activation)
+                    continue
+                copy_rows(
+                    builder,
+                    source,
+                    (step, x.channel),
+                    target,
+                    pitch,
+                    (length, channels),
+                    activation,
+                )
+            done.value = first + length
+
+
+def _copy_line(
+    builder: Builder,
+    source: Pointer,
+    step: int,
+    target: Pointer,
+    length: int,
+    activation: Activation | None,
+) -> None:
+    for dense in builder.branch(step == 1):
+        strides = 0, Const(1) if dense else step
+        copy_rows(builder, source, strides, target, 0, (1, length), activation)
+
+
+def padded_source(position: int, size: int, mode: str) -> tuple[int, Any]:
+    """The coordinate that a position of the padded axis reads, and whether it reads one."""
+    if mode == "zeros":
+        return position, (position >= 0) & (position < size)
+    if mode == "replicate":
+        return minimum(maximum(position, 0), size - 1), True
+    if mode == "circular":
+        return select(position < 0, size - 1 - (-1 - position) % size, position % size), True
+    # Both mirror the axis; "symmetric" repeats its edges and "reflect" does not.
+    repeat = int(mode == "symmetric")
+    period = maximum(2 * (size - 1 + repeat), 1)
+    phase = select(position < 0, -repeat - position, position) % period
+    return select(phase < size, phase, period - repeat - phase), True
+
+
+def _run_length(position: int, span: Span, mode: str) -> int:
+    """How many positions from this one on can be handled at once."""
+    inside = (position >= 0) & (position < span.size)
+    steps = ceil_div(select(inside, span.size - position, -position), span.step)
+    if mode != "zeros":
+        return select(inside, steps, 1)
+    return select(position < span.size, steps, span.count)
