@@ -1,0 +1,278 @@
+"""Schedules of the direct kernel, which the direct, pointwise and depthwise algorithms share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+from faltung.algorithms.base import Family, Request, Schedule, last_resort
+from faltung.algorithms.costs import Counts, Work, add, add_traffic, add_weights, copy_kind
+from faltung.algorithms.shapes import (
+    Window,
+    even_chunk,
+    fma_cycles,
+    lookahead,
+    pixel_block,
+    thriftiest_tile,
+)
+from faltung.jit.integers import ceil_div
+from faltung.jit.memory import lay_out
+from faltung.jit.program import Step
+from faltung.jit.records import STACK_SCRATCH
+from faltung.jit.target import Target
+from faltung.kernels.direct import Blocks, Scratch, direct_kernel
+from faltung.kernels.operands import specialise_images
+from faltung.kernels.panels import (
+    Reduction,
+    is_channel_major,
+    packing_step,
+    panels_size,
+    panels_view,
+    specialise_weights,
+)
+from faltung.kernels.streams import Lookahead
+from faltung.kernels.tile import Tile
+from faltung.kernels.window import Staging
+from faltung.problem.nest import Nest, Shape
+from faltung.problem.values import changed, lazy
+
+LONGEST_SUM = 288  # terms in one running sum, for accuracy; 32 channels of a 3 x 3 kernel
+_SHORT_SUM = 64
+_STACK_PANEL_BYTES = 8 << 10
+TASK_MULTIPLICATIONS = 1 << 29  # a task must end soon, so that an interrupt is seen
+
+
+@dataclass(frozen=True)
+class DirectSchedule(Schedule):
+    nest: Nest
+    tile: Tile
+    block: Shape
+    chunk: int
+    reduction: Reduction
+    staging: Staging
+    raw_weights: bool
+    specialised: bool = True  # otherwise it runs on the most general kernels
+
+    @property
+    def description(self) -> str:
+        reading = "in place" if self.staging == "none" else f"gathered by {self.staging}"
+        return (
+            f"{self.tile.rows}x{self.tile.width} tile, {prod(self.block)} pixels by "
+            f"{self.chunk} channels, input {reading}"
+        )
+
+    @property
+    def arithmetic(self) -> Hashable:
+        return self.reduction
+
+    @property
+    def reads_packing(self) -> bool:
+        return not self.raw_weights
+
+    @property
+    def packing(self) -> Hashable:
+        return "panels", self.tile.width, self.tile.depthwise, self.reduction.channel_major
+
+    @property
+    def packed_bytes(self) -> int:
+        return panels_size(self.nest, self.tile.width) * self.nest.dtype.itemsize
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._layout[1]
+
+    def with_packed_weights(self) -> DirectSchedule:
+        return changed(self, raw_weights=False)
+
+    def packing_steps(self, slot: int, offset: int) -> list[Step]:
+        order = self.reduction.channel_major
+        return [packing_step(self.nest, order, self.tile.width, slot, offset)]
+
+    def steps(self, slot: int, offset: int) -> list[Step]:
+        nest, blocks = self.arguments(slot, offset)
+        return [Step(direct_kernel, (nest, blocks), prod(blocks.grid(nest)), self.scratch_bytes)]
+
+    def frugal_steps(self, slot: int, offset: int) -> list[Step]:
+        order = self.reduction.channel_major
+        return frugal_schedule(self.nest, self.tile, False, order).steps(slot, offset)
+
+    def arguments(self, slot: int, offset: int) -> tuple[Nest, Blocks]:
+        nest, reduction, source = self.nest, self.reduction, self._window.source
+        if self.raw_weights:
+            w = specialise_weights(nest, reduction)
+        else:
+            w = panels_view(nest, reduction, self.tile.width, slot, offset)
+        dense = reduction.strides(reduction.piece, 1)
+        steps = zip(source.step_strides, dense, reduction.piece, strict=True)
+        blocks = Blocks(
+            self.tile,
+            self.block,
+            self.chunk,
+            reduction,
+            source,
+            Scratch(*self._layout[0]),
+            Lookahead() if self.tile.depthwise else lookahead(nest, self.block),
+            contiguous_steps=self.specialised
+            and all(count == 1 or stride == wanted for stride, wanted, count in steps),
+            raw_weights=self.raw_weights,
+            stores_from_registers=self._stores_from_registers,
+        )
+        return changed(specialise_images(nest), w=w), blocks
+
+    @property
+    def _stores_from_registers(self) -> bool:
+        whole_panels = self.nest.outputs % self.tile.width == 0
+        return self.specialised and whole_panels and self.nest.y.channel == 1
+
+    @property
+    def _stages_pieces(self) -> bool:
+        return self.staging in ("piece", "tap")
+
+    @property
+    def _runs(self) -> int:
+        """The stretches of a dense plane that a block covers."""
+        return 1 if self.block[3] == self.nest.pixels[3] else prod(self.block[:3])
+
+    @lazy
+    def _window(self) -> Window:
+        channels, *taps = self.reduction.piece if self._stages_pieces else self.nest.reduction
+        box = (self.tile.inputs_of(self.chunk) if self.tile.depthwise else channels, *taps)
+        return Window.around(self.nest, self.staging, self.block, box, self.tile.lanes)
+
+    @lazy
+    def _layout(self) -> tuple[Shape, int]:
+        size, pixels, depth = self.nest.dtype.itemsize, prod(self.block), prod(self.reduction.piece)
+        from_registers = self._stores_from_registers
+        one_sum = from_registers and self.reduction.piece == self.reduction.extents
+        return lay_out(
+            8 * depth,
+            8 * pixels,
+            8 * pixels * from_registers,
+            8 * pixels * (from_registers and self.nest.residual is not None),
+            size * pixels * self.chunk * (not one_sum),
+            size * depth * self.chunk * self.raw_weights,
+            size * self._window.size,
+        )
+
+    def work(self, target: Target) -> Work:
+        nest, tile, size = self.nest, self.tile, self.nest.dtype.itemsize
+        blocks = nest.groups * prod(map(ceil_div, nest.pixels, self.block))
+        pixels = ceil_div(nest.groups * prod(nest.pixels), blocks)
+        chunks, panels = (ceil_div(nest.outputs, n) for n in (self.chunk, tile.width))
+        depth, pieces = prod(nest.reduction), prod(self.reduction.counts)
+        tiles = blocks * panels * ceil_div(pixels, tile.rows)
+        counts: Counts = {
+            "fma_cycle": blocks * panels * depth * tile.cycles(pixels),
+            "tile": tiles * pieces,
+            "product": blocks * chunks * pieces,
+            "task": blocks * chunks,
+        }
+        if not self._stores_from_registers:
+            results = blocks * pixels * ceil_div(nest.outputs, tile.lanes)
+            add(counts, copy_kind(nest.y.channel, nest.y.axes[3]), results)
+            add(counts, "plane", blocks * nest.outputs * self._runs * (nest.y.channel != 1))
+            # Nothing fetches the planes of a large image ahead of their stores.
+            stored = results * target.vector_bytes * (nest.y.channel != 1)
+            add_traffic(counts, target, 2 * stored, stored)
+        if tile.depthwise and chunks > 1:  # each task takes a piece of every pixel, twice
+            add(counts, "line", 4 * blocks * chunks * pixels)
+        if self.raw_weights:
+            kind = weights_kind(nest, self.reduction.channel_major)
+            add(counts, kind, blocks * panels * depth * tile.vectors)
+        weights = panels * depth * tile.width * size
+        inputs = pixels * size * (self.chunk if tile.depthwise else nest.inputs)
+        add_weights(counts, target, blocks * weights, weights + inputs)
+        # Each panel reads the block's inputs again: all of them for a chunk, a piece for a panel.
+        add_traffic(counts, target, blocks * chunks * inputs, inputs + weights / chunks)
+        sweep = (inputs + weights / panels) / pieces + pixels * tile.width * size
+        add_traffic(counts, target, blocks * panels * inputs + tiles * weights / panels, sweep)
+
+        staging = self._window.counts(target)
+        if self._stages_pieces or tile.depthwise:
+            times = blocks * chunks * (pieces if self._stages_pieces else 1)
+            for name in list(staging):
+                add(counts, name, times * staging.pop(name))
+        return Work(blocks * chunks, counts, blocks, staging, weight_bytes=weights)
+
+    def packing_work(self, target: Target) -> Work:
+        vectors = panels_size(self.nest, self.tile.width) // self.tile.lanes
+        counts: Counts = {weights_kind(self.nest, self.reduction.channel_major): vectors}
+        add_traffic(counts, target, 2 * self.packed_bytes, 2 * self.packed_bytes)
+        return Work(self.nest.groups * ceil_div(self.nest.outputs, self.tile.width), counts)
+
+
+def weights_kind(nest: Nest, channel_major: bool) -> str:
+    reduction = Reduction(nest.reduction, nest.reduction, channel_major)
+    w = specialise_weights(nest, reduction)
+    return copy_kind(w.channel, reduction.ordered(w.axes)[3])
+
+
+def direct_families(
+    nest: Nest, request: Request, depthwise: bool = False, unfold: bool = False
+) -> list[Family]:
+    tile, raw_weights = thriftiest_tile(nest, request.target, depthwise), request.raw_weights
+    channel_major = raw_weights and not request.deterministic and is_channel_major(nest)
+    frugal = partial(frugal_schedule, nest, tile, raw_weights, channel_major)
+    if request.deterministic:
+        reduction = frugal().reduction
+    else:
+        reduction = Reduction.cut(nest.reduction, LONGEST_SUM, channel_major)
+    stagings: list[Staging] = ["block"] if reduction.piece == nest.reduction else ["block", "piece"]
+    vectors_fit = not depthwise or (nest.x.channel == 1 and nest.outputs % tile.width == 0)
+    if not nest.needs_gathering and vectors_fit:
+        if nest.x.channel == 1:
+            stagings = ["none"]
+        elif nest.inputs <= tile.lanes:  # more planes than this would thrash the cache
+            stagings.append("none")
+    if unfold:
+        stagings = ["tap"]
+
+    def build(tiles: int, panels: int, staging: Staging, packing: str) -> DirectSchedule | None:
+        block = pixel_block(nest, tile, tile.rows * tiles)
+        chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
+        if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
+            return None
+        return DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
+
+    modes = packing_modes(request)
+    knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
+    if unfold:  # each chunk of outputs unfolds anew
+        shapes = [(10, 16, "ahead")]
+    elif depthwise:
+        shapes = [(80, 1, modes[-1]), (80, 4, "ahead"), (10, 16, "ahead")]
+    elif raw_weights:  # packing is repeated for each block, so those are large
+        shapes = [(80, 1, "inline"), (20, 4, "ahead")]
+    elif (
+        prod(nest.reduction) <= _SHORT_SUM or nest.inputs < tile.lanes
+    ):  # stores take the time, and like whole pixels
+        shapes = [(80, 2, "ahead"), (10, 16, "ahead")]
+    else:
+        shapes = [(20, 2 if prod(nest.reduction) <= LONGEST_SUM else 1, "ahead")]
+    likely = [(tiles, panels, stagings[0], packing) for tiles, panels, packing in shapes]
+    floor = fma_cycles(nest, tile, prod(nest.pixels) * prod(nest.kernel))
+    blocks = Family("blocks", build, knobs | {"packing": modes}, likely, floor)
+    return [blocks, last_resort(frugal)]
+
+
+def packing_modes(request: Request) -> tuple[str, ...]:
+    """Raw weights are packed all at once, or piece by piece where they are used."""
+    return ("ahead", "inline") if request.raw_weights else ("ahead",)
+
+
+def frugal_schedule(
+    nest: Nest, tile: Tile, raw_weights: bool, channel_major: bool
+) -> DirectSchedule:
+    """A schedule that fits the stack, for any nest. Its sums depend on one sample's geometry."""
+    longest = _STACK_PANEL_BYTES // (tile.width * nest.dtype.itemsize)
+    sample = nest.with_batch(1)
+    while True:
+        reduction = Reduction.cut(nest.reduction, longest, channel_major)
+        for pixels in (tile.rows * n for n in (12, 6, 3, 1)):
+            block = pixel_block(sample, tile, pixels)
+            roomy = DirectSchedule(nest, tile, block, tile.width, reduction, "piece", True, False)
+            short = pixels * tile.width * prod(nest.reduction) <= TASK_MULTIPLICATIONS
+            if roomy.scratch_bytes <= STACK_SCRATCH and (short or pixels == tile.rows):
+                return changed(roomy, raw_weights=raw_weights)
+        longest = ceil_div(longest, 2)

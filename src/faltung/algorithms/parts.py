@@ -1,0 +1,197 @@
+"""Reducing a problem's nest to parts that algorithms serve. They run in order, by strides alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import gcd, prod
+
+from faltung.algorithms.shapes import even_box
+from faltung.jit.integers import ceil_div
+from faltung.kernels.operands import block_at
+from faltung.kernels.window import padded_source
+from faltung.problem.nest import Axis, Nest, View
+from faltung.problem.values import changed
+
+_PIXELS_AT_ONCE = 1 << 21  # of a weight gradient: bounds its tasks' time and running sums
+
+
+def parts_of(nest: Nest, may_depend_on_strides: bool) -> list[Nest]:
+    if nest.kind == "wgrad":
+        return list(_wgrad_parts(nest))
+    if nest.axes[0].size == 0:
+        return []
+    if nest.kind == "dgrad":
+        return list(_dgrad_parts(_rows_as_channels(nest) if may_depend_on_strides else nest))
+    return [nest]
+
+
+def _rows_as_channels(nest: Nest) -> Nest:
+    """Where patches do not overlap, a row of one can be the channels of a single pixel.
+
+    That takes one phase in place of many, and fills the vectors when channels are few.
+    """
+    row = nest.axes[3]
+    patches = Axis(row.outputs * row.taps, row.outputs, row.taps, row.taps)
+    images = [view for view in (nest.y, nest.residual) if view]
+    if row != patches or row.taps == 1 or nest.groups > 1 or nest.bias:
+        return nest
+    strides = [(nest.w.axes[0], nest.w.axes[3]), *((view.channel, view.axes[3]) for view in images)]
+    if any(column != nest.inputs * channel for channel, column in strides):
+        return nest
+
+    def widened(view: View) -> View:
+        return changed(view, axes=(*view.axes[:3], view.axes[3] * row.taps))
+
+    return changed(
+        nest,
+        inputs=nest.inputs * row.taps,
+        axes=(*nest.axes[:3], Axis(row.outputs, row.outputs)),
+        y=widened(nest.y),
+        residual=nest.residual and widened(nest.residual),
+    )
+
+
+def _accumulating(nest: Nest) -> Nest:
+    return changed(nest, bias=None, residual=nest.y)
+
+
+def _wgrad_parts(nest: Nest) -> Iterator[Nest]:
+    if prod(nest.pixels) == 0:
+        yield changed(nest, kind="fill", axes=tuple(Axis(n, n) for n in nest.reduction))
+        return
+    block = even_box(nest.pixels, _PIXELS_AT_ONCE)
+    for position in product(*map(range, map(ceil_div, nest.pixels, block))):
+        box = block_at(position, block, nest.pixels)
+        part = changed(nest.within(box), w=nest.w.moved(pixel=box.start))
+        yield _accumulating(part) if any(position) else part
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Positions of the padded input, `length` from `first` on, and the coordinates they read."""
+
+    first: int
+    length: int
+    coordinate: int
+    direction: int = 1
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """The coordinates of dx that one subset of the taps reaches, as an axis of a forward nest."""
+
+    axis: Axis
+    coordinate: int
+    step: int
+    tap: int = 0
+    tap_step: int = 0
+
+
+def _dgrad_parts(nest: Nest) -> Iterator[Nest]:
+    """dx[i] = Σ dy[(i + before - t * dilation) / stride] * w[t], over the taps t that divide.
+
+    Which taps do depends on i modulo the stride, so each phase is a dense forward convolution with
+    its taps reversed. What padding read is then added to the places that it was read from.
+    """
+    w = nest.w
+    swapped = changed(
+        nest,
+        kind="forward",
+        inputs=nest.outputs,
+        outputs=nest.inputs,
+        padding_mode="zeros",
+        w=changed(w, channel=w.axes[0] if nest.inputs > 1 else 1, axes=(w.channel, *w.axes[1:])),
+    )
+    image = [_Stretch(axis.before, axis.size, 0) for axis in nest.axes]
+    reached = [list(_phases(axis, whole)) for axis, whole in zip(nest.axes, image, strict=True)]
+    for phases in _unreached(nest, reached):
+        yield changed(_with_phases(swapped, phases), kind="fill")
+    for phases in product(*reached):
+        yield _with_phases(swapped, phases)
+    borders = [
+        [phase for stretch in _padding(axis, nest.padding_mode) for phase in _phases(axis, stretch)]
+        for axis in nest.axes
+    ]
+    for phases in _outside(reached, borders, list(map(list.__add__, reached, borders))):
+        yield _accumulating(_with_phases(swapped, phases))
+
+
+def _phases(axis: Axis, stretch: _Stretch) -> Iterator[_Phase]:
+    common = gcd(axis.stride, axis.dilation)
+    period, gap = axis.stride // common, axis.dilation // common
+    for first_tap in range(min(period, axis.taps)):
+        taps = ceil_div(axis.taps - first_tap, period)
+        skipped = (first_tap * axis.dilation - stretch.first) % axis.stride
+        count = len(range(skipped, stretch.length, axis.stride))
+        origin = (stretch.first + skipped - first_tap * axis.dilation) // axis.stride
+        if count:
+            yield _Phase(
+                Axis(
+                    axis.outputs, count, taps, 1, gap if taps > 1 else 1, (taps - 1) * gap - origin
+                ),
+                stretch.coordinate + stretch.direction * skipped,
+                stretch.direction * axis.stride,
+                first_tap + (taps - 1) * period,
+                -period,
+            )
+
+
+def _unreached(nest: Nest, reached: list[list[_Phase]]) -> Iterator[tuple[_Phase, ...]]:
+    """Cover the outputs that no tap reaches. They still get the epilogue."""
+    sizes = [axis.size for axis in nest.axes]
+    everything = [[_Phase(Axis(size, size), 0, 1)] for size in sizes]
+    if [sum(phase.axis.outputs for phase in phases) for phases in reached] == sizes:
+        return
+    if nest.residual is None:
+        # One dense pass is quicker, and nothing reads the outputs before they are overwritten.
+        yield from product(*everything)
+        return
+    missed = []
+    for axis, phases in zip(nest.axes, reached, strict=True):
+        firsts = sorted(set(range(min(axis.stride, axis.size))) - {p.coordinate for p in phases})
+        counts = [ceil_div(axis.size - first, axis.stride) for first in firsts]
+        missed.append(
+            [_Phase(Axis(n, n), i, axis.stride) for i, n in zip(firsts, counts, strict=True)]
+        )
+    yield from _outside(reached, missed, everything)
+
+
+def _outside(
+    inner: list[list[_Phase]], outer: list[list[_Phase]], both: list[list[_Phase]]
+) -> Iterator[tuple[_Phase, ...]]:
+    """Cover once each what lies in an outer phase on some axis, by the first such axis."""
+    for axis in range(len(inner)):
+        yield from product(*inner[:axis], outer[axis], *both[axis + 1 :])
+
+
+def _padding(axis: Axis, mode: str) -> Iterator[_Stretch]:
+    if mode == "zeros":
+        return
+    end = axis.before + axis.size
+    for first, length in ((0, axis.before), (end, axis.span(axis.outputs, axis.taps) - end)):
+        start, second = (padded_source(first - axis.before + i, axis.size, mode)[0] for i in (0, 1))
+        if second == start:  # one step must not write a coordinate twice
+            yield from (_Stretch(first + i, 1, start) for i in range(length))
+        elif length > 0:
+            yield _Stretch(first, length, start, second - start)
+
+
+def _with_phases(nest: Nest, phases: tuple[_Phase, ...]) -> Nest:
+    def strided(view: View, starts: list[int], steps: list[int]) -> View:
+        axes = tuple(stride * step for stride, step in zip(view.axes, steps, strict=True))
+        return changed(view.moved(pixel=tuple(starts)), axes=axes)
+
+    image = [p.coordinate for p in phases], [p.step if p.axis.outputs > 1 else 1 for p in phases]
+    taps = (
+        [0, *(p.tap for p in phases[1:])],
+        [1, *(p.tap_step * (p.axis.taps > 1) for p in phases[1:])],
+    )
+    return changed(
+        nest,
+        axes=tuple(phase.axis for phase in phases),
+        w=strided(nest.w, *taps),
+        y=strided(nest.y, *image),
+        residual=nest.residual and strided(nest.residual, *image),
+    )

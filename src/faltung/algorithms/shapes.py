@@ -1,0 +1,150 @@
+"""The shapes that schedules are built from: register tiles, blocks of pixels, and their windows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd, prod
+
+from faltung.algorithms.costs import Counts, add_traffic, copy_kind
+from faltung.jit.integers import Const, ceil_div, round_up
+from faltung.jit.memory import odd_lines
+from faltung.jit.target import Target
+from faltung.kernels.streams import Lookahead
+from faltung.kernels.tile import Tile, tiles_for
+from faltung.kernels.window import Source, Staging
+from faltung.problem.nest import Nest, Shape, View, dense_strides
+from faltung.problem.values import changed
+
+_CACHED_IMAGE = 2 << 20  # bytes
+_WIDEST_WINDOW = 64  # pixels; wider blocks have too few rows to share a halo
+
+
+def even_part(extent: int, limit: int) -> int:
+    """The size of the fewest equal parts within a limit."""
+    return ceil_div(extent, ceil_div(extent, limit))
+
+
+def fma_cycles(nest: Nest, tile: Tile, products: int) -> float:
+    """At peak, for so many products of an input with all outputs of each group."""
+    return nest.groups * ceil_div(nest.outputs, tile.lanes) * nest.inputs * products / 2
+
+
+def even_chunk(channels: int, multiple: int, limit: int) -> int:
+    """As `even_part`, in whole multiples."""
+    return multiple * even_part(ceil_div(channels, multiple), max(1, limit // multiple))
+
+
+def even_box(extents: Shape, limit: int) -> Shape:
+    """A box of at most so many elements, filled from the last axis on."""
+    box = []
+    for extent in reversed(extents):
+        box.append(even_part(extent, limit))
+        limit //= box[-1]
+    return tuple(reversed(box))
+
+
+def pixel_block(nest: Nest, tile: Tile, pixels: int) -> Shape:
+    """A box of at most so many output pixels. A cut row is a whole number of tiles if it can be."""
+    halo = any(taps > 1 for taps in nest.kernel[:3])
+    limit = min(pixels, _WIDEST_WINDOW) if halo else pixels
+    width = even_part(nest.pixels[3], limit)
+    if width < nest.pixels[3] and round_up(width, tile.rows) <= limit:
+        width = round_up(width, tile.rows)
+    return (*even_box(nest.pixels[:3], pixels // width), width)
+
+
+def lookahead(nest: Nest, block: Shape) -> Lookahead:
+    """For the large, dense, channels-last images, if blocks of pixels follow each other in them."""
+    first_cut = next((axis for axis in range(4) if block[axis] > 1), 3)
+    if any(block[axis] < nest.pixels[axis] for axis in range(first_cut + 1, 4)):
+        return Lookahead()
+
+    def length(view: View, channels: int, stride: int) -> int:
+        large = prod(nest.pixels) * stride * channels * nest.dtype.itemsize > _CACHED_IMAGE
+        dense = view.channel == 1 and view.axes[3] == channels
+        return prod(block) * stride * channels if large and dense else 0
+
+    every_input_is_read = all(axis.stride <= axis.taps for axis in nest.axes)
+    stride = prod(axis.stride for axis in nest.axes) * every_input_is_read
+    outputs = nest.w if nest.kind == "wgrad" else nest.y
+    return Lookahead(length(nest.x, nest.inputs, stride), length(outputs, nest.outputs, 1))
+
+
+def thriftiest_tile(nest: Nest, target: Target, depthwise: bool = False, rows: int = 0) -> Tile:
+    """Chosen by the channels, not the image, so that a layer keeps its packing at any size."""
+    return _thriftiest(nest.outputs, target, target.lanes(nest.dtype), depthwise, rows)
+
+
+@lru_cache(maxsize=1024)
+def _thriftiest(outputs: int, target: Target, lanes: int, depthwise: bool, rows: int) -> Tile:
+    def cycles(tile: Tile) -> tuple[float, bool]:
+        height = rows or tile.rows
+        whole = ceil_div(outputs, tile.width) * tile.cycles(height) / height
+        return whole * (1.0 if outputs % tile.width == 0 else 1.1), tile.vectors % 2 == 1
+
+    return min(tiles_for(target, lanes, depthwise), key=cycles)
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a block of pixels reads of x. It is empty where x is read in place."""
+
+    nest: Nest
+    source: Source
+    extents: Shape
+    channels: int
+    lanes: int
+    copies: int = 1
+
+    @classmethod
+    def around(
+        cls, nest: Nest, staging: Staging, block: Shape, summed: Shape, lanes: int
+    ) -> Window:
+        """`summed` is how many channels and taps it serves."""
+        channels, *taps = summed
+        if staging == "tap":
+            single = cls.around(nest, "piece", block, (channels, 1, 1, 1), lanes)
+            steps = (1, *dense_strides(taps, odd_lines(single.size, nest.dtype)))
+            source = changed(single.source, staging=staging, step_strides=steps)
+            return changed(single, source=source, copies=prod(taps))
+        sampling, extents = [1] * 4, [0] * 4
+        strides, channel = nest.x.axes, nest.x.channel
+        if staging != "none":
+            for i, (axis, pixels, count) in enumerate(
+                zip(nest.axes, block, (1, *taps), strict=True)
+            ):
+                sampling[i] = gcd(axis.stride * (pixels > 1), axis.dilation * (count > 1)) or 1
+                extents[i] = ceil_div(axis.span(pixels, count), sampling[i])
+            pitch = channels if channels < lanes else round_up(channels, lanes)
+            if pitch * nest.dtype.itemsize % 256 == 0:
+                pitch = odd_lines(pitch, nest.dtype)
+            strides, channel = dense_strides(extents, pitch), 1
+        scaled = list(zip(nest.axes, strides, sampling, strict=True))
+        by_pixel = tuple(axis.stride // step * stride for axis, stride, step in scaled)
+        by_tap = tuple(axis.dilation // step * stride for axis, stride, step in scaled)
+        if sampling[3] == 1 and nest.x.channel != 1:
+            sampling[3] = Const(1)
+        source = Source(staging, by_pixel, (channel, *by_tap[1:]), tuple(sampling), strides)
+        return cls(nest, source, tuple(extents), channels, lanes)
+
+    @property
+    def size(self) -> int:
+        """In elements, with room for the last vector to overrun."""
+        one = self.extents[0] * self.source.strides[0] + self.lanes
+        return self.copies * odd_lines(one, self.nest.dtype) if self.copies > 1 else one
+
+    def counts(self, target: Target) -> Counts:
+        """The work of gathering it."""
+        x, channels, rows = self.nest.x, self.channels, self.copies * prod(self.extents[:3])
+        kind = copy_kind(x.channel, x.axes[3] * self.source.sampling[3])
+        narrow = kind == "copy" and channels < self.lanes and x.axes[3] == channels
+        vectors = channels / self.lanes if narrow else ceil_div(channels, self.lanes)
+        counts: Counts = {
+            kind: rows * self.extents[3] * vectors,
+            "row": 3 * rows,
+            "plane": channels * rows * (x.channel != 1),
+        }
+        moved = rows * self.extents[3] * channels * self.nest.dtype.itemsize
+        add_traffic(counts, target, 2 * moved, moved)
+        return counts

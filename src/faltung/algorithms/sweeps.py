@@ -1,0 +1,176 @@
+"""Steps for what surrounds convolutions in a network. There is one way to do each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.algorithms.shapes import even_part
+from faltung.jit.integers import Const, ceil_div, round_up
+from faltung.jit.program import Step
+from faltung.kernels.formulas import specialise_formula
+from faltung.kernels.maps import (
+    MOST_TRANSPOSED,
+    SQUARE,
+    Reduced,
+    Sweep,
+    map_kernel,
+    reduce_across_kernel,
+    reduce_along_kernel,
+)
+from faltung.kernels.stencil import Stencil, stencil_kernel
+from faltung.problem.formula import Formula
+from faltung.problem.nest import Shape
+
+Array = np.ndarray[Any, Any]
+TASK_ELEMENTS = 1 << 13
+_MOST_TOTALS = 1024  # of a reduction, on the stack
+_WIDEST_VECTOR = 16
+_USUAL_WINDOW = 16  # a stencil that reads more has fewer outputs in a task
+SHORT = 4  # along so few elements, a vector loses to gathering its lanes along another axis
+
+
+class _Axis(NamedTuple):
+    extent: int
+    strides: Shape  # in each array
+
+
+class Table(NamedTuple):
+    """Output i of an axis reads the `inputs` from `starts[i]` to `starts[i + 1]`."""
+
+    starts: Array
+    inputs: Array
+    weights: Array
+
+
+def map_step(
+    dtype: np.dtype[Any], formula: Formula, shape: Shape, strides: Sequence[Shape]
+) -> Step:
+    """`strides` are the result's and then each operand's, all for the result's shape."""
+    axes = _at_least(4, _merged(_axes(shape, strides, range(len(shape))), by=0), len(strides))
+    if axes[-1].extent <= SHORT:
+        long = [i for i, axis in enumerate(axes) if axis.extent >= _WIDEST_VECTOR]
+        axes.append(axes.pop(long[-1] if long else -1))
+    crosswise = [i for i, step in enumerate(axes[-1].strides) if i and step not in (0, 1)]
+    rows = next((a for a in axes[:-1] for i in crosswise if a.strides[i] == 1 < a.extent), None)
+    transposed = []
+    if rows:
+        axes.remove(rows)
+        axes.insert(-1, rows)
+        if rows.extent > SHORT:
+            transposed = [i for i in crosswise if rows.strides[i] == 1][:MOST_TRANSPOSED]
+    # Short rows may share their cache lines, so they stay in one task.
+    widest = SQUARE if transposed else TASK_ELEMENTS // min(axes[-2].extent, SHORT**2)
+    columns = min(axes[-1].extent, widest)
+    height = even_part(axes[-2].extent, SQUARE if transposed else TASK_ELEMENTS // columns)
+    block = even_part(axes[-3].extent, TASK_ELEMENTS // (height * columns)), height, columns
+    by_array = tuple(
+        (*steps[:-2], Const(1) if i in transposed else steps[-2], steps[-1])
+        for i, steps in enumerate(_vector_strides(axes))
+    )
+    sweep = Sweep(dtype, specialise_formula(formula), _extents(axes), block, by_array)
+    return Step(map_kernel, (sweep,), prod(sweep.grid))
+
+
+def reduce_step(
+    dtype: np.dtype[Any],
+    formula: Formula,
+    shape: Shape,
+    strides: Sequence[Shape],
+    kind: str,
+    over: Sequence[int],
+    divisor: float,
+) -> Step:
+    """As `map_step`. The result is the reduction over some axes, on which its strides are 0."""
+    arrays, rest = len(strides), [axis for axis in range(len(shape)) if axis not in over]
+    leader = max(range(1, arrays), key=lambda i: sum(map(bool, strides[i])))
+    kept, summed = (_merged(_axes(shape, strides, some), leader) for some in (rest, over))
+    terms = prod(_extents(summed))
+    along = terms > SHORT and not (
+        kept and abs(kept[-1].strides[leader]) <= abs(summed[-1].strides[leader])
+    )
+    kept, summed = _at_least(3, kept, arrays), _at_least(2, summed, arrays)
+    columns = ceil_div(TASK_ELEMENTS, max(terms, 1))
+    if not along:
+        columns = min(round_up(columns, _WIDEST_VECTOR), _MOST_TOTALS)
+    kept_strides = _strides(kept) if along else _vector_strides(kept)
+    summed_strides = _vector_strides(summed) if along else _strides(summed)
+    sweep = Sweep(dtype, specialise_formula(formula), _extents(kept), (columns,), kept_strides)
+    reduced = Reduced(kind, _extents(summed), summed_strides[1:], float(divisor))
+    kernel = reduce_along_kernel if along else reduce_across_kernel
+    return Step(kernel, (sweep, reduced), prod(sweep.grid))
+
+
+def stencil_step(
+    dtype: np.dtype[Any],
+    kind: str,
+    tables: Mapping[int, Table],
+    shape: Shape,
+    strides: tuple[Shape, Shape],
+) -> tuple[Step, Array, Array]:
+    """The step, and the words and weights that it reads. `strides` are y's and x's."""
+    plain = _merged(_axes(shape, strides, (a for a in range(len(shape)) if a not in tables)), by=1)
+    *plain, channels = _at_least(2, plain, 2)
+    firsts, words, weights = _concatenated(tables, strides[1])
+    extents = (*_extents(plain), *(shape[axis] for axis in tables))
+    (y_plain, x_plain), ((y_step,), (x_step,)) = _strides(plain), _vector_strides([channels])
+    window = prod(len(table.inputs) // shape[axis] + 1 for axis, table in tables.items())
+    outputs = ceil_div(TASK_ELEMENTS, channels.extent * ceil_div(window, _USUAL_WINDOW))
+    stencil = Stencil(
+        dtype,
+        kind,
+        extents,
+        even_part(extents[-1], outputs),
+        firsts,
+        x_plain,
+        (*y_plain, *(strides[0][axis] for axis in tables)),
+        channels.extent,
+        (y_step, x_step),
+    )
+    return Step(stencil_kernel, (stencil,), prod(stencil.grid)), words, weights.astype(dtype)
+
+
+def _concatenated(tables: Mapping[int, Table], strides: Shape) -> tuple[Shape, Array, Array]:
+    """Where each table starts, the words (all the starts, then all the entries), and weights."""
+    *firsts, header = accumulate((len(table.starts) for table in tables.values()), initial=0)
+    entries = accumulate((len(table.inputs) for table in tables.values()), initial=header)
+    starts = [table.starts + entry for table, entry in zip(tables.values(), entries, strict=False)]
+    offsets = [table.inputs * strides[axis] for axis, table in tables.items()]
+    weights = np.concatenate([np.zeros(header), *(table.weights for table in tables.values())])
+    return tuple(firsts), np.concatenate([*starts, *offsets], dtype=np.int64), weights
+
+
+def _axes(shape: Shape, strides: Sequence[Shape], some: Iterable[int]) -> list[_Axis]:
+    return [_Axis(shape[a], tuple(steps[a] for steps in strides)) for a in some if shape[a] != 1]
+
+
+def _merged(axes: list[_Axis], by: int) -> list[_Axis]:
+    """In one array's memory order, with each axis that continues the next in all joined to it."""
+    merged: list[_Axis] = []
+    for axis in sorted(axes, key=lambda axis: -abs(axis.strides[by])):
+        if merged and merged[-1].strides == tuple(axis.extent * step for step in axis.strides):
+            axis = _Axis(merged.pop().extent * axis.extent, axis.strides)
+        merged.append(axis)
+    return merged
+
+
+def _at_least(count: int, axes: list[_Axis], arrays: int) -> list[_Axis]:
+    """Most steps have no more axes than this, and so share their kernels."""
+    return [_Axis(1, (1,) * arrays)] * (count - len(axes)) + axes
+
+
+def _extents(axes: Sequence[_Axis]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
+def _strides(axes: Sequence[_Axis]) -> tuple[Shape, ...]:
+    return tuple(zip(*(axis.strides for axis in axes), strict=True))
+
+
+def _vector_strides(axes: Sequence[_Axis]) -> tuple[Shape, ...]:
+    """Specialised on the arrays that are contiguous or broadcast along the last axis."""
+    return tuple((*s[:-1], Const(s[-1]) if s[-1] in (0, 1) else s[-1]) for s in _strides(axes))

@@ -1,0 +1,87 @@
+"""Winograd's matrices, derived from interpolation points.
+
+F(m, r) gives m outputs of an r-tap correlation as Aᵀ[(G w) ⊙ (Bᵀ x)], with m + r - 1 products: it
+is the transpose of multiplying two polynomials by evaluation and interpolation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faltung.kernels.transforms import Matrix
+
+# Beside infinity. Of the sets of short binary fractions in ± pairs, which make exact and cheap
+# transforms, these amplify rounding errors about the least.
+_POINTS: list[tuple[float, ...]] = [
+    (),
+    (0,),
+    (1, -1),
+    (0, 1, -1),
+    (0.5, -0.5, 1.5, -1.5),
+    (0, 0.75, -0.75, 1.5, -1.5),
+    (0.25, -0.25, 0.75, -0.75, 2, -2),
+    (0, 0.5, -0.5, 1, -1, 2, -2),
+]
+MOST_POINTS = len(_POINTS)
+Table = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Filtering:
+    """Bᵀ, G and Aᵀ."""
+
+    inputs: Matrix
+    weights: Matrix
+    outputs: Matrix
+
+
+@cache
+def filtering(outputs: int, taps: int, stride: int) -> Filtering:
+    """Each run of taps is a dense correlation with points of its own."""
+    span = (outputs - 1) * stride + taps
+    parts = []
+    for run in _runs(outputs, taps, stride):
+        bt, g, at = _toom_cook(outputs, len(run))
+        picked_inputs = np.eye(span)[run.start :: stride][: len(bt)]
+        parts.append((bt @ picked_inputs, g @ np.eye(taps)[run], at.T))
+    bt, g, a = (np.vstack(tables) for tables in zip(*parts, strict=True))
+    return Filtering(*(Matrix.of(table.tolist()) for table in (bt, g, a.T)))
+
+
+def point_count(outputs: int, taps: int, stride: int) -> int:
+    return sum(outputs + len(run) - 1 for run in _runs(outputs, taps, stride))
+
+
+def _runs(outputs: int, taps: int, stride: int) -> Iterator[range]:
+    """A stride splits the taps into phases, and a long phase is cut into even parts."""
+    for first in range(min(stride, taps)):
+        phase = range(first, taps, stride)
+        count = -(-len(phase) // (MOST_POINTS - outputs + 1))
+        yield from (
+            phase[len(phase) * i // count : len(phase) * (i + 1) // count] for i in range(count)
+        )
+
+
+def _toom_cook(outputs: int, taps: int) -> tuple[Table, Table, Table]:
+    if taps == 1:
+        return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
+    if outputs == 1:
+        return np.eye(taps), np.eye(taps), np.ones((1, taps))
+    points = _POINTS[outputs + taps - 2]
+
+    def evaluation(terms: int) -> Table:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Lagrange's polynomials. Their denominators go to the weights, which are transformed once.
+    others = [[q for q in points if q != p] for p in points]
+    numerators = [[*np.poly(roots)[::-1], 0] for roots in others] + [[*np.poly(points)[::-1]]]
+    denominators = [
+        np.prod([p - q for q in roots]) for p, roots in zip(points, others, strict=True)
+    ]
+    g = evaluation(taps) / np.array([*denominators, 1.0])[:, None]
+    return np.array(numerators, np.float64), g, evaluation(outputs).T

@@ -1,0 +1,94 @@
+"""The families of schedules on transformed tiles, and their likely settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Setting
+from faltung.algorithms.blocking import packing_modes
+from faltung.algorithms.shapes import (
+    even_box,
+    even_chunk,
+    even_part,
+    fma_cycles,
+    thriftiest_tile,
+)
+from faltung.algorithms.tilings import (
+    MANY_POINTS,
+    Menu,
+    accurate_tilings,
+    grid_of,
+)
+from faltung.algorithms.transformed import TransformedSchedule
+from faltung.algorithms.transformed_wgrad import transforming_families
+from faltung.jit.integers import ceil_div, round_up
+from faltung.kernels.panels import is_channel_major
+from faltung.kernels.strips import Transforms
+from faltung.problem.errors import UnsupportedError
+from faltung.problem.nest import Nest
+
+_LONGEST_SUM = 128  # the transforms amplify the rounding of these sums
+_MOST_INLINE_TILES = 128
+_ROOM = LARGEST_WORKSPACE * 7 // 8  # for the transformed tiles of a block
+
+
+def transformed_families(nest: Nest, request: Request, menu: Menu) -> list[Family]:
+    if request.strict:
+        raise UnsupportedError('numerics="strict" allows direct summation only')
+    offers = list(
+        (transforming_families if nest.kind == "wgrad" else _families)(nest, request, menu)
+    )
+    if not offers:
+        raise UnsupportedError("no tile holds the accuracy contract on this problem")
+    return offers
+
+
+def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
+    tile, modes = thriftiest_tile(nest, request.target), packing_modes(request)
+    channel_major = request.raw_weights and not request.deterministic and is_channel_major(nest)
+    piece = round_up(even_part(nest.inputs, _LONGEST_SUM), tile.width)
+    terms = min(piece, nest.inputs) + ceil_div(nest.inputs, piece)
+
+    def build(
+        transforms: Transforms, tiles: int, across: str, panels: int, slices: int, packing: str
+    ) -> TransformedSchedule:
+        batch, *grid = grid_of(nest, transforms)
+        block = even_box((batch if across == "batch" else batch // nest.pixels[0], *grid), tiles)
+        chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
+        width = tile.width * (1 if piece % (slices * tile.width) else slices)
+        inline = packing == "inline"
+        return TransformedSchedule(
+            nest, tile, transforms, block, chunk, width, piece, channel_major, inline
+        )
+
+    knobs: dict[str, Sequence[Any]] = {
+        "tiles": (6, 12, 18, 30, 64),
+        "across": ("batch", "image"),
+        "panels": (1, 2, 4),
+        "slices": (1, 2),
+        "packing": modes,
+    }
+    for tiling, promising in accurate_tilings(nest, menu, terms, request):
+        transforms, likely = tiling.transforms, list[Setting]()
+        tiles, points = prod(grid_of(nest, transforms)), prod(transforms.points)
+        tile_bytes = points * (round_up(nest.inputs, piece) + tile.width) * nest.dtype.itemsize
+        fitting = [n for n in knobs["tiles"] if min(n, tiles) * tile_bytes <= _ROOM] or [6]
+        # Weights are transformed anew for each block, unless there are enough to pay for a packing.
+        if request.raw_weights and tiles <= _MOST_INLINE_TILES:
+            likely.append((fitting[-1], "batch", 1, 1, "inline"))
+        if not likely or tiles > fitting[-1] or transforms.rank > 2:
+            most, slices = (18, 2) if prod(nest.kernel) <= 4 else (30, 1)
+            most = min(most, fitting[-1])
+            spills = (
+                min(most, tiles) * tile_bytes > 4 * request.target.l2_bytes
+                and nest.inputs > 4 * piece
+            )
+            likely.append((most, "batch", *((4, 2) if spills else (1, slices)), "ahead"))
+        # Small blocks stay in cache and no thread repeats another's, but each reads all weights.
+        if points > MANY_POINTS and 2 * tile_bytes * nest.outputs <= request.target.l3_bytes:
+            likely += [(few, "batch", 1, 2, "ahead") for few in (6, 12)]
+        floor = fma_cycles(nest, tile, tiles * points)
+        yield Family(tiling.name, partial(build, transforms), knobs, likely * promising, floor)

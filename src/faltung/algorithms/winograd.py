@@ -1,0 +1,18 @@
+"""Winograd's minimal filtering: fewer multiplications, paid for with transforms and accuracy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from faltung.algorithms.base import Family, Request
+from faltung.algorithms.tilings import winograd_menu
+from faltung.algorithms.transformed_families import transformed_families
+from faltung.problem.nest import Nest
+
+
+class Winograd:
+    name = "winograd"
+    kinds: tuple[str, ...] = ("forward", "wgrad")
+
+    def families(self, nest: Nest, request: Request) -> Iterable[Family]:
+        return transformed_families(nest, request, winograd_menu)
