@@ -1,0 +1,1 @@
+"""Choosing among the algorithms' schedules, and remembering the choice."""

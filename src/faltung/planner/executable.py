@@ -1,0 +1,142 @@
+"""The choices for all parts of a problem, as the programs that pack and that compute."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from faltung.algorithms.base import Schedule
+from faltung.jit.memory import lay_out
+from faltung.jit.program import Program, Stage, workspace_bytes
+from faltung.jit.target import Target
+from faltung.problem.nest import Slot
+from faltung.problem.values import lazy
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For one part. With `packs_ahead`, each call first packs its weights into the workspace."""
+
+    algorithm: str
+    configuration: str
+    schedule: Schedule
+    threads: int
+    packs_ahead: bool
+    cycles: float
+    origin: str = "model"  # or "measured" in this search, or "remembered" from an earlier one
+    seconds: float | None = None
+
+    @property
+    def family(self) -> str:
+        return self.configuration.partition(" ")[0]
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.schedule.packed_bytes if self.packs_ahead else self.schedule.shared_bytes
+
+    @property
+    def workspace_bytes(self) -> int:
+        return workspace_bytes(self.shared_bytes, self.schedule.scratch_bytes, self.threads)
+
+    def stage(self, offset: int) -> Stage:
+        """`offset` is where its weights start among the packed ones."""
+        if self.packs_ahead:
+            steps = self.schedule.packing_steps(Slot.WORKSPACE, 0)
+            steps += self.schedule.steps(Slot.WORKSPACE, 0)
+        else:
+            steps = self.schedule.steps(Slot.W, offset)
+        return Stage(steps, self.threads, self.shared_bytes)
+
+
+@dataclass(frozen=True)
+class Executable:
+    """It goes by the name of its `leading` choice. Nothing is compiled before the first use."""
+
+    choices: tuple[Choice, ...]
+    leading: Choice | None
+    itemsize: int
+    target: Target
+    strict: bool
+    frugal: bool = False  # memory ran out: read the same packed weights, with no workspace
+
+    @property
+    def algorithm(self) -> str:
+        return self.leading.algorithm if self.leading and not self.frugal else "direct"
+
+    @property
+    def configuration(self) -> str:
+        return self.leading.configuration if self.leading and not self.frugal else "frugal"
+
+    @property
+    def math(self) -> str:
+        return (self.leading.schedule if self.leading else Schedule).math
+
+    @property
+    def origin(self) -> str:
+        return self.leading.origin if self.leading else "model"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        notes = [note for choice in self.choices for note in choice.schedule.notes]
+        return *dict.fromkeys(notes), *["denormals are flushed to zero"] * (not self.strict)
+
+    @property
+    def description(self) -> str:
+        if self.leading is None or self.frugal:
+            return f"direct, with no {'workspace' if self.frugal else 'outputs'}"
+        parts = f", the largest of {len(self.choices)} parts" if len(self.choices) > 1 else ""
+        return f"{self.algorithm} {self.leading.schedule.description}{parts}"
+
+    @property
+    def arithmetic(self) -> Hashable:
+        """Executables of one problem that agree in this give the same bits."""
+        return self.frugal, *((c.algorithm, c.schedule.arithmetic) for c in self.choices)
+
+    @lazy
+    def packing(self) -> Hashable:
+        return tuple(filter(None, (choice.schedule.packing for choice in self.choices)))
+
+    @property
+    def packed_bytes(self) -> int:
+        return self._packed_layout[1]
+
+    @lazy
+    def workspace_bytes(self) -> int:
+        booked = [] if self.frugal else [choice.workspace_bytes for choice in self.choices]
+        return max(booked, default=0)
+
+    def with_packed_weights(self) -> Executable:
+        choices = tuple(
+            replace(choice, schedule=choice.schedule.with_packed_weights(), packs_ahead=False)
+            for choice in self.choices
+        )
+        return replace(self, choices=choices)
+
+    def pack(self, w: int, packed: int) -> None:
+        self._packer(0, 0, w, packed)
+
+    def run(self, x: int, w: int, y: int, bias: int, residual: int, workspace: int) -> None:
+        """Takes addresses: 0 for an absent operand, and for a workspace from the pool."""
+        self.program(workspace, x, w, y, bias, residual)
+
+    @lazy
+    def _packed_layout(self) -> tuple[tuple[int, ...], int]:
+        return lay_out(*(choice.schedule.packed_bytes for choice in self.choices))
+
+    @property
+    def _placed(self) -> list[tuple[Choice, int]]:
+        offsets = (offset // self.itemsize for offset in self._packed_layout[0])
+        return list(zip(self.choices, offsets, strict=True))
+
+    @lazy
+    def _packer(self) -> Program:
+        stages = [Stage(c.schedule.packing_steps(Slot.Y, at), c.threads) for c, at in self._placed]
+        return Program([stage for stage in stages if stage.steps], self.target, not self.strict)
+
+    @lazy
+    def program(self) -> Program:
+        stages = [
+            Stage(c.schedule.frugal_steps(Slot.W, at), c.threads) if self.frugal else c.stage(at)
+            for c, at in self._placed
+        ]
+        return Program(stages, self.target, not self.strict)

@@ -1,0 +1,211 @@
+"""What the algorithms offer for one part of a problem, priced and filtered by the options."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import product
+from operator import attrgetter, contains
+
+from faltung.algorithms import ALGORITHMS
+from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Schedule, Setting
+from faltung.jit.program import threads_within
+from faltung.jit.target import Target
+from faltung.planner.executable import Choice
+from faltung.problem.errors import UnsupportedError
+from faltung.problem.nest import Nest
+from faltung.problem.options import Options
+from faltung.problem.values import changed, lazy
+
+_NOMINAL_THREADS = 4  # what a deterministic choice is made for
+_by_cycles = attrgetter("cycles")
+
+
+class Offers:
+    """A configuration is a family's name and then its knobs, as in "sliding rows=4 vectors=32"."""
+
+    def __init__(
+        self, nest: Nest, options: Options, packed: bool, target: Target, cold: bool = False
+    ) -> None:
+        self.nest, self.options, self.packed, self.target = nest, options, packed, target
+        self.cold = cold
+        self._refusals: dict[str, str] = {}
+
+    def best(self) -> Choice:
+        """By the cost model. It looks further only where no likely schedule passes the options."""
+        return min(self.likely() or self.ranked, key=_by_cycles)
+
+    def likely(self) -> list[Choice]:
+        choices: list[Choice] = []
+        for algorithm, family in sorted(self._families(thorough=False), key=lambda f: f[1].floor):
+            if choices and family.floor > self.options.threads * min(map(_by_cycles, choices)):
+                break
+            choices += self._priced((algorithm, family, setting) for setting in family.likely)
+        return choices
+
+    @lazy
+    def ranked(self) -> list[Choice]:
+        """Every distinct schedule. Raises UnsupportedError, with the reasons, if there is none."""
+        choices = self._priced(
+            (algorithm, family, setting)
+            for algorithm, family in self._all_families
+            for setting in product(*family.knobs.values())
+        )
+        if not choices:
+            reasons = self._reasons(choices).items()
+            wanted = self.options.algorithm
+            raise UnsupportedError(
+                "; ".join(
+                    f"algorithm={name!r} does not apply: {reason}"
+                    for name, reason in reasons
+                    if wanted in (None, name)
+                )
+            )
+        return sorted(choices, key=_by_cycles)
+
+    def refusals(self) -> dict[str, str]:
+        """Why each algorithm that has no candidate has none."""
+        return self._reasons(self.ranked)
+
+    def recall(
+        self, algorithm: str, configuration: str, threads: int | None = None
+    ) -> Choice | None:
+        """The choice that goes by these names, if it is on offer here."""
+        with suppress(LookupError):
+            family, setting = self._parse(algorithm, configuration)
+            return next(iter(self._priced([(algorithm, family, setting)], threads)), None)
+        return None
+
+    def adapt(self, choice: Choice) -> Choice | None:
+        """As `recall`, for a choice that was made at another size. It is priced only if need be."""
+        if choice.threads < self.options.threads or self.options.workspace_limit is not None:
+            return self.recall(choice.algorithm, choice.configuration)
+        with suppress(LookupError):
+            family, setting = self._parse(choice.algorithm, choice.configuration)
+            schedule = family.build(*setting)
+            if schedule and max(schedule.scratch_bytes, schedule.shared_bytes) <= LARGEST_WORKSPACE:
+                return changed(choice, schedule=schedule)
+        return None
+
+    def neighbours(self, choice: Choice) -> list[Choice]:
+        """What one knob, or the thread count, changes it into."""
+        family, setting = self._parse(choice.algorithm, choice.configuration)
+        turned = [
+            (choice.algorithm, family, (*setting[:knob], value, *setting[knob + 1 :]))
+            for knob, values in enumerate(family.knobs.values())
+            for value in values
+        ]
+        threads = self.options.threads if choice.threads == 1 else 1
+        return self._priced(turned) + self._priced([(choice.algorithm, family, setting)], threads)
+
+    @lazy
+    def _all_families(self) -> list[tuple[str, Family]]:
+        return list(self._families(thorough=True))
+
+    def _families(
+        self, thorough: bool, only: str | None = None, family: str | None = None
+    ) -> Iterator[tuple[str, Family]]:
+        options, forced = self.options, self.options.algorithm
+        strict = options.numerics == "strict"
+        request = Request(
+            self.target,
+            options.threads,
+            not self.packed,
+            strict,
+            options.deterministic,
+            bool(forced),
+            thorough,
+            family,
+        )
+        for algorithm in ALGORITHMS:
+            name = algorithm.name
+            if forced not in (None, name):
+                self._refusals[name] = f"algorithm={forced!r} is forced"
+            elif self.nest.kind not in algorithm.kinds:
+                self._refusals[name] = "there is nothing to multiply"
+            elif only in (None, name):
+                try:
+                    yield from ((name, each) for each in algorithm.families(self.nest, request))
+                except UnsupportedError as refusal:
+                    self._refusals[name] = str(refusal)
+
+    def _parse(self, algorithm: str, configuration: str) -> tuple[Family, Setting]:
+        name, given = _read(configuration)
+        for _, family in self._families(thorough=True, only=algorithm, family=name):
+            if family.name == name and family.knobs.keys() == given.keys():
+                setting = tuple(given[knob] for knob in family.knobs)
+                if all(map(contains, family.knobs.values(), setting)):
+                    return family, setting
+        raise LookupError(configuration)
+
+    def _priced(
+        self, wanted: Iterable[tuple[str, Family, Setting]], threads: int | None = None
+    ) -> list[Choice]:
+        choices, seen = [], set()
+        for algorithm, family, setting in wanted:
+            schedule = family.build(*setting)
+            if schedule is None or (identity := (algorithm, schedule.identity)) in seen:
+                continue
+            seen.add(identity)
+            if self.options.deterministic and not self._sums_as_required(algorithm, schedule):
+                continue
+            knobs = (f"{knob}={value}" for knob, value in zip(family.knobs, setting, strict=True))
+            if choice := self._price(algorithm, " ".join((family.name, *knobs)), schedule, threads):
+                choices.append(choice)
+        return choices
+
+    def _price(
+        self, algorithm: str, configuration: str, schedule: Schedule, threads: int | None
+    ) -> Choice | None:
+        """If it fits the workspace: on the given threads, or else on one or as many as help."""
+        scratch, ahead = schedule.scratch_bytes, not self.packed and schedule.reads_packing
+        if max(scratch, schedule.shared_bytes) > LARGEST_WORKSPACE:
+            return None
+        work = [schedule.work(self.target)]
+        if ahead:
+            work.append(schedule.packing_work(self.target))
+        shared = schedule.packed_bytes if ahead else schedule.shared_bytes
+        useful = min(self.options.threads, work[0].tasks, threads or self.options.threads)
+        most = threads_within(self.options.workspace_limit, shared, scratch, useful)
+        if not most:
+            return None
+        counts = {most} if threads else {1, most}
+        cycles, threads = min((sum(step.cycles(n) for step in work), n) for n in counts)
+        if self.cold:
+            cycles += work[0].cold_cycles(threads)
+        return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
+
+    def _sums_as_required(self, algorithm: str, schedule: Schedule) -> bool:
+        return self._arithmetic in (None, (algorithm, schedule.arithmetic))
+
+    @lazy
+    def _arithmetic(self) -> object:
+        return deterministic_arithmetic(self.nest, self.options, self.target)
+
+    def _reasons(self, choices: list[Choice]) -> dict[str, str]:
+        options, served = self.options, {choice.algorithm for choice in choices}
+        if options.deterministic and choices:
+            other = "deterministic=True fixes another order of summation"
+        else:
+            other = f"it needs too much workspace, with workspace_limit={options.workspace_limit}"
+        names = (algorithm.name for algorithm in ALGORITHMS if algorithm.name not in served)
+        return {name: self._refusals.get(name, other) for name in names}
+
+
+@lru_cache(maxsize=1024)
+def _read(configuration: str) -> tuple[str, dict[str, int | str]]:
+    name, *words = configuration.split(" ")
+    pairs = (word.partition("=")[::2] for word in words)
+    return name, {
+        knob: int(text) if text.isdecimal() and len(text) < 10 else text for knob, text in pairs
+    }
+
+
+def deterministic_arithmetic(nest: Nest, options: Options, target: Target) -> object:
+    """Decided on a problem that knows nothing of batch, strides, threads, caches or tuning."""
+    nominal = options._replace(threads=_NOMINAL_THREADS, deterministic=True)
+    offers = Offers(nest.plain(), nominal, False, target.with_usual_caches())
+    offers._arithmetic = None
+    model = offers.best()
+    return model.algorithm, model.schedule.arithmetic

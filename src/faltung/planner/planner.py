@@ -1,0 +1,166 @@
+"""From a nest to an executable: a choice for each part, remembered, measured or estimated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from faltung.algorithms import ALGORITHMS
+from faltung.algorithms.parts import parts_of
+from faltung.jit.target import Target, host_target
+from faltung.planner.executable import Choice, Executable
+from faltung.planner.offers import Offers
+from faltung.planner.search import search
+from faltung.planner.shortages import shortages, within
+from faltung.planner.timing import Testbed
+from faltung.planner.tuning import recall, remember
+from faltung.problem.errors import UnsupportedError
+from faltung.problem.nest import Nest
+from faltung.problem.options import Options
+from faltung.problem.values import lazy
+
+_RETREAT = 4  # short of memory, the next plan books this many times less
+_NAMES = sorted(algorithm.name for algorithm in ALGORITHMS)
+
+
+class Planner:
+    """For one nest. `packed` says whether its weights come packed, and `cold` whether other layers
+    will have pushed them out of the caches."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        options: Options,
+        packed: bool,
+        target: Target | None = None,
+        cold: bool = False,
+    ) -> None:
+        if options.algorithm not in (None, *_NAMES):
+            raise ValueError(
+                f"algorithm={options.algorithm!r} is unknown: "
+                f"expected None or one of {', '.join(map(repr, _NAMES))}"
+            )
+        self._nest, self._packed, self._target = nest, packed, target or host_target()
+        self._cold = cold = cold and packed
+        self._options = options = shortages.restrict(nest, options)
+        parts = parts_of(nest, may_depend_on_strides=not options.deterministic)
+        self.parts = [Offers(part, options, packed, self._target, cold) for part in parts]
+        served = self._unforce_refused_parts() if options.algorithm else range(len(parts))
+        self._leading = max(served, key=lambda index: _size(parts[index]), default=None)
+
+    def choose(self) -> Executable:
+        """What a call runs."""
+        measures = self._options.search == "measure"
+        return self._executable([self._choose(part, measures) for part in self.parts])
+
+    def choose_like(self, earlier: Executable) -> Executable | None:
+        """The configurations of another size, which share its packing and its kernels.
+
+        Not for deterministic plans, which must not depend on what came before.
+        """
+        if len(earlier.choices) != len(self.parts):
+            return None
+        choices = list(map(Offers.adapt, self.parts, earlier.choices))
+        return self._executable(list(filter(None, choices))) if all(choices) else None
+
+    def estimate(self) -> Executable:
+        """The cost model's choice, whatever has been measured."""
+        return self._executable([part.best() for part in self.parts])
+
+    def candidates(self) -> list[Executable]:
+        """The most promising first. Every choice for every part is in one of them."""
+        rankings = [part.ranked for part in self.parts]
+        return [
+            self._executable([ranking[place % len(ranking)] for ranking in rankings])
+            for place in range(max(map(len, rankings), default=1))
+        ]
+
+    def find(self, store: bool) -> list[tuple[Executable, float]]:
+        """Ways and their seconds, fastest first. They differ in the leading part alone."""
+        if self._leading is None:
+            return [(self._executable([]), 0.0)]
+        choices = [part.best() for part in self.parts]
+        for index in sorted(range(len(choices)), key=lambda index: index == self._leading):
+            if index != self._leading and not self._is_worth_measuring(self.parts[index]):
+                continue
+            timed = self._search(self.parts[index], store, every_algorithm=index == self._leading)
+            choices[index] = timed[0]
+        before, after = choices[: self._leading], choices[self._leading + 1 :]
+        ways = [self._executable([*before, choice, *after]) for choice in timed]
+        rest = 0.0
+        if others := before + after:
+            rest = self._testbed.race([self._executable(others, named=False)], self._packed)[0]
+        return [(way, rest + (c.seconds or 0.0)) for way, c in zip(ways, timed, strict=True)]
+
+    def _choose(self, part: Offers, measures: bool) -> Choice:
+        if remembered := recall(part):
+            return remembered
+        if measures and self._is_worth_measuring(part):
+            with suppress(MemoryError):
+                return self._search(part, store=True)[0]
+        return part.best()
+
+    def _is_worth_measuring(self, part: Offers) -> bool:
+        """Of many small parts, the search would cost more than it could ever save."""
+        total = sum(_size(other.nest) for other in self.parts)
+        return _size(part.nest) * 16 >= total > 0
+
+    def _search(self, part: Offers, store: bool, every_algorithm: bool = False) -> list[Choice]:
+        def race(choices: Sequence[Choice]) -> list[float]:
+            alone = [self._executable([choice], named=False) for choice in choices]
+            return self._testbed.race(alone, self._packed)
+
+        timed = search(part, race, every_algorithm)
+        if store:
+            remember(part, timed[0])
+        return timed
+
+    @lazy
+    def _testbed(self) -> Testbed:
+        return Testbed(self._nest, self._cold)
+
+    def _executable(self, choices: list[Choice], named: bool = True) -> Executable:
+        leading = choices[self._leading] if named and self._leading is not None else None
+        strict = self._options.numerics == "strict"
+        return Executable(tuple(choices), leading, self._nest.dtype.itemsize, self._target, strict)
+
+    def _unforce_refused_parts(self) -> Sequence[int]:
+        """A forced algorithm must serve some part. The others get the best of the rest."""
+        served, refusal = [], None
+        for index, part in enumerate(self.parts):
+            try:
+                part.best()
+                served.append(index)
+            except UnsupportedError as error:
+                refusal, unforced = str(error), self._options._replace(algorithm=None)
+                self.parts[index] = Offers(
+                    part.nest, unforced, self._packed, self._target, self._cold
+                )
+        if refusal and not served:
+            raise UnsupportedError(refusal)
+        return served
+
+
+def with_less_workspace(
+    failed: Executable, nest: Nest, options: Options, packed: bool
+) -> Executable | None:
+    """What to run now that this executable's workspace cannot be allocated, if options allow it."""
+    if options.deterministic:
+        return None
+    limit = failed.workspace_bytes // _RETREAT
+    if packed:  # the raw weights are not at hand
+        smaller = replace(failed, frugal=True)
+        if options.algorithm not in (None, smaller.algorithm):
+            return None
+    else:
+        try:
+            smaller = Planner(nest, within(options, limit), packed).choose()
+        except UnsupportedError:
+            return None
+    shortages.note(nest, options, limit)
+    return smaller
+
+
+def _size(part: Nest) -> int:
+    return 0 if part.kind == "fill" else part.multiplications

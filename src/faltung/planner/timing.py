@@ -1,0 +1,124 @@
+"""Timing executables against each other, on memory of their own."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import cycle
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from faltung.planner.executable import Executable
+from faltung.problem.nest import Nest, Shape, Slot, View
+
+_VALUE = 2.0**-6  # of every operand: sums stay finite, and none is denormal
+_SHORTEST_TURN = 3e-4  # seconds, as are the next two
+_LONGEST_WARM_UP = 0.02
+_BUDGET = 0.3
+# After each round, how far behind the leader a runner may be and stay in the race.
+_MARGINS = (1.6, 1.3, 1.2, 1.12, 1.08, *[1.05] * 7)
+_FEWEST_ROUNDS = 2
+_MORE_THAN_CACHED = 96 << 20
+
+
+class Testbed:
+    """Stand-ins for a nest's operands, at the same strides. They are unmapped with it."""
+
+    def __init__(self, nest: Nest, cold: bool) -> None:
+        self._dtype, self._cold = nest.dtype, cold
+        self._memory: list[np.ndarray[Any, Any]] = []
+        self._addresses = dict.fromkeys(Slot, 0)
+        for view, extents in nest.operands():
+            self._addresses[Slot(view.slot)] = self._place(view, extents)
+
+    def race(self, executables: Sequence[Executable], packed: bool) -> list[float]:
+        """The seconds that each takes."""
+        _, x, w, y, bias, residual = self._addresses.values()
+        workspace = _map(max(each.workspace_bytes for each in executables), np.dtype(np.uint8))
+        scratch = workspace.ctypes.data
+        size = max(each.packed_bytes for each in executables) if packed else 0
+        weights = _map(size + _MORE_THAN_CACHED * self._cold, self._dtype)
+        weights.fill(_VALUE)
+        # Cold weights take turns among many copies.
+        starts = cycle(
+            range(weights.ctypes.data, weights.ctypes.data + weights.nbytes - size + 1, size)
+            if size
+            else [w]
+        )
+
+        def run(executable: Executable) -> None:
+            executable.run(x, next(starts), y, bias, residual, scratch)
+
+        return race([partial(run, executable) for executable in executables])
+
+    def _place(self, view: View, extents: Shape) -> int:
+        size = self._dtype.itemsize
+        strides = [stride * size for stride in (view.group, view.channel, *view.axes)]
+        reaches = [max(n - 1, 0) * stride for n, stride in zip(extents, strides, strict=True)]
+        origin = -sum(reach for reach in reaches if reach < 0)
+        memory = _map(sum(map(abs, reaches)) + size, self._dtype)
+        distinct = [n if stride else 1 for n, stride in zip(extents, strides, strict=True)]
+        # Pages that were never written would all be one page of zeros, and flatter the caches.
+        np.ndarray(distinct, self._dtype, memory, origin, strides).fill(_VALUE)
+        self._memory.append(memory)
+        return int(memory.ctypes.data) + origin
+
+
+def race(runners: Sequence[Callable[[], object]]) -> list[float]:
+    """The seconds that each call takes. All take turns, and the hopeless drop out early.
+
+    A core's speed drifts, so a time counts only relative to the others of its round.
+    """
+    first_calls = [_seconds(run) for run in runners]  # they compile, and touch new pages
+    live = {index: list[float]() for index in range(len(runners))}
+    relative, began = [1.0] * len(runners), perf_counter()
+    for done, margin in enumerate(_MARGINS, start=1):
+        for index in sorted(live, reverse=done % 2 == 0):
+            times = live[index]
+            times.append(_turn(runners[index], times[-1] if times else first_calls[index]))
+        typical = np.median(list(live.values()), axis=0)
+        scores = {i: _low_median(np.divide(times, typical)) for i, times in live.items()}
+        for index, score in scores.items():
+            relative[index] = score / min(scores.values())
+        live = {index: times for index, times in live.items() if relative[index] <= margin}
+        if done >= _FEWEST_ROUNDS and (len(live) == 1 or perf_counter() - began > _BUDGET):
+            break
+    best = _low_median(live[min(live, key=relative.__getitem__)])
+    return [best * ratio for ratio in relative]
+
+
+def _turn(run: Callable[[], object], expected: float) -> float:
+    """The best of a few calls. The first pays for the previous runner's use of the caches."""
+    times = [_seconds(run)]
+    if min(expected, times[0]) < _LONGEST_WARM_UP:
+        times.append(_seconds(run))
+    while sum(times) < _SHORTEST_TURN:
+        times.append(_seconds(run))
+    return min(times)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    began = perf_counter()
+    run()
+    return perf_counter() - began
+
+
+def _low_median(values: Any) -> float:
+    """Interference only ever adds time."""
+    return float(sorted(values)[(len(values) - 1) // 2])
+
+
+def _map(size: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Not from the heap, which may keep what is freed."""
+    try:
+        memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE or mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot map {size} bytes to measure in: {error}") from error
+    if hasattr(mmap, "MADV_HUGEPAGE") and size >= 4 << 20:  # as NumPy asks for its own arrays
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)

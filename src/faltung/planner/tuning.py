@@ -1,0 +1,97 @@
+"""What the tuning database is asked and told: its keys, and which sizes a measurement serves."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from math import inf, log2, prod
+
+from faltung.algorithms import KERNEL_VERSION
+from faltung.jit.target import Target, host_target
+from faltung.planner.database import Decision, Key, Record, tuning_database
+from faltung.planner.executable import Choice
+from faltung.planner.offers import Offers
+from faltung.problem.nest import Shape, View
+
+_NEARBY = 1.0  # in doublings: of the pixels on any one axis, and of all of them
+
+
+def recall(offers: Offers) -> Choice | None:
+    """The decision that was measured at the nearest size, and that still holds here."""
+    size, limit = offers.nest.pixels, _or_unlimited(offers.options.workspace_limit)
+
+    def remoteness(record: Record) -> tuple[float, float]:
+        return _distance(record.size, size), -_or_unlimited(record.workspace_limit)
+
+    # Under a tighter limit than this one, better plans may have been out of the race.
+    usable = [
+        record
+        for record in tuning_database.lookup(_key(offers))
+        if _distance(record.size, size) <= _NEARBY
+        and _or_unlimited(record.workspace_limit) >= limit
+    ]
+    for record in sorted(usable, key=remoteness):
+        algorithm, configuration, math, threads, _ = record.decision
+        choice = offers.recall(algorithm, configuration, threads)
+        squeezed = (
+            choice and choice.threads < threads and limit < _or_unlimited(record.workspace_limit)
+        )
+        if choice and choice.schedule.math == math and not squeezed:
+            return replace(choice, origin="remembered")
+    return None
+
+
+def remember(offers: Offers, choice: Choice) -> None:
+    math, seconds = choice.schedule.math, choice.seconds or 0.0
+    decision = Decision(choice.algorithm, choice.configuration, math, choice.threads, seconds)
+    limit = offers.options.workspace_limit
+    tuning_database.save(Record(_key(offers), offers.nest.pixels, limit, decision))
+
+
+@cache
+def machine_name(target: Target | None = None) -> str:
+    """Machines that agree in this share their tuning."""
+    target = target or host_target()
+    caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
+    return f"{target.cpu} {target.isa} {caches}"
+
+
+def _key(offers: Offers) -> Key:
+    nest, options = offers.nest, offers.options
+    restrictions = {
+        "activated_input": nest.input_activation,
+        "strict": options.numerics == "strict",
+        "deterministic": options.deterministic,
+        f"only={options.algorithm}": options.algorithm,
+    }
+    words = [_layer(offers), *filter(restrictions.get, restrictions)]
+    return Key(" ".join(words), machine_name(offers.target), options.threads, KERNEL_VERSION)
+
+
+def _layer(offers: Offers) -> str:
+    """All but the size and the epilogue, which hardly bears on what is fastest."""
+    nest = offers.nest
+    axes = " ".join(f"k{a.taps}s{a.stride}d{a.dilation}" for a in nest.axes[1:])
+    padding = nest.padding_mode if nest.padded else "none"
+    w = ("cold" if offers.cold else "packed") if offers.packed else _innermost(nest.w)
+    return (
+        f"{nest.kind} {nest.dtype.type.__name__} "
+        f"{nest.groups}x{nest.inputs}>{nest.outputs} {axes} padding={padding} "
+        f"x={_innermost(nest.x)} w={w} y={_innermost(nest.y)}"
+    )
+
+
+def _innermost(view: View) -> str:
+    strides = {"channels": view.channel, "rows": view.axes[3], "outer": view.axes[0]}
+    return next((name for name, stride in strides.items() if abs(stride) == 1), "strided")
+
+
+def _distance(first: Shape, second: Shape) -> float:
+    if len(first) != len(second) or min(first) < 1:
+        return inf
+    ratios = [a / b for a, b in zip(first, second, strict=True)]
+    return max(abs(log2(ratio)) for ratio in (*ratios, prod(ratios)))
+
+
+def _or_unlimited(limit: int | None) -> float:
+    return inf if limit is None else limit
