@@ -1,0 +1,207 @@
+"""The path from arrays to machine code that the functions, layers and plans share.
+
+Shapes, strides and dtypes are checked once for each `signature`, and what passed is remembered.
+Overlap depends on addresses, so it is checked at every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import cache
+from time import perf_counter
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from faltung._arrays import Allocator, Array, address, coincide, element_strides, overlap
+from faltung._log import is_verbose, log_call, log_plan
+from faltung.planner.cache import plan_cache
+from faltung.problem import layout
+from faltung.problem.checks import float_dtype
+from faltung.problem.errors import WorkspaceError
+from faltung.problem.fork import no_fork
+from faltung.problem.geometry import Shape
+from faltung.problem.options import Options
+from faltung.problem.problem import Problem
+from faltung.problem.values import lazy
+
+if TYPE_CHECKING:
+    from faltung.planner.executable import Executable
+    from faltung.planner.planner import Planner
+
+_BYTES_A_CALL, _BYTES_A_PART = 4 << 10, 5 << 10
+
+
+class Call:
+    """A problem and the code chosen for it. It trusts its arrays to fit the problem."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        options: Options,
+        executable: Executable,
+        assumption: str | None = None,
+    ) -> None:
+        self.problem, self.options, self.executable = problem, options, executable
+        self.assumption = assumption  # what each use warns of
+        self._verbose = is_verbose()
+
+    @classmethod
+    def choose(cls, problem: Problem, options: Options, assumption: str | None = None) -> Call:
+        executable = planner_for(problem, options).choose()
+        if is_verbose():
+            log_plan(problem, executable.description, executable.origin)
+        return cls(problem, options, executable, assumption)
+
+    @property
+    def nbytes(self) -> int:
+        """About what it holds, once it has run."""
+        return _BYTES_A_CALL + _BYTES_A_PART * len(self.executable.choices)
+
+    @lazy
+    def packing(self) -> Hashable:
+        """Equal for two calls if they can share packed weights."""
+        problem = self.problem
+        weights = problem.w_shape, problem.data_format, problem.groups, problem.dtype
+        return weights, problem.nest().phasing, self.executable.packing
+
+    def pack(self, w: Array) -> Array:
+        packed = Allocator((self.executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
+        self.executable.pack(address(w), address(packed))
+        return packed
+
+    def run(
+        self,
+        first: Array,
+        second: Array,
+        bias: Array | None,
+        residual: Array | None,
+        out: Array | None,
+        workspace: int = 0,
+    ) -> Array:
+        """Compute in `out`, unless there is none or writing it would change an input."""
+        if out is None or _would_clobber(out, first, second, bias, residual):
+            out = self._output.empty()
+        self.launch(
+            address(first),
+            address(second),
+            address(out),
+            0 if bias is None else address(bias),
+            0 if residual is None else address(residual),
+            workspace,
+        )
+        return out
+
+    def launch(self, *addresses: int) -> None:
+        """Takes what `Executable.run` does. Short of memory, it turns to a plan that needs less."""
+        began = perf_counter() if self._verbose else 0.0
+        executable = self.executable
+        try:
+            executable.run(*addresses)
+        except WorkspaceError:
+            if not self._retreat_from(executable):
+                raise
+            return self.launch(*addresses)
+        if self._verbose:
+            log_call(self.problem, executable.description, perf_counter() - began)
+        return None
+
+    def _retreat_from(self, failed: Executable) -> bool:
+        problem = self.problem
+        smaller = _planning().with_less_workspace(
+            failed, problem.nest(), self.options, problem.packed
+        )
+        if smaller is not None:
+            self.executable = smaller
+            plan_cache.forget()  # other entries may hold the same plan
+        return smaller is not None
+
+    @lazy
+    def _output(self) -> Allocator:
+        problem = self.problem
+        return Allocator(problem.result_shape, problem.strides_of("out"), np.dtype(problem.dtype))
+
+
+def planner_for(problem: Problem, options: Options) -> Planner:
+    planner: Planner = _planning().Planner(problem.nest(), options, problem.packed)
+    return planner
+
+
+def signature(array: Array | None) -> Hashable:
+    """All that checking and planning read of an array."""
+    return None if array is None else (array.shape, array.strides, array.dtype)
+
+
+def describe(
+    first: Array,
+    second: Array,
+    bias: Array | None,
+    residual: Array | None,
+    out: Array | None,
+    gradient_shape: Shape = (),
+    **settings: Any,
+) -> Problem:
+    """The problem that these arrays pose, given the other keywords of `Problem`."""
+    direction = settings.get("direction", "forward")
+    leader = "dy" if direction == "dgrad" else "x"
+    settings["dtype"] = float_dtype(f"the dtype of {leader}", first.dtype)
+    x_shape = gradient_shape if direction == "dgrad" else first.shape
+    w_shape = gradient_shape if direction == "wgrad" else second.shape
+    dense = Problem(x_shape, w_shape, **settings)
+    names = (*dense.inputs, "bias", "residual", "out")
+    strides = {
+        dense.operand_of(name): checked_strides(name, array, dense)
+        for name, array in zip(names, (first, second, bias, residual, out), strict=True)
+        if array is not None
+    }
+    strides.setdefault(dense.result, _strides_following(first, dense))
+    return dense.laid_out(strides)
+
+
+def checked_strides(name: str, array: Array, problem: Problem) -> Shape:
+    """The significant strides of an argument, whose dtype and shape must be the problem's."""
+    shape = problem.shape_of(name)
+    if array.dtype != problem.dtype:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, but the convolution is in {problem.dtype}; "
+            "all arrays must have the same dtype"
+        )
+    if name == "residual":
+        try:
+            array = np.broadcast_to(array, shape)
+        except ValueError:
+            raise ValueError(
+                f"residual must broadcast to the output's shape, {shape}, got {array.shape}"
+            ) from None
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    return layout.significant(shape, element_strides(array))
+
+
+@cache
+def _planning() -> ModuleType:
+    """The engine and LLVM load at the first plan, which keeps importing the package light."""
+    with no_fork:  # a child would wait for ever on the half-done import
+        from faltung.planner import planner
+
+    return planner
+
+
+def _strides_following(image: Array, problem: Problem) -> Shape:
+    """Those of a new result, in the memory order of an input."""
+    axes, batched, shape = problem.image_axes, problem.batched, problem.result_shape
+    order = layout.memory_order(image.shape, image.strides, axes, batched)
+    if problem.result == "w":
+        inner_channels = order[-1] == axes[batched] and problem.data_format == "channels_first"
+        order = tuple(range(len(shape)))
+        order = layout.channels_innermost(order, batched=True) if inner_channels else order
+    return layout.strides_in_order(shape, order)
+
+
+def _would_clobber(
+    out: Array, first: Array, second: Array, bias: Array | None, residual: Array | None
+) -> bool:
+    if overlap(first, out) or overlap(second, out) or overlap(bias, out):
+        return True
+    return residual is not None and overlap(residual, out) and not coincide(residual, out)

@@ -1,0 +1,156 @@
+"""Convolution as a layer, which prepares its weights once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from faltung._arrays import Array, deliver, readable, writable
+from faltung._call import Call, describe, signature
+from faltung._plan import Plan
+from faltung.planner.cache import plan_cache
+from faltung.problem import layout
+from faltung.problem.activation import ActivationLike, resolve_activation
+from faltung.problem.checks import choice, float_dtype
+from faltung.problem.geometry import Padding, PerAxis, check_weight_shape, make_geometry
+from faltung.problem.options import current_options
+
+_MOST_PACKINGS = 2
+
+
+class _Layer:
+    """A snapshot of weights, the settings that go with them, and their latest packings."""
+
+    def __init__(
+        self, w: Any, bias: Any, activation: ActivationLike, data_format: str, **sliding: Any
+    ) -> None:
+        self._w = np.array(readable("w", w), order="C")
+        self._bias = None if bias is None else np.array(readable("bias", bias))
+        dtype = float_dtype("the dtype of w", self._w.dtype)
+        check_weight_shape(self._w.shape)
+        choice("data_format", data_format, layout.DATA_FORMATS)
+        geometry = make_geometry(layout.as_weights(self._w.shape, data_format), **sliding)
+        bias_shape = geometry.channels[1:]
+        if self._bias is not None and self._bias.dtype != dtype:
+            raise TypeError(f"bias must have the dtype of w, {dtype}, got {self._bias.dtype}")
+        if self._bias is not None and self._bias.shape != bias_shape:
+            raise ValueError(f"bias must have shape {bias_shape}, got {self._bias.shape}")
+        self._settings = {
+            **{name: getattr(geometry, name) for name in sliding},
+            "activation": resolve_activation(activation),
+            "data_format": data_format,
+        }
+        # Layers that differ in values alone share plans by this text, which hashes only once.
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        self._text = f"w={dtype}{list(self._w.shape)}, bias={bias is not None}, {settings}"
+        self._packings: tuple[tuple[Hashable, Array], ...] = ()
+
+    def __call__(self, x: Any, residual: Any = None, out: Any = None) -> Any:
+        """activation(conv(x, w) + bias + residual): (N, C, *spatial) to (N, K, *spatial)."""
+        image = readable("x", x)
+        residual = None if residual is None else readable("residual", residual)
+        target = None if out is None else writable(out)
+        call = self._call_for(image, residual, target)
+        return deliver(call.run(image, self._packed(call), self._bias, residual, target), x, out)
+
+    def plan(self, x: Any, residual: Any = None, out: Any = None) -> Plan:
+        """The plan that a call with these arrays runs under the current options."""
+        residual = None if residual is None else readable("residual", residual)
+        target = None if out is None else writable(out)
+        return Plan(self._call_for(readable("x", x), residual, target))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._text})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_packings": ()}  # they suit this machine only
+
+    def _call_for(self, x: Array, residual: Array | None, out: Array | None) -> Call:
+        options = current_options()
+        key = self._text, signature(x), signature(residual), signature(out), options
+        call: Call | None = plan_cache.get(key)
+        if call is None:
+            if x.dtype != self._w.dtype:
+                raise TypeError(f"x must have the layer's dtype, {self._w.dtype}, got {x.dtype}")
+            problem = describe(x, self._w, self._bias, residual, out, packed=True, **self._settings)
+            call = plan_cache.build(key, partial(Call.choose, problem, options))
+        return call
+
+    def _packed(self, call: Call) -> Array:
+        """No lock: the tuple is replaced whole, and at worst two threads both pack."""
+        wanted = call.packing
+        for packing, packed in self._packings:
+            if packing is wanted or packing == wanted:
+                return packed
+        packed = call.pack(self._w)
+        self._packings = ((wanted, packed), *self._packings)[:_MOST_PACKINGS]
+        return packed
+
+
+class Conv(_Layer):
+    """A convolution with a snapshot of its weights, for inputs of any size.
+
+    w is (K, C/groups, *kernel) and bias (K,); the keywords are those of `conv`. Both arrays are
+    copied, so later changes to them do not reach the layer. The weights are packed for the chosen
+    algorithm on first use. Options are read at each call. A layer is thread-safe, and pickles.
+    """
+
+    def __init__(
+        self,
+        w: Any,
+        bias: Any = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        activation: ActivationLike = None,
+        data_format: str = "channels_first",
+    ) -> None:
+        super().__init__(
+            w,
+            bias,
+            activation,
+            data_format,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            padding_mode=padding_mode,
+        )
+
+
+class ConvTranspose(_Layer):
+    """As `Conv`, for `conv_transpose`: w is (C, K/groups, *kernel) and bias (K,)."""
+
+    def __init__(
+        self,
+        w: Any,
+        bias: Any = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        activation: ActivationLike = None,
+        data_format: str = "channels_first",
+    ) -> None:
+        super().__init__(
+            w,
+            bias,
+            activation,
+            data_format,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            padding_mode=padding_mode,
+            transposed=True,
+            output_padding=output_padding,
+        )

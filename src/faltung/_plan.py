@@ -1,0 +1,230 @@
+"""Plans, for frameworks that own their outputs, workspace and packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NoReturn
+
+from faltung._arrays import Array, address, as_workspace, deliver, overlap, readable, writable
+from faltung._call import Call, checked_strides, planner_for, signature
+from faltung.planner.cache import plan_cache
+from faltung.problem.layout import significant
+from faltung.problem.options import current_options
+from faltung.problem.problem import Problem
+from faltung.problem.values import changed, lazy
+
+
+def plan(problem: Problem) -> Plan:
+    """The plan that `conv` would run for a problem under the current options, which it keeps."""
+    options = current_options()
+    key = checked_problem(problem), options
+    return Plan(
+        plan_cache.get(key) or plan_cache.build(key, partial(Call.choose, problem, options))
+    )
+
+
+def find(problem: Problem) -> list[Plan]:
+    """Time the candidate plans that the current options allow, and return them, fastest first.
+
+    They are the promising configurations, and at least one of each algorithm that applies. It
+    always measures, on memory of its own. The winner goes to the tuning database.
+    """
+    plans = timed_plans(problem, store=True)
+    plan_cache.forget()
+    return plans
+
+
+def timed_plans(problem: Problem, store: bool = False) -> list[Plan]:
+    options = current_options()
+    timed = planner_for(checked_problem(problem), options).find(store)
+    return [Plan(Call(problem, options, executable), seconds) for executable, seconds in timed]
+
+
+def untuned_plan(problem: Problem) -> Plan:
+    """The cost model's choice, whatever the tuning database holds."""
+    options = current_options()
+    return Plan(Call(problem, options, planner_for(problem, options).estimate()))
+
+
+def checked_problem(problem: object) -> Problem:
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a faltung.Problem, got {type(problem).__name__}")
+    return problem
+
+
+class PackedWeights:
+    """A snapshot of weights in the order that a plan reads them. `Plan.pack` makes it."""
+
+    def __init__(self, packing: Hashable, data: Array) -> None:
+        self._packing = packing
+        self._data = data
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+        return self._data.nbytes
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("packed weights suit one process only; keep the raw weights and pack again")
+
+
+class Plan:
+    """One way to compute one problem. It holds no values, and threads may share it."""
+
+    def __init__(self, call: Call, seconds: float | None = None) -> None:
+        self._call = call
+        self._seconds = seconds
+        self._inputs = call.problem.inputs
+        self._accepted: Hashable = None
+
+    @property
+    def problem(self) -> Problem:
+        """What the plan computes."""
+        return self._call.problem
+
+    @property
+    def algorithm(self) -> str:
+        """The algorithm's name, as `options(algorithm=...)` takes it."""
+        return self._call.executable.algorithm
+
+    @property
+    def configuration(self) -> str:
+        """The algorithm's variant and block sizes, as the tuning database holds them."""
+        return self._call.executable.configuration
+
+    @property
+    def math(self) -> str:
+        """How products are formed. "ieee" is at the full precision of the dtype."""
+        return self._call.executable.math
+
+    @property
+    def seconds(self) -> float | None:
+        """The time of a call, for the plans that `find` returns."""
+        return self._seconds
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether it gives the bits of `deterministic=True`. Any plan repeats its own."""
+        chosen = self._call.executable
+        if self._call.options.deterministic:
+            return True
+        options = self._call.options._replace(
+            deterministic=True, algorithm=None, search="heuristic"
+        )
+        return planner_for(self.problem, options).estimate().arithmetic == chosen.arithmetic
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Where its results may differ from those of plain summation."""
+        return self._call.executable.notes
+
+    @property
+    def origin(self) -> str:
+        """What chose it: the cost "model", or a search, "measured" now or "remembered"."""
+        return self._call.executable.origin
+
+    @property
+    def description(self) -> str:
+        """The algorithm and its configuration, for people to read."""
+        return self._call.executable.description
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a call needs, at any alignment."""
+        return self._call.executable.workspace_bytes
+
+    def pack(self, w: Any) -> PackedWeights:
+        """Prepare w, of shape `problem.w_shape`, to stand in for itself in calls."""
+        if self.problem.direction == "wgrad":
+            raise ValueError("a plan with direction='wgrad' reads no weights, so it packs none")
+        w = readable("w", w)
+        self._check_layout("w", w)
+        return PackedWeights(self._packed_call.packing, self._packed_call.pack(w))
+
+    def __call__(
+        self,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        *,
+        residual: Any = None,
+        out: Any = None,
+        workspace: Any = None,
+    ) -> Any:
+        """Run on (x, w). In their places, "dgrad" takes (dy, w) and "wgrad" takes (x, dy).
+
+        The arrays have the problem's shapes, dtype and strides, and w may be `plan.pack(w)`.
+        workspace: any writable, contiguous buffer of at least `workspace_bytes`. Without one,
+        scratch comes from a pool. Returns `out`, or a new array of shape `problem.result_shape`.
+        """
+        names = self._inputs
+        image = readable(names[0], x)
+        packed = isinstance(w, PackedWeights) and names[1] == "w"
+        raw = None if packed else readable(names[1], w)
+        bias = None if bias is None else readable("bias", bias)
+        residual = None if residual is None else readable("residual", residual)
+        target = None if out is None else writable(out)
+        arrays = {names[0]: image, names[1]: raw, "bias": bias, "residual": residual, "out": target}
+        self._check(arrays)
+        call, weights = self._with_weights(w if raw is None else raw, workspace is not None)
+        scratch = None if workspace is None else _checked_workspace(workspace, call, arrays)
+        start = 0 if scratch is None else address(scratch)
+        return deliver(call.run(image, weights, bias, residual, target, start), x, out)
+
+    def __repr__(self) -> str:
+        timed = "" if self.seconds is None else f", seconds={self.seconds:.3g}"
+        return f"<Plan {self.description}, workspace_bytes={self.workspace_bytes}{timed}>"
+
+    @lazy
+    def _packed_call(self) -> Call:
+        if self.problem.packed:
+            return self._call
+        problem = changed(self.problem, packed=True)
+        return Call(problem, self._call.options, self._call.executable.with_packed_weights())
+
+    def _with_weights(self, w: Array | PackedWeights, own_workspace: bool) -> tuple[Call, Array]:
+        if isinstance(w, PackedWeights):
+            if w._packing != self._packed_call.packing:
+                raise ValueError("w was packed for another shape or layout; use this plan's pack")
+            return self._packed_call, w._data
+        if not self.problem.packed:
+            return self._call, w
+        if own_workspace:
+            raise ValueError(
+                "w must come from plan.pack: the problem has packed=True, "
+                "so the workspace has no room for packing"
+            )
+        return self._call, self._call.pack(w)
+
+    def _check(self, arrays: dict[str, Array | None]) -> None:
+        signatures = tuple(map(signature, arrays.values()))
+        if signatures == self._accepted:
+            return
+        for name, planned in (("bias", self.problem.bias), ("residual", self.problem.residual)):
+            if planned != (arrays[name] is not None):
+                state = "is missing" if planned else "was given"
+                raise ValueError(f"{name} {state}, but the problem has {name}={planned}")
+        for name, array in arrays.items():
+            if array is not None:
+                self._check_layout(name, array)
+        self._accepted = signatures
+
+    def _check_layout(self, name: str, array: Array) -> None:
+        problem = self.problem
+        strides, planned = checked_strides(name, array, problem), problem.strides_of(name)
+        if strides != significant(problem.shape_of(name), planned):
+            raise ValueError(
+                f"{name} has strides {strides}, in elements, but the plan is for {planned}; "
+                "give the Problem this memory_format or these strides"
+            )
+
+
+def _checked_workspace(workspace: Any, call: Call, arrays: dict[str, Array | None]) -> Array:
+    scratch, needed = as_workspace(workspace), call.executable.workspace_bytes
+    if scratch.nbytes < needed:
+        raise ValueError(f"workspace must have at least {needed} bytes, got {scratch.nbytes}")
+    for name, array in arrays.items():
+        if overlap(array, scratch):
+            raise ValueError(f"workspace must not overlap {name}")
+    return scratch

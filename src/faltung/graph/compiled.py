@@ -1,0 +1,122 @@
+"""A compiled graph: it checks its arguments, and keeps an instance for each recent size."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from faltung._arrays import Array, address, deliver, element_strides, readable
+from faltung.graph.instance import Instance, Layout
+from faltung.graph.network import Network
+from faltung.graph.report import Profile, describe, profile
+from faltung.graph.sizes import Extent, are_known
+from faltung.problem.checks import integer
+from faltung.problem.layout import strides_in_order
+from faltung.problem.nest import Shape
+from faltung.problem.options import Options
+
+_MOST_INSTANCES = 64
+
+
+class CompiledGraph:
+    """Call it with an array for each input, in order or by name. Any number of threads may.
+
+    Inputs may have any strides. Results are C-contiguous, with the array type of the first input.
+    Printing it shows what was fused and, for the latest size, the plans and the peak memory.
+    """
+
+    def __init__(self, network: Network, options: Options, single: bool) -> None:
+        self._network, self._options, self._single = network, options, single
+        self._names = [network.nodes[index].name for index in network.inputs]
+        self._instances: dict[Hashable, Instance] = {}
+        self._latest: Instance | None = None
+        self._clock = count()
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        given = self._in_order(arrays, named)
+        inputs = list(map(readable, self._names, given))
+        instance = self._instance_for(inputs)
+        outputs = [allocator.empty() for allocator in instance.allocators]
+        instance.run(*map(address, inputs), *map(address, outputs))
+        results = tuple(deliver(y, given[0] if given else y, None) for y in outputs)
+        return results[0] if self._single else results
+
+    def profile(self, /, *arrays: Any, repeats: int = 5, **named: Any) -> Profile:
+        """Time each node within whole calls. Print the result, or read its `nodes`."""
+        inputs = list(map(readable, self._names, self._in_order(arrays, named)))
+        instance = self._instance_for(inputs)
+        outputs = [allocator.empty() for allocator in instance.allocators]
+        addresses = [address(array) for array in (*inputs, *outputs)]
+        instance.run(*addresses)
+        calls = [instance.time(*addresses) for _ in range(integer("repeats", repeats, minimum=1))]
+        return profile(self._network, instance, np.median(calls, axis=0).tolist())
+
+    def __str__(self) -> str:
+        shapes: list[Any] = [self._network.nodes[index].shape for index in self._network.inputs]
+        if self._latest is None and are_known(*shapes):
+            self._instance([Layout(s, strides_in_order(s, range(len(s)))) for s in shapes])
+        return describe(self._network, self._latest)
+
+    def __repr__(self) -> str:
+        return f"<CompiledGraph of {', '.join(self._names) or 'no inputs'}>"
+
+    def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
+        rest = self._names[len(arrays) :]
+        if len(arrays) > len(self._names) or named.keys() != set(rest):
+            raise TypeError(
+                f"the graph takes the inputs {self._names}, "
+                f"got {len(arrays)} by position and {list(named)} by name"
+            )
+        return [*arrays, *map(named.__getitem__, rest)]
+
+    def _instance_for(self, inputs: Sequence[Array]) -> Instance:
+        for name, index, array in zip(self._names, self._network.inputs, inputs, strict=True):
+            if array.dtype != (dtype := self._network.nodes[index].dtype):
+                raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
+        return self._instance([Layout(array.shape, element_strides(array)) for array in inputs])
+
+    def _instance(self, layouts: Sequence[Layout], orders: Sequence[Shape | None] = ()) -> Instance:
+        """For inputs of the right dtypes. `orders` are as `Instance` takes them."""
+        key = *layouts, *orders
+        instance = self._latest = self._instances.get(key) or self._make(key, layouts, orders)
+        instance.last_use = next(self._clock)
+        return instance
+
+    def _make(
+        self, key: Hashable, layouts: Sequence[Layout], orders: Sequence[Shape | None]
+    ) -> Instance:
+        network = self._network
+        self._check([layout.shape for layout in layouts])
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if known := self._instances.get(key):
+                return known
+            evictions = sum(weights.evictions for weights in network.weights.values())
+            instance = Instance(
+                network, self._options, layouts, orders or [None] * len(network.outputs)
+            )
+            # Instances that read an evicted packing would keep it alive.
+            intact = evictions == sum(weights.evictions for weights in network.weights.values())
+            by_age = sorted(self._instances.items(), key=lambda item: item[1].last_use)
+            kept = by_age[1 - _MOST_INSTANCES :] if intact else []
+            self._instances = dict([*kept, (key, instance)])
+            return instance
+
+    def _check(self, shapes: Sequence[Shape]) -> None:
+        seen: dict[Extent, int] = {}
+        for name, index, shape in zip(self._names, self._network.inputs, shapes, strict=True):
+            declared = self._network.nodes[index].shape
+            pairs = list(zip(declared, shape, strict=False))
+            if len(shape) != len(declared) or any(type(a) is int and a != b for a, b in pairs):
+                raise ValueError(f"input {name!r} must have shape {declared}, got {shape}")
+            for extent, size in pairs:
+                if seen.setdefault(extent, size) != size:
+                    raise ValueError(
+                        f"input {name!r} has shape {shape}, "
+                        f"but {extent} is {seen[extent]} elsewhere"
+                    )

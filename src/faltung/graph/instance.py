@@ -1,0 +1,95 @@
+"""A network at one size: a single program, and the addresses that it runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung._arrays import Allocator
+from faltung.graph.lowering import Lowering
+from faltung.graph.network import Network
+from faltung.graph.placed import ABSOLUTE, ARENA, FIRST_ARGUMENT, Buffer, Placed, lay_out_arena
+from faltung.jit.memory import scratch_pool
+from faltung.jit.program import Program
+from faltung.jit.target import host_target
+from faltung.problem.layout import strides_in_order
+from faltung.problem.nest import Shape
+from faltung.problem.options import Options
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape  # in elements
+
+
+class Instance:
+    """It holds no activations, so any number of threads can run it at once.
+
+    `orders` are the outputs' memory orders, from the outermost axis on. None is C order.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        options: Options,
+        inputs: Sequence[Layout],
+        orders: Sequence[Shape | None],
+    ) -> None:
+        self.last_use = 0
+        self.shapes = shapes = network.shapes([layout.shape for layout in inputs])
+        self.outputs = [
+            Layout(shapes[i], strides_in_order(shapes[i], order or range(len(shapes[i]))))
+            for i, order in zip(network.outputs, orders, strict=True)
+        ]
+        ends = zip((*network.inputs, *network.outputs), (*inputs, *self.outputs), strict=True)
+        arguments = [
+            Placed(Buffer(base), network.nodes[index].dtype, *layout)
+            for base, (index, layout) in enumerate(ends, FIRST_ARGUMENT)
+        ]
+        self.allocators = [Allocator(a.shape, a.strides, a.dtype) for a in arguments[len(inputs) :]]
+        lowering = Lowering(
+            network, options, shapes, arguments[: len(inputs)], arguments[len(inputs) :]
+        )
+        self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
+        self._program = Program([], host_target(), options.numerics != "strict")
+        places: list[tuple[int, int]] = []
+        self._firsts = []
+        for launch in self.launches:
+            self._firsts.append(len(places))
+            self._program.extend(launch.program, len(places))
+            places += [(ARENA, self.arena_bytes), *map(_place, launch.operands)]
+        self._bases, self._offsets = np.array([*places, (ARENA, 0)], np.int64).T.copy()
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._program.workspace_bytes
+
+    def run(self, *addresses: int) -> None:
+        """On the inputs and then the outputs, which must overlap nothing."""
+        arena = scratch_pool.take(self.arena_bytes + self.workspace_bytes)
+        self._program.run(self._table(arena.address, addresses).tobytes())
+        scratch_pool.give_back(arena)
+
+    def time(self, *addresses: int) -> list[float]:
+        """As `run`, but launch by launch. Returns the seconds of each."""
+        arena = scratch_pool.take(self.arena_bytes + self.workspace_bytes)
+        table, seconds = self._table(arena.address, addresses), []
+        for launch, first in zip(self.launches, self._firsts, strict=True):
+            operands = table[first : first + 1 + len(launch.operands)].tobytes()
+            began = perf_counter()
+            launch.program.run(operands)
+            seconds.append(perf_counter() - began)
+        scratch_pool.give_back(arena)
+        return seconds
+
+    def _table(self, arena: int, addresses: Sequence[int]) -> np.ndarray[Shape, np.dtype[np.int64]]:
+        return np.array([0, arena, *addresses], np.int64)[self._bases] + self._offsets  # type: ignore[no-any-return]
+
+
+def _place(operand: Placed | None) -> tuple[int, int]:
+    if operand is None:
+        return ABSOLUTE, 0
+    return operand.buffer.base, operand.buffer.start + operand.offset * operand.dtype.itemsize

@@ -1,0 +1,185 @@
+"""From nodes to launches, for one size of call: who writes where, and with which plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from faltung._arrays import Array
+from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
+from faltung.graph.network import Network
+from faltung.graph.node import named
+from faltung.graph.placed import ARENA, Buffer, Placed
+from faltung.graph.sizes import resolve
+from faltung.jit.program import Program, Stage, Step
+from faltung.jit.target import host_target
+from faltung.planner.executable import Executable
+from faltung.planner.planner import Planner
+from faltung.problem.formula import COPY, Formula
+from faltung.problem.geometry import SIZE_LIMIT
+from faltung.problem.layout import strides_in_order
+from faltung.problem.nest import Nest, Shape
+from faltung.problem.options import Options
+
+T = TypeVar("T")
+
+
+class Launch(NamedTuple):
+    """Its operands follow the workspace. A convolution has its `executable`."""
+
+    node: int
+    program: Program
+    operands: Sequence[Placed | None]
+    executable: Executable | None = None
+
+
+class Lowering:
+    """`inputs` and `outputs` are the caller's arrays."""
+
+    def __init__(
+        self,
+        network: Network,
+        options: Options,
+        shapes: Mapping[int, Shape],
+        inputs: Sequence[Placed],
+        outputs: Sequence[Placed],
+    ) -> None:
+        self.network, self.options, self.shapes = network, options, shapes
+        self.launches: list[Launch] = []
+        self.buffers: list[Buffer] = []
+        self.memos: dict[Hashable, Any] = {}
+        self.placed = network.placed_constants | dict(zip(network.inputs, inputs, strict=True))
+        self.reserved: dict[int, Placed] = dict(
+            zip(reversed(network.outputs), reversed(outputs), strict=True)
+        )
+        for index, node in network.nodes.items():
+            if index not in self.placed:
+                op = resolve(node.op, shapes) if index in network.with_sizes else node.op
+                try:
+                    self.placed[index] = op.lower(
+                        self._site(index), *map(self.placed.__getitem__, node.inputs)
+                    )
+                except ValueError as error:
+                    raise named(error, node.name, node.kinds[0]) from None
+        for index, output in zip(network.outputs, outputs, strict=True):
+            if self.placed[index] != output:
+                self._site(index).copy(self.placed[index], output)
+
+    def reserve(self, index: int, order: Shape) -> Placed:
+        """Where a node writes: in an output, in its part of a concatenation, or in the arena."""
+        if index not in self.reserved:
+            if home := self.network.homes.get(index):
+                before = self.network.nodes[home.concat].inputs[: home.position]
+                start = sum(self.shapes[other][home.axis] for other in before)
+                taken = range(start, start + self.shapes[index][home.axis])
+                self.reserved[index] = self.reserve(home.concat, order).sliced(home.axis, taken)
+            else:
+                self.reserved[index] = self._site(index).temporary(self.shapes[index], order)
+        return self.reserved[index]
+
+    def _site(self, index: int) -> Site:
+        return Site(self, index, self.shapes[index], self.network.nodes[index].dtype)
+
+
+@dataclass
+class Site:
+    """What an operation lowers itself with."""
+
+    lowering: Lowering
+    index: int
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def result(self, order: Shape, reusable: Iterable[int] = ()) -> Placed:
+        """It may be the memory of one of the `reusable` inputs, if nothing reads that again."""
+        lowering, network = self.lowering, self.lowering.network
+        if self.index not in lowering.reserved and self.index not in network.homes:
+            for position in reusable:
+                source = network.nodes[self.index].inputs[position]
+                placed = lowering.placed[source]
+                if network.may_overwrite(self.index, source) and (placed.shape, placed.strides) == (
+                    self.shape,
+                    strides_in_order(self.shape, order),
+                ):
+                    return placed
+        return lowering.reserve(self.index, order)
+
+    def temporary(self, shape: Shape, order: Shape) -> Placed:
+        if prod(shape) >= SIZE_LIMIT:
+            raise ValueError(f"shape {shape} is too large for 64-bit offsets")
+        buffer = Buffer(ARENA, size=prod(shape) * self.dtype.itemsize)
+        self.lowering.buffers.append(buffer)
+        return Placed(buffer, self.dtype, shape, strides_in_order(shape, order))
+
+    def constant(self, array: Array) -> Placed:
+        return Placed.of(array)
+
+    def reshaped(self, x: Placed, shape: Shape) -> Placed:
+        view = x.reshaped(shape) or self.copy(
+            x, self.temporary(x.shape, (*range(len(x.shape)),))
+        ).reshaped(shape)
+        assert view is not None
+        return view
+
+    def copy(self, source: Placed, target: Placed) -> Placed:
+        self.map(COPY, [source], target)
+        return target
+
+    def map(self, formula: Formula, operands: Sequence[Placed], target: Placed) -> None:
+        arrays = [target, *operands]
+        if elements := prod(target.shape):
+            step = map_step(self.dtype, formula, target.shape, [each.strides for each in arrays])
+            self.sweep(step, arrays, elements)
+
+    def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
+        options = self.lowering.options
+        stage = Stage([step], min(options.threads, 1 + elements // TASK_ELEMENTS))
+        self._add(Program([stage], host_target(), options.numerics != "strict"), operands)
+
+    def convolve(
+        self, nest: Nest, operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None]
+    ) -> None:
+        """Constant weights are packed now."""
+        x, w, *rest = operands
+        options, weights = self.lowering.options, self.lowering.network.weights[self.index]
+        # A view of a constant will not do: it may move with the size of the call.
+        source = self.lowering.network.nodes[self.index].inputs[1]
+        packed = source in self.lowering.network.placed_constants and nest.kind != "wgrad"
+        earlier = None if options.deterministic else weights.precedent(nest)
+
+        def plan() -> tuple[Executable, Hashable, bool]:
+            planner = Planner(nest, options, packed, cold=self.lowering.network.is_large)
+            similar = earlier and planner.choose_like(earlier)
+            executable = similar or planner.choose()
+            return executable, (nest.phasing, executable.packing), not similar
+
+        executable, packing, is_new = self.memo((id(nest), id(earlier), packed), plan)
+        if is_new:
+            weights.note(nest, executable)
+        if packed:
+            raw = w.buffer.start + w.offset * w.dtype.itemsize
+            w = self.constant(weights.packed(packing, executable, raw))
+        self._add(executable.program, [x, w, *rest], executable)
+
+    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Networks repeat their layers, so most of what one needs has been made for another."""
+        value: T | None = self.lowering.memos.get(key)
+        if value is None:
+            value = self.lowering.memos[key] = make()
+        return value
+
+    def _add(
+        self,
+        program: Program,
+        operands: Sequence[Placed | None],
+        executable: Executable | None = None,
+    ) -> None:
+        now = len(self.lowering.launches)
+        for placed in filter(None, operands):
+            buffer = placed.buffer
+            buffer.first, buffer.last = now if buffer.first is None else buffer.first, now
+        self.lowering.launches.append(Launch(self.index, program, operands, executable))

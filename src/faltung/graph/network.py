@@ -1,0 +1,132 @@
+"""A graph after its rewrites, and what holds for it at every size."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from faltung.graph.node import Node, Op, Source, named
+from faltung.graph.ops.convolution import Convolution
+from faltung.graph.ops.views import Concat
+from faltung.graph.placed import Placed
+from faltung.graph.sizes import are_known, checked_shape, nodes_behind, resolve
+from faltung.graph.weights import Weights
+from faltung.jit.target import host_target
+from faltung.problem.nest import Shape
+
+Nodes = dict[int, Node]  # by number, each after its inputs
+_DEEPEST_NESTING = 100  # of concatenations in place, whose places are found by recursion
+
+
+class Home(NamedTuple):
+    concat: int
+    axis: int
+    position: int
+
+
+class _Rule(NamedTuple):
+    """Enough of a node to infer its shape."""
+
+    op: Op
+    inputs: tuple[int, ...]
+    has_sizes: bool
+    name: str
+    kind: str
+
+
+class Network:
+    """A rewritten node has the shape of the one that had its number, so errors name those."""
+
+    def __init__(
+        self, written: Nodes, nodes: Nodes, inputs: Sequence[int], outputs: Sequence[int]
+    ) -> None:
+        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
+        self.with_sizes = {index for index, node in nodes.items() if not are_known(node.op)}
+        self.weights = {
+            i: Weights() for i, node in nodes.items() if isinstance(node.op, Convolution)
+        }
+        self.placed_constants = {
+            i: Placed.of(n.value) for i, n in nodes.items() if n.value is not None
+        }
+        self.constant_bytes = sum(n.value.nbytes for n in nodes.values() if n.value is not None)
+        self.is_large = self.constant_bytes > host_target().l3_bytes // 2  # so not kept in cache
+        self._fixed: dict[int, Any] = {}
+        self._rules: dict[int, _Rule] = {}
+        for index, node in (nodes | written).items():
+            if are_known(node.shape) and (
+                isinstance(node.op, Source) or _is_checked(node, written)
+            ):
+                self._fixed[index] = node.shape
+            elif not isinstance(node.op, Source):
+                has_sizes = not are_known(node.op)
+                self._rules[index] = _Rule(
+                    node.op, node.inputs, has_sizes, node.name, node.kinds[0]
+                )
+        self._rules = dict(sorted(self._rules.items()))
+        self.homes = self._find_homes()
+        self._roots, self._last_reader = self._find_last_readers()
+
+    def shapes(self, inputs: Sequence[Shape]) -> dict[int, Shape]:
+        shapes = self._fixed | dict(zip(self.inputs, inputs, strict=True))
+        seen: dict[object, Shape] = {}
+        for index, (op, sources, has_sizes, name, kind) in self._rules.items():
+            try:
+                key: Any = resolve(op, shapes) if has_sizes else op, *(shapes[i] for i in sources)
+                shapes[index] = seen[key] = seen.get(key) or checked_shape(key[0].infer(*key[1:]))
+            except (ValueError, TypeError, ArithmeticError) as error:
+                raise named(error, name, kind) from None
+        return shapes
+
+    def may_overwrite(self, reader: int, source: int) -> bool:
+        """Whether `source` has memory of its own, which only this one operand reads again."""
+        node = self.nodes[source]
+        owns = not (isinstance(node.op, Source | Concat) or node.op.is_view or source in self.homes)
+        readers = [self._roots[other] for other in self.nodes[reader].inputs]
+        return owns and self._last_reader[source] == reader and readers.count(source) == 1
+
+    def _find_homes(self) -> dict[int, Home]:
+        homes: dict[int, Home] = {}
+        depths: dict[int, int] = {}  # of concatenations within each
+        for index, node in self.nodes.items():
+            for position, source in enumerate(node.inputs):
+                op, depth = self.nodes[source].op, depths.get(source, 0)
+                is_written = not (op.is_view or isinstance(op, Source))
+                if isinstance(node.op, Concat) and is_written and depth < _DEEPEST_NESTING:
+                    homes.setdefault(source, Home(index, node.op.axis, position))
+                    depths[index] = max(depths.get(index, 0), depth + 1)
+        return homes
+
+    def _find_last_readers(self) -> tuple[dict[int, int], dict[int, int | None]]:
+        roots: dict[int, int] = {}
+        last: dict[int, int | None] = {}
+        for index, node in self.nodes.items():
+            roots[index] = roots[node.inputs[0]] if node.op.is_view else index
+            last |= {roots[source]: index for source in node.inputs}
+        return roots, last | {roots[output]: None for output in self.outputs}
+
+
+def _is_checked(node: Node, written: Nodes) -> bool:
+    """Whether its inference has seen all the sizes that it ever will."""
+    return are_known(node.op, *(written[source].shape for source in node.inputs))
+
+
+def needed(nodes: Mapping[int, Node], wanted: Sequence[int], for_sizes: bool = False) -> Nodes:
+    """Those that the wanted ones are computed from. Sources come first, so they may be new."""
+    kept, waiting = set(), list(wanted)
+    while waiting:
+        if (index := waiting.pop()) not in kept:
+            kept.add(index)
+            waiting += [*nodes[index].inputs, *(nodes_behind(nodes[index].op) if for_sizes else ())]
+    return {index: nodes[index] for index in sorted(kept, key=lambda i: (bool(nodes[i].inputs), i))}
+
+
+def readers_of(nodes: Nodes, outputs: Sequence[int]) -> defaultdict[int, list[int | None]]:
+    """An entry for each use of each node. None is the caller."""
+    readers = defaultdict[int, list[int | None]](list)
+    for index, node in nodes.items():
+        for source in node.inputs:
+            readers[source].append(index)
+    for output in outputs:
+        readers[output].append(None)
+    return readers

@@ -1,0 +1,148 @@
+"""A formula of broadcast operands, as it is or reduced over some axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from faltung._arrays import Array
+from faltung.algorithms.sweeps import TASK_ELEMENTS, reduce_step
+from faltung.graph.node import Inferred, Op
+from faltung.graph.placed import Placed
+from faltung.graph.sizes import Extents, broadcast
+from faltung.problem.formula import COPY, Formula, Ref
+from faltung.problem.nest import Shape
+
+if TYPE_CHECKING:
+    from faltung.graph.lowering import Site
+
+_NUMPY: dict[object, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "pow": np.power,
+    "exp": np.exp,
+}
+_FEW_RESULTS, _MANY_TERMS = 256, 1 << 20
+_PIECE = 1 << 14  # of a long axis: it bounds a task's time, and a running sum's error
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    formula: Formula
+
+    def infer(self, *shapes: Extents) -> Inferred:
+        return broadcast(*shapes)
+
+    def lower(self, site: Site, *inputs: Placed) -> Placed:
+        operands = [each.broadcast(site.shape) for each in inputs]
+        result = site.result(_leader(operands).order, reusable=range(len(inputs)))
+        site.map(self.formula, operands, result)
+        return result
+
+    def fold(self, *arrays: Array) -> Array | None:
+        (term,) = self.formula
+        if term.function not in _NUMPY:
+            return None
+        arguments = [arrays[a.index] if type(a) is Ref else float(a) for a in term.arguments]
+        with np.errstate(all="ignore"):
+            return np.asarray(_NUMPY[term.function](*arguments))
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """It keeps the reduced axes, with an extent of 1."""
+
+    kind: str
+    axes: Shape
+    formula: Formula = COPY
+
+    def infer(self, *shapes: Extents) -> Inferred:
+        return [1 if axis in self.axes else n for axis, n in enumerate(broadcast(*shapes))]
+
+    def lower(self, site: Site, *inputs: Placed) -> Placed:
+        shape = np.broadcast_shapes(*(each.shape for each in inputs))
+        operands = [each.broadcast(shape) for each in inputs]
+        result = site.result(_leader(operands).order)
+        divisor = prod(shape[axis] for axis in self.axes) if self.kind == "mean" else 1
+        op = replace(self, kind="sum" if self.kind == "mean" else self.kind)
+        if site.lowering.options.deterministic:
+            op._through_rows(site, operands, result, divisor)
+        else:
+            op._in_stages(site, operands, result, divisor)
+        return result
+
+    def _through_rows(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
+        """With each result's terms copied into a row, neither strides nor batch order the sum."""
+        shape = operands[0].shape
+        rest = [axis for axis in range(len(shape)) if axis not in self.axes]
+        order, kept = (*rest, *self.axes), [shape[axis] for axis in rest]
+        terms = site.temporary(shape, order)
+        site.map(self.formula, operands, terms)
+        rows = site.reshaped(terms.transposed(order), (*kept, prod(shape[a] for a in self.axes)))
+        totals = site.reshaped(y, (*kept, 1))
+        Reduce(self.kind, (len(rest),))._in_stages(site, [rows], totals, divisor)
+
+    def _in_stages(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
+        shape, order = operands[0].shape, _leader(operands).order
+        longest = max(self.axes, key=shape.__getitem__, default=None)
+        if longest is not None and shape[longest] > 4 * _PIECE:
+            partial = self._by_pieces(site, operands, longest, order)
+        elif kept := self._kept_at_first(shape, order):
+            first = replace(self, axes=tuple(axis for axis in self.axes if axis not in kept))
+            partial = site.temporary(first._reduced(shape), order)
+            first._at_once(site, operands, partial)
+        else:
+            self._at_once(site, operands, y, divisor)
+            return
+        replace(self, formula=COPY)._at_once(site, [partial], y, divisor)
+
+    def _by_pieces(self, site: Site, operands: list[Placed], axis: int, order: Shape) -> Placed:
+        """The result for each piece of an axis. The last piece may be short, or empty."""
+
+        def cut(x: Placed, first: int, pieces: int, length: int) -> Placed:
+            part = x.sliced(axis, range(first * length, (first + pieces) * length))
+            return site.reshaped(part, (*x.shape[:axis], pieces, length, *x.shape[axis + 1 :]))
+
+        shape, pieces = operands[0].shape, operands[0].shape[axis] // _PIECE
+        reduced = self._reduced(shape)
+        partial = site.temporary((*reduced[:axis], pieces + 1, *reduced[axis + 1 :]), order)
+        within = replace(self, axes=tuple(a + (a >= axis) for a in self.axes))
+        whole = [cut(x, 0, pieces, _PIECE) for x in operands]
+        within._at_once(site, whole, cut(partial, 0, pieces, 1))
+        rest = [x.sliced(axis, range(pieces * _PIECE, shape[axis])) for x in operands]
+        self._at_once(site, rest, partial.sliced(axis, range(pieces, pieces + 1)))
+        return partial
+
+    def _kept_at_first(self, shape: Shape, order: Shape) -> list[int]:
+        """Reduced axes that give threads their tasks, or vectors their lanes."""
+        axes = [axis for axis in order if axis in self.axes and shape[axis] > 1]
+        if len(axes) < 2 or prod(shape) < 4 * TASK_ELEMENTS:
+            return []
+        interleaved = axes[-1] == order[-1] and order[-2] not in axes  # as a group's channels are
+        results = prod(self._reduced(shape))
+        too_coarse = results < _FEW_RESULTS or prod(shape) > results * _MANY_TERMS
+        kept = axes[:1] * too_coarse + axes[-1:] * interleaved
+        return kept if len(kept) < len(axes) else kept[-1:]
+
+    def _at_once(self, site: Site, operands: list[Placed], y: Placed, divisor: int = 1) -> None:
+        shape = operands[0].shape
+        if prod(y.shape):
+            strides = [each.broadcast(shape).strides for each in (y, *operands)]
+            step = reduce_step(y.dtype, self.formula, shape, strides, self.kind, self.axes, divisor)
+            site.sweep(step, [y, *operands], prod(shape))
+
+    def _reduced(self, shape: Shape) -> Shape:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
+
+
+def _leader(operands: list[Placed]) -> Placed:
+    """The one whose memory order the result takes: the least broadcast, then channels-last."""
+    return max(operands, key=lambda each: (sum(map(bool, each.strides)), each.strides[1:2] == (1,)))

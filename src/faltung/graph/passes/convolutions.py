@@ -1,0 +1,131 @@
+"""What comes before and after a convolution, moved into it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from faltung._arrays import Array
+from faltung.graph.node import Node
+from faltung.graph.ops.convolution import Convolution
+from faltung.graph.ops.padding import Pad
+from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
+from faltung.graph.sizes import are_known
+from faltung.problem.activation import Activation
+
+_CHEAP_ACTIVATIONS = ("relu", "leaky_relu", "clip")  # blocks overlap, so some inputs get it twice
+
+
+def fuse_padding(rewriter: Rewriter, node: Node) -> Node | None:
+    op = node.op
+    if not (isinstance(op, Convolution) and op.kind == "forward"):
+        return None
+    padded = rewriter.nodes[node.inputs[0]]
+    pad, geometry = padded.op, op.geometry(rewriter.nodes[node.inputs[1]].shape)
+    if not (isinstance(pad, Pad) and are_known(pad)):
+        return None
+    if any(map(any, pad.pairs[:2])) or geometry.keeps_size:
+        return None
+    own, mode = geometry.padding_for(geometry.stride), pad.mode
+    if mode == "constant":
+        mode = "zeros" if pad.fill == 0 else ""
+    if not mode or (any(map(any, own)) and not mode == geometry.padding_mode == "zeros"):
+        return None
+    pairs = tuple((a + c, b + d) for (a, b), (c, d) in zip(own, pad.pairs[2:], strict=True))
+    fused = replace(op, sliding=replace(op.sliding, padding=pairs, padding_mode=mode))
+    return joined(fused, (*padded.inputs, *node.inputs[1:]), padded, node, name=node.name)
+
+
+def fuse_epilogue(rewriter: Rewriter, node: Node) -> Node | None:
+    """Of two convolutions that are added, the later one takes the other as its residual."""
+    function, arguments = applied(node)
+    for source in sorted({a for a in arguments if type(a) is Use}, reverse=True):
+        producer = rewriter.nodes[source]
+        op, others = producer.op, [a for a in arguments if type(a) is not Use or a != source]
+        if not isinstance(op, Convolution) or op.activation or not rewriter.is_private(source):
+            continue
+        if isinstance(function, Activation) and not op.is_gradient:
+            return joined(replace(op, activation=function), producer.inputs, producer, node)
+        if len(others) != 1 or op.residual or len(node.shape) != len(producer.shape):
+            continue
+        comes_first = type(arguments[0]) is Use and arguments[0] == source
+        if (function in ("add", "mul") or (function in ("sub", "div") and comes_first)) and (
+            fused := _with_affine(rewriter, producer, function, others[0], node)
+        ):
+            return fused
+        if function == "add" and type(others[0]) is Use:
+            return joined(
+                replace(op, residual=True), (*producer.inputs, int(others[0])), producer, node
+            )
+    return None
+
+
+def fuse_input_activation(rewriter: Rewriter, node: Node) -> Node | None:
+    """Depthwise layers read their input in place, which is worth more than a pass over it."""
+    if not _takes_activation(rewriter, node, node.inputs[0]):
+        return None
+    source, producer = node.inputs[0], rewriter.nodes[node.inputs[0]]
+    function, _ = applied(producer)
+    if not isinstance(function, Activation):
+        return None
+    readers = [None if r is None else rewriter.nodes[r] for r in rewriter.readers[source]]
+    shared = function.kind in _CHEAP_ACTIVATIONS and all(
+        reader and (source not in reader.inputs or _takes_activation(rewriter, reader, source))
+        for reader in readers
+    )
+    if not (shared or rewriter.is_private(source)):
+        return None
+    assert isinstance(node.op, Convolution)
+    fused = replace(node.op, input_activation=function)
+    return joined(fused, (*producer.inputs, *node.inputs[1:]), producer, node, name=node.name)
+
+
+def _takes_activation(rewriter: Rewriter, node: Node, source: int) -> bool:
+    op = node.op
+    if not isinstance(op, Convolution) or op.is_gradient or source in node.inputs[1:]:
+        return False
+    w_shape = rewriter.nodes[node.inputs[1]].shape
+    return op.sliding.groups == 1 or w_shape[1] != 1
+
+
+def _with_affine(
+    rewriter: Rewriter, conv: Node, function: str, other: Any, node: Node
+) -> Node | None:
+    """A constant for each channel goes into the weights and the bias."""
+    op, (x, w, *rest) = conv.op, conv.inputs
+    assert isinstance(op, Convolution)
+    amounts = None if op.is_gradient else _by_channel(rewriter, other, conv, op)
+    weights, bias = rewriter.nodes[w].value, rewriter.nodes[rest[0]].value if rest else None
+    if amounts is None or (rest and bias is None):
+        return None
+    with np.errstate(all="ignore"):
+        if function in ("add", "sub"):
+            shift = amounts if function == "add" else -amounts
+            bias = shift if bias is None else bias + shift
+        else:
+            scale = amounts if function == "mul" else 1 / amounts
+            scaled = None if weights is None else _scaled(weights, scale, op)
+            if scaled is None or not np.isfinite(scaled).all():  # Inf would cancel to NaN
+                return None
+            w, bias = rewriter.constant(scaled, conv), None if bias is None else bias * scale
+    inputs = (x, w) if bias is None else (x, w, rewriter.constant(bias, conv))
+    return joined(replace(op, bias=bias is not None), inputs, conv, node)
+
+
+def _by_channel(rewriter: Rewriter, argument: Any, conv: Node, op: Convolution) -> Array | None:
+    value = rewriter.nodes[argument].value if type(argument) is Use else argument
+    if not isinstance(value, float | np.ndarray):
+        return None
+    axis, rank = -1 if op.kind == "linear" else 1, len(conv.shape)
+    value = np.array(value, conv.dtype, copy=None, ndmin=rank)
+    if value.size != value.shape[axis] or value.size not in (1, conv.shape[axis]):
+        return None
+    return np.full(conv.shape[axis], value.reshape(-1))
+
+
+def _scaled(w: Array, scale: Array, op: Convolution) -> Array:
+    if op.kind == "transposed":  # w is (C, K/groups, *kernel)
+        scale = np.repeat(scale.reshape(op.sliding.groups, -1), len(w) // op.sliding.groups, axis=0)
+    return w * scale.reshape(scale.shape + (1,) * (w.ndim - scale.ndim))

@@ -1,0 +1,132 @@
+"""Functions that exporters take apart, put together again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import isclose, sqrt
+from typing import Any
+
+from faltung.graph.node import Node
+from faltung.graph.ops.pointwise import Map, Reduce
+from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
+from faltung.problem.activation import Activation
+from faltung.problem.formula import Term, operand, result
+
+_DEEPEST_PRODUCT = 4
+
+
+def recognise_activation(rewriter: Rewriter, node: Node) -> Node | None:
+    """x times a gate of x, with the constant factors anywhere in the product."""
+    function, arguments = applied(node)
+    if function not in ("mul", "div"):
+        return None
+    scale, factors = _product(rewriter, function, arguments)
+    for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+        kind, expected = _gate(rewriter, x, gate)
+        if kind and _close(scale, expected, node):
+            return replace(applying(node, Activation(kind), x), kinds=(kind,))
+    return None
+
+
+def recognise_layer_norm(rewriter: Rewriter, node: Node) -> Node | None:
+    """(x - mean) / sqrt(mean((x - mean)²) + ε). It comes to divide once for each mean."""
+    function, arguments = applied(node)
+    if function != "div" or type(arguments[0]) is not Use:
+        return None
+    centred, deviation = arguments
+    radicand = rewriter.match(deviation, "sqrt") or [None]
+    variance, epsilon = _with_number(rewriter.match(radicand[0], "add"))
+    function, difference = applied(rewriter.nodes[centred])
+    if epsilon is None or function != "sub" or not all(type(a) is Use for a in difference):
+        return None
+    x, mean = difference
+    spread, centre = rewriter.nodes[variance], rewriter.nodes[mean]
+    if not (isinstance(spread.op, Reduce) and spread.op.kind == "mean" and centre.op == spread.op):
+        return None
+    function, square = applied(rewriter.nodes[spread.inputs[0]])
+    is_square = (function, square[1:]) == ("pow", [2]) and type(square[1]) is not Use
+    is_square |= function == "mul" and type(square[1]) is Use and square[1] == centred
+    if centre.inputs != (x,) or not is_square or type(square[0]) is not Use or square[0] != centred:
+        return None
+    inverse = (
+        Term("add", (operand(0), epsilon)),
+        Term("sqrt", (result(0),)),
+        Term("div", (1.0, result(1))),
+    )
+    rewriter.nodes[deviation] = replace(
+        rewriter.nodes[deviation], op=Map(inverse), inputs=(int(variance),)
+    )
+    for index in (mean, centred, spread.inputs[0], variance, deviation):
+        rewriter.nodes[index] = replace(rewriter.nodes[index], kinds=("layer_norm",))
+    return replace(applying(node, "mul", centred, deviation), kinds=("layer_norm",))
+
+
+def _product(
+    rewriter: Rewriter, function: str, arguments: list[Any], depth: int = 1
+) -> tuple[float, list[Any]]:
+    """A product's numbers multiplied out, and its other factors."""
+    first, second = arguments
+    if function == "div":
+        if not _is_number(second) or second == 0:
+            return 1.0, []
+        second = 1 / second
+    scale, factors = 1.0, list[Any]()
+    for argument in (first, second):
+        # Only scalings are looked into: the gate and x itself stay whole.
+        inner = rewriter.match(argument, "mul", "div") if depth < _DEEPEST_PRODUCT else None
+        if _is_number(argument):
+            scale *= argument
+        elif inner and (_is_number(first) or _is_number(second) or any(map(_is_number, inner))):
+            part, more = _product(rewriter, applied(rewriter.nodes[argument])[0], inner, depth + 1)
+            scale, factors = scale * part, factors + (more or [argument])
+        else:
+            factors.append(argument)
+    return scale, factors
+
+
+def _gate(rewriter: Rewriter, x: Any, gate: Any) -> tuple[str | None, float]:
+    """The activation that x times this gate is, if the product has this factor."""
+    if type(x) is not Use:
+        return None, 0.0
+    node = rewriter.nodes[x]
+    if _is(rewriter.match(gate, Activation("sigmoid")), x):
+        return "silu", 1.0
+    error_function, one = _with_number(rewriter.match(gate, "add"))
+    if one == 1 and (inner := rewriter.match(error_function, "erf")):
+        return ("gelu" if _close(_scaling(rewriter, inner[0], x), sqrt(0.5), node) else None), 0.5
+    for top in (1.0, 6.0):
+        inner = rewriter.match(gate, Activation("clip", (0.0, top))) or [None]
+        scaled, shift = _with_number(rewriter.match(inner[0], "add"))
+        if shift == top / 2 and _close(_scaling(rewriter, scaled, x), top / 6, node):
+            return "hardswish", 1 / top
+    return None, 0.0
+
+
+def _scaling(rewriter: Rewriter, argument: Any, x: Use) -> float:
+    """The number that x is multiplied by to give the argument, or 0."""
+    if _is([argument], x):
+        return 1.0
+    if (inner := rewriter.match(argument, "div")) and _is(inner[:1], x) and _is_number(inner[1]):
+        return float(inner[1] and 1 / inner[1])
+    tensor, factor = _with_number(rewriter.match(argument, "mul"))
+    return factor if factor and _is([tensor], x) else 0.0
+
+
+def _with_number(arguments: list[Any] | None) -> tuple[Any, float | None]:
+    """The tensor and the number of a commutative function that has one of each."""
+    for tensor, number in (arguments, arguments[::-1]) if arguments else ():
+        if type(tensor) is Use and _is_number(number):
+            return tensor, number
+    return None, None
+
+
+def _is(arguments: list[Any] | None, x: Use) -> bool:
+    return bool(arguments) and all(type(a) is Use and a == x for a in arguments or ())
+
+
+def _is_number(argument: Any) -> bool:
+    return type(argument) is float
+
+
+def _close(value: float, expected: float, node: Node) -> bool:
+    return isclose(value, expected, rel_tol=2e-7 if node.dtype.itemsize == 4 else 1e-15)

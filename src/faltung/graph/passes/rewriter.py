@@ -1,0 +1,82 @@
+"""What rules see of the graph that they rewrite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from faltung._arrays import Array
+from faltung.graph.network import Nodes, needed, readers_of
+from faltung.graph.node import Node, Op, Source
+from faltung.graph.ops.pointwise import Map
+from faltung.problem.formula import Ref, Term, operand
+
+Rule = Callable[["Rewriter", Node], Node | None]
+
+
+class Use(int):
+    """A node's number, among arguments that may be plain numbers too."""
+
+
+class Rewriter:
+    def __init__(self, nodes: Nodes, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        self.nodes, self._inputs, self._outputs = dict(nodes), inputs, outputs
+        self._numbers = count(max(nodes) + 1)
+        self._prune()
+
+    def apply(self, rules: Sequence[Rule]) -> None:
+        for index in list(self.nodes):
+            for rule in rules if self.nodes[index].inputs else ():
+                self.nodes[index] = rule(self, self.nodes[index]) or self.nodes[index]
+        self._prune()
+
+    def is_private(self, index: int) -> bool:
+        """Whether a single node read it when this pass began."""
+        return len(set(self.readers[index])) == 1 and None not in self.readers[index]
+
+    def constant(self, value: Array, like: Node) -> int:
+        index = next(self._numbers)
+        self.nodes[index] = Node(
+            Source(value), (), value.shape, value.dtype, like.name, ("constant",)
+        )
+        return index
+
+    def match(self, argument: Any, *functions: object) -> list[Any] | None:
+        """The arguments of a private node that applies just one of these functions."""
+        if type(argument) is not Use or not self.is_private(argument):
+            return None
+        function, arguments = applied(self.nodes[argument])
+        return arguments if function in functions else None
+
+    def _prune(self) -> None:
+        self.nodes = needed(self.nodes, [*self._inputs, *self._outputs])
+        self.readers = readers_of(self.nodes, self._outputs)
+
+
+def applied(node: Node) -> tuple[Any, list[Any]]:
+    """The function and arguments of a node with a single term, and otherwise None for the first."""
+    if not isinstance(node.op, Map) or len(node.op.formula) > 1:
+        return None, []
+    (term,) = node.op.formula
+    return term.function, [
+        Use(node.inputs[a.index]) if type(a) is Ref else a for a in term.arguments
+    ]
+
+
+def applying(node: Node, function: Any, *arguments: Any) -> Node:
+    """The inverse of `applied`."""
+    inputs = tuple(dict.fromkeys(int(a) for a in arguments if type(a) is Use))
+    wired = tuple(operand(inputs.index(a)) if type(a) is Use else a for a in arguments)
+    return replace(node, op=Map((Term(function, wired),)), inputs=inputs)
+
+
+def joined(op: Op, inputs: Sequence[int], *nodes: Node, name: str | None = None) -> Node:
+    """One node for several, of which the last gives the result. It goes by the first one's name."""
+    kinds = list(nodes[0].kinds)
+    for node in nodes[1:]:
+        kinds += node.kinds[node.kinds[0] == kinds[-1] :]
+    return replace(
+        nodes[-1], op=op, inputs=tuple(inputs), name=name or nodes[0].name, kinds=tuple(kinds)
+    )

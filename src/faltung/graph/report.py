@@ -1,0 +1,91 @@
+"""What a compiled graph tells of itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from faltung.graph.instance import Instance
+from faltung.graph.network import Network
+from faltung.graph.node import Op, Source
+from faltung.graph.ops.views import Concat
+from faltung.graph.sizes import Extents
+
+
+class NodeReport(NamedTuple):
+    """`fused` lists the nodes that became this one, and `plan` says how it runs."""
+
+    name: str
+    fused: tuple[str, ...]
+    shape: Extents
+    plan: str
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The time of each node, in the order in which they run."""
+
+    nodes: tuple[NodeReport, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(node.seconds for node in self.nodes)
+
+    def __str__(self) -> str:
+        rows = [(f"{node.seconds * 1e3:8.3f}", *_cells(node)) for node in self.nodes]
+        return _table([("      ms", *_HEADINGS), *rows, (f"{self.seconds * 1e3:8.3f}", "total")])
+
+
+_HEADINGS = "node", "fused", "shape", "plan"
+
+
+def profile(network: Network, instance: Instance, seconds: Sequence[float]) -> Profile:
+    reports = _reports(network, instance)
+    for launch, taken in zip(instance.launches, seconds, strict=True):
+        report = reports[launch.node]
+        reports[launch.node] = report._replace(seconds=report.seconds + taken)
+    return Profile(tuple(reports.values()))
+
+
+def describe(network: Network, instance: Instance | None) -> str:
+    table = _table([_HEADINGS, *map(_cells, _reports(network, instance).values())])
+    if instance is None:
+        return f"{table}\nPlans and memory depend on the size, and appear after a call."
+    sizes = {
+        "activations": instance.arena_bytes,
+        "workspace": instance.workspace_bytes,
+        "constants": network.constant_bytes,
+        "packed weights": sum(weights.nbytes for weights in network.weights.values()),
+    }
+    parts = ", ".join(f"{what} {size / 2**20:.1f}" for what, size in sizes.items())
+    return f"{table}\nPeak memory {sum(sizes.values()) / 2**20:.1f} MiB: {parts}"
+
+
+def _reports(network: Network, instance: Instance | None) -> dict[int, NodeReport]:
+    launches = instance.launches if instance else []
+    busy = {launch.node for launch in launches}
+    chosen = {each.node: each.executable.description for each in launches if each.executable}
+    reports = {}
+    for index, node in network.nodes.items():
+        if index in busy or not isinstance(node.op, Source):
+            plan = chosen.get(index, _plan(node.op, index in busy)) if instance else ""
+            shape = instance.shapes[index] if instance else node.shape
+            reports[index] = NodeReport(node.name, node.kinds, shape, plan)
+    return reports
+
+
+def _plan(op: Op, is_busy: bool) -> str:
+    if op.is_view or isinstance(op, Concat | Source):
+        return "copy" if is_busy else "view" if op.is_view else "in place"
+    return "generated" if is_busy else "empty"
+
+
+def _cells(node: NodeReport) -> tuple[str, ...]:
+    return node.name, " + ".join(node.fused), "x".join(map(str, node.shape)), node.plan
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

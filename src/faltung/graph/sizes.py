@@ -1,0 +1,121 @@
+"""Sizes that are known only once a graph is called, and arithmetic on them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from math import prod
+from typing import Any
+
+from faltung.problem.geometry import SIZE_LIMIT
+from faltung.problem.nest import Shape
+from faltung.problem.values import changed
+
+
+def _operator(function: Callable[[Any, Any], Any], flipped: bool = False) -> Any:
+    return lambda self, other: derive(function, *(self, other)[:: -1 if flipped else 1])
+
+
+class Size:
+    """The extent of an axis that varies between calls, or a number that is computed from such.
+
+    Take it from a tensor's `shape`, and combine it with numbers by + - * / // and %.
+    """
+
+    def __init__(
+        self, evaluate: Callable[[Mapping[int, Shape]], Any], nodes: frozenset[int], name: str = "?"
+    ) -> None:
+        self._evaluate, self._nodes, self._name = evaluate, nodes, name
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, flipped=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, flipped=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, flipped=True)
+    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, flipped=True)
+    __truediv__ = _operator(operator.truediv)
+    __rtruediv__ = _operator(operator.truediv, flipped=True)
+    __floordiv__ = _operator(operator.floordiv)
+    __rfloordiv__ = _operator(operator.floordiv, flipped=True)
+
+    def __neg__(self) -> Any:
+        return derive(operator.neg, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("this size is not known until the graph is called")
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+Extent = int | Size
+Extents = tuple[Extent, ...]
+
+
+def extent_of(node: int, axis: int, name: str = "?") -> Size:
+    return Size(lambda shapes: shapes[node][axis], frozenset([node]), name)
+
+
+def derive(function: Callable[..., Any], *arguments: Any) -> Any:
+    """function(*arguments): at once if all are known, and otherwise as a Size."""
+    nodes = frozenset(nodes_behind(arguments))
+    if not nodes:
+        return function(*arguments)
+    return Size(lambda shapes: function(*resolve(arguments, shapes)), nodes)
+
+
+def are_known(*values: Any) -> bool:
+    return next(nodes_behind(values), None) is None
+
+
+def nodes_behind(value: Any) -> Iterator[int]:
+    """Those whose shapes decide the sizes in a tree of tuples and dataclasses."""
+    if type(value) is Size:
+        yield from value._nodes
+    elif type(value) is tuple or is_dataclass(value):
+        for child in value if type(value) is tuple else vars(value).values():
+            yield from nodes_behind(child)
+
+
+def resolve(value: Any, shapes: Mapping[int, Shape]) -> Any:
+    """The same tree with numbers for sizes."""
+    if type(value) is Size:
+        return value._evaluate(shapes)
+    if type(value) is tuple:
+        return tuple([resolve(child, shapes) for child in value])
+    if is_dataclass(value):
+        return changed(value, **{k: resolve(child, shapes) for k, child in vars(value).items()})
+    return value
+
+
+def checked_shape(extents: Sequence[Any]) -> Shape:
+    """Arithmetic on sizes can give anything, and kernels must not see it."""
+    shape = tuple(extents)
+    if any(type(extent) is not int for extent in shape):
+        raise TypeError(f"sizes must be integers, got {shape}; divide them with //")
+    if prod(filter(None, shape)) >= SIZE_LIMIT:
+        raise ValueError(f"shape {shape} is too large for 64-bit offsets")
+    return shape
+
+
+def agreed(what: str, extents: Sequence[Extent]) -> Extent:
+    """The extent that all must have."""
+    known = {extent for extent in extents if type(extent) is not Size}
+    if len(known) > 1:
+        raise ValueError(f"{what} must agree, got {' and '.join(map(str, extents))}")
+    return known.pop() if known else extents[0]
+
+
+def broadcast(*shapes: Extents) -> tuple[Extent | None, ...]:
+    """None stands for a size that could be either of two."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    rank, extents = max(map(len, shapes)), list[Extent | None]()
+    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        distinct = set(column) - {1}
+        known = [extent for extent in distinct if type(extent) is not Size]
+        if len(known) > 1:
+            raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        extents.append(
+            known[0] if known else None if len(distinct) > 1 else next(iter(distinct), 1)
+        )
+    return tuple(extents)
