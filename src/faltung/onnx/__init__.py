@@ -1,0 +1,21 @@
+"""ONNX models on faltung. `InferenceSession` stands in for ONNX Runtime's."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+if find_spec("onnx") is None:
+    raise ModuleNotFoundError('faltung.onnx needs onnx: pip install "faltung[onnx]"', name="onnx")
+
+from faltung.onnx.errors import InvalidModelError
+from faltung.onnx.report import Report
+from faltung.onnx.session import InferenceSession, SessionOptions
+
+__all__ = ["InferenceSession", "InvalidModelError", "Report", "SessionOptions", "backend"]
+
+
+def __getattr__(name: str) -> Any:
+    """`backend` loads all of onnx, and so only on first use."""
+    if name != "backend":
+        raise AttributeError(f"module 'faltung.onnx' has no attribute {name!r}")
+    return import_module(f"{__name__}.backend")

@@ -1,0 +1,67 @@
+"""The interface of `onnx.backend`, as a module: `prepare`, `run_model` and `run_node`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import BackendRep, namedtupledict
+
+from faltung.onnx.session import InferenceSession
+from faltung.onnx.values import declaration, info_of
+
+
+class Prepared(BackendRep):  # type: ignore[misc]
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+        self._inputs = [each.name for each in session.get_inputs()]
+        self._result = namedtupledict("Outputs", [each.name for each in session.get_outputs()])
+
+    def run(self, inputs: Any, **kwargs: Any) -> Any:
+        """From arrays in the model's order or by name. The outputs can be read either way too."""
+        if not isinstance(inputs, Mapping):
+            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(arrays) != len(self._inputs):
+                raise ValueError(f"the model takes the inputs {self._inputs}, got {len(arrays)}")
+            inputs = dict(zip(self._inputs, arrays, strict=True))
+        return self._result(*self.session.run(None, inputs))
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == "CPU"
+
+
+def is_compatible(model: Any, device: str = "CPU", **kwargs: Any) -> bool:
+    return supports_device(device)
+
+
+def prepare(model: Any, device: str = "CPU", **kwargs: Any) -> Prepared:
+    if not supports_device(device):
+        raise ValueError(f"device must be 'CPU', got {device!r}")
+    return Prepared(InferenceSession(model))
+
+
+def run_model(model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> Any:
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> Any:
+    """Under `opset_version`, or else the opset that last changed the operator."""
+    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    graph = onnx.helper.make_graph(
+        [node],
+        node.op_type,
+        [declaration(name, info_of(array)) for name, array in arrays.items()],
+        [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name],
+    )
+    version = (
+        kwargs.get("opset_version") or onnx.defs.get_schema(node.op_type, node.domain).since_version
+    )
+    opset = onnx.helper.make_opsetid(node.domain, version)
+    return run_model(
+        onnx.helper.make_model_gen_version(graph, opset_imports=[opset]), arrays, device
+    )

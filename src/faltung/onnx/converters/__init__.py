@@ -1,0 +1,54 @@
+"""A small function for each operator, by subject. Importing a module registers its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from faltung.graph.building.core import Tensor
+from faltung.graph.graph import Graph
+from faltung.onnx.converters import (  # noqa: F401
+    arranging,
+    convolutions,
+    pointwise,
+    reductions,
+    shapes,
+    windows,
+)
+from faltung.onnx.converters.call import ON_ARRAYS, ON_TENSORS, Call
+from faltung.onnx.model import Node
+from faltung.onnx.values import Value
+
+OPERATORS = frozenset([*ON_TENSORS, *ON_ARRAYS])
+_REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
+
+
+def convert(
+    graph: Graph, node: Node, inputs: Sequence[Value | None], wanted: Sequence[bool], opset: int
+) -> list[Value] | str:
+    """The node's results, or the reason why it is unsupported."""
+    reason = ""
+    if rule := ON_ARRAYS.get(node.operator):
+        try:
+            with np.errstate(all="ignore"):
+                call = Call(graph, node, inputs, wanted, opset)
+                return call.finish(rule(call))
+        except _REFUSALS as refusal:
+            reason = str(refusal)
+    if node.operator not in ON_TENSORS:
+        return reason
+    is_constant = all(each is None or isinstance(each, np.ndarray) for each in inputs)
+    call = Call(Graph() if is_constant else graph, node, inputs, wanted, opset)
+    with call.graph._adding(node.operator, node.name):
+        try:
+            results = call.finish(ON_TENSORS[node.operator](call.graph, call))
+        except _REFUSALS as refusal:
+            return str(refusal)
+    return [_evaluated(call.graph, each) for each in results] if is_constant else results
+
+
+def _evaluated(graph: Graph, value: Any) -> Any:
+    """Now, so that both runtimes can have it as a constant."""
+    return graph.compile(value)() if isinstance(value, Tensor) else value

@@ -1,0 +1,78 @@
+"""Convolutions and matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from faltung.graph.graph import Graph
+from faltung.graph.sizes import are_known
+from faltung.onnx.converters.call import Call, converts, require
+
+_NAMED_PADDINGS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+
+
+def sliding(node: Call, rank: int) -> dict[str, Any]:
+    """Stride, dilation and padding on so many spatial axes, as convolutions and pools have them."""
+    pads, auto_pad = (
+        node.attribute("pads") or [0] * 2 * rank,
+        node.attribute("auto_pad") or "NOTSET",
+    )
+    stride, dilation = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+    require(len(pads) == 2 * len(stride) == 2 * len(dilation) == 2 * rank, "ranks disagree")
+    require(auto_pad == "NOTSET" or not any(pads), "it has both pads and auto_pad")
+    pairs = list(zip(pads[:rank], pads[rank:], strict=True))
+    padding = pairs if auto_pad == "NOTSET" else _NAMED_PADDINGS[auto_pad]
+    return {"stride": stride, "dilation": dilation, "padding": padding}
+
+
+def _geometry(node: Call, w: Any) -> dict[str, Any]:
+    kernel = tuple(node.attribute("kernel_shape") or w.shape[2:])
+    require(kernel == w.shape[2:], f"kernel_shape is {kernel}, but the weights are {w.shape}")
+    return sliding(node, w.ndim - 2) | {"groups": node.attribute("group", 1)}
+
+
+@converts("Conv")
+def conv(graph: Graph, node: Call) -> Any:
+    x, w = node.tensor(0), node.tensor(1)
+    return graph.conv(x, w, node.optional(2), **_geometry(node, w))
+
+
+@converts("ConvTranspose")
+def conv_transpose(graph: Graph, node: Call) -> Any:
+    x, w = node.tensor(0), node.tensor(1)
+    geometry, rank = _geometry(node, w), w.ndim - 2
+    extra = list(node.attribute("output_padding") or [0] * rank)
+    wanted = (node.attribute("output_shape") or [])[-rank:]
+    if wanted or geometry["padding"] in ("same", "same_lower"):
+        require(are_known(w.shape, x.shape[2:] if wanted else ()), "output_shape needs fixed sizes")
+        pairs = []
+        for axis, step in enumerate(geometry["stride"]):
+            total = (w.shape[2 + axis] - 1) * geometry["dilation"][axis] + 1 + extra[axis] - step
+            if wanted:
+                total += x.shape[2 + axis] * step - wanted[axis]
+                extra[axis], total = extra[axis] + max(-total, 0), max(total, 0)
+            less, more = total // 2, total - total // 2
+            pairs.append((less, more) if geometry["padding"] == "same" else (more, less))
+        geometry["padding"] = pairs
+    return graph.conv_transpose(x, w, node.optional(2), output_padding=extra, **geometry)
+
+
+@converts("Gemm")
+def gemm(graph: Graph, node: Call) -> Any:
+    a, b, c = node.tensor(0), node.tensor(1), node.optional(2)
+    require(b.ndim == 2, "the second factor is not one matrix")
+    if node.attribute("transA") and a.ndim > 1:
+        a = graph.transpose(a, (*range(a.ndim - 2), -1, -2))
+    b = b if node.attribute("transB") else graph.transpose(b, (1, 0))
+    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
+    if c is not None and c.shape == b.shape[:1] and alpha == beta == 1:
+        return graph.linear(a, b, c)
+    y = graph.linear(a, b) if alpha == 1 else graph.linear(a, b) * alpha
+    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
+
+
+@converts("MatMul")
+def matmul(graph: Graph, node: Call) -> Any:
+    a, b = node.tensor(0), node.tensor(1)
+    require(b.ndim == 2, "the second factor is not one matrix")
+    return graph.linear(a, graph.transpose(b, (1, 0)))

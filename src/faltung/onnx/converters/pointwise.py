@@ -1,0 +1,129 @@
+"""Arithmetic and activations. Those that the graph lacks are formulas, which it fuses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from math import inf, pi, sqrt
+from typing import Any
+
+import numpy as np
+
+from faltung.graph.graph import Graph
+from faltung.onnx.converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx.messages import numpy_dtype
+from faltung.problem.activation import Clip, LeakyReLU
+
+
+def log1p(graph: Graph, x: Any) -> Any:
+    """For finite x >= 0. The last term restores what rounding took from 1 + x."""
+    total = x + 1
+    return graph.log(total) + (x - (total - 1)) / total
+
+
+def _softplus(graph: Graph, x: Any) -> Any:
+    return graph.relu(x) + log1p(graph, graph.exp(-abs(x)))
+
+
+def _elu(graph: Graph, x: Any, alpha: float) -> Any:
+    return graph.relu(x) + (graph.exp(graph.minimum(x, 0.0)) - 1) * alpha
+
+
+def _gelu(graph: Graph, x: Any, approximate: str) -> Any:
+    if approximate == "none":
+        return graph.activation(x, "gelu")
+    require(approximate == "tanh", f"approximate is {approximate!r}")
+    # (1 + tanh u) / 2 = sigmoid 2u, which does not cancel.
+    return x * graph.activation(x * (x * x * 0.044715 + 1) * sqrt(8 / pi), "sigmoid")
+
+
+def _formula(operator: str, formula: Callable[..., Any], **defaults: Any) -> None:
+    """formula(graph, *inputs, **attributes)."""
+
+    def convert(graph: Graph, node: Call) -> Any:
+        attributes = {name: node.attribute(name, default) for name, default in defaults.items()}
+        return formula(graph, *node.tensors(), **attributes)
+
+    ON_TENSORS[operator] = convert
+
+
+for _name in ("Add", "Sub", "Mul", "Div", "PRelu", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf"):
+    _formula(_name, getattr(Graph, _name.lower()))
+for _name in ("Relu", "Sigmoid", "Tanh", "HardSwish"):
+    _formula(_name, partial(Graph.activation, activation=_name.lower()))
+_formula("Sum", lambda g, *terms: reduce(g.add, terms))
+_formula("Mean", lambda g, *terms: reduce(g.add, terms) / len(terms))
+_formula("Max", lambda g, *terms: reduce(g.maximum, terms))
+_formula("Min", lambda g, *terms: reduce(g.minimum, terms))
+_formula("Reciprocal", lambda g, x: 1 / x)
+_formula("LeakyRelu", lambda g, x, alpha: g.activation(x, LeakyReLU(alpha)), alpha=0.01)
+_formula(
+    "HardSigmoid",
+    lambda g, x, alpha, beta: g.activation(x * alpha + beta, Clip(0, 1)),
+    alpha=0.2,
+    beta=0.5,
+)
+_formula(
+    "Swish",
+    lambda g, x, alpha: x * g.activation(x if alpha == 1 else x * alpha, "sigmoid"),
+    alpha=1.0,
+)
+_formula("Gelu", _gelu, approximate="none")
+_formula("Elu", _elu, alpha=1.0)
+_formula(
+    "Celu",
+    lambda g, x, alpha: g.relu(x) + (g.exp(g.minimum(x, 0.0) / alpha) - 1) * alpha,
+    alpha=1.0,
+)
+_formula(
+    "Selu",
+    lambda g, x, alpha, gamma: _elu(g, x, alpha) * gamma,
+    alpha=1.6732631921768188,
+    gamma=1.0507010221481323,
+)
+_formula("Softplus", _softplus)
+_formula("Softsign", lambda g, x: x / (abs(x) + 1))
+_formula("Mish", lambda g, x: x * g.activation(_softplus(g, x), "tanh"))
+
+
+@converts("Pow")
+def power(graph: Graph, node: Call) -> Any:
+    """The exponent may have another type."""
+    x, exponent = node.tensor(0), node.value(1)
+    if isinstance(exponent, np.ndarray):
+        return graph.pow(x, node.array(1).astype(x.dtype))
+    return graph.pow(x, node.tensor(1))
+
+
+@converts("Clip")
+def clip(graph: Graph, node: Call) -> Any:
+    x = node.tensor(0)
+    if all(each is None or isinstance(each, np.ndarray) for each in node.inputs[1:]):
+        (low,), (high,) = node.numbers(1) or [-inf], node.numbers(2) or [inf]
+        return graph.activation(x, Clip(min(low, high), high))
+    x = graph.maximum(x, node.tensor(1)) if node.has(1) else x
+    return graph.minimum(x, node.tensor(2)) if node.has(2) else x
+
+
+@converts("Dropout")
+def dropout(graph: Graph, node: Call) -> Any:
+    node.attribute("seed"), node.attribute("ratio")
+    is_training = any(node.numbers(2) or ())
+    require(not is_training or node.numbers(1) == [0], "it is in training mode")
+    return node.tensor(0)
+
+
+def cast_target(node: Call) -> np.dtype[Any]:
+    """Of Cast or CastLike. Their other attributes concern 8-bit floats."""
+    node.attribute("saturate"), node.attribute("round_mode")
+    dtype: np.dtype[Any] = node.value(1).dtype if node.has(1) else numpy_dtype(node.attribute("to"))
+    require(dtype is not None, "the type to cast to is unknown")
+    return dtype
+
+
+@converts("Cast")
+@converts("CastLike")
+def cast(graph: Graph, node: Call) -> Any:
+    x, dtype = node.tensor(0), cast_target(node)
+    require(x.dtype == dtype, f"it casts to {dtype}")
+    return x

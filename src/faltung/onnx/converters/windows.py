@@ -1,0 +1,166 @@
+"""Pooling, resizing and padding."""
+
+from __future__ import annotations
+
+from math import floor, prod
+from typing import Any
+
+import numpy as np
+
+from faltung.graph.graph import Graph
+from faltung.graph.sizes import are_known, derive
+from faltung.onnx.converters.call import Call, converts, require
+from faltung.onnx.converters.convolutions import sliding
+
+_PADDING_MODES = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "edge": "replicate",
+    "wrap": "circular",
+}
+
+
+def _window(node: Call, x: Any) -> dict[str, Any]:
+    window, ceil_mode = sliding(node, x.ndim - 2), node.attribute("ceil_mode", 0)
+    require(
+        not ceil_mode or window["padding"] != "valid", "runtimes differ on VALID with ceil_mode"
+    )
+    is_named = isinstance(window["padding"], str)
+    return window | {
+        "kernel": node.attribute("kernel_shape"),
+        "ceil_mode": ceil_mode and not is_named,
+    }
+
+
+@converts("MaxPool")
+def max_pool(graph: Graph, node: Call) -> Any:
+    x = node.tensor(0)
+    node.attribute("storage_order")  # of the indices
+    return graph.max_pool(x, **_window(node, x))
+
+
+@converts("AveragePool")
+def average_pool(graph: Graph, node: Call) -> Any:
+    x, counts_padding = node.tensor(0), node.attribute("count_include_pad", 0)
+    return graph.avg_pool(x, count_include_pad=counts_padding, **_window(node, x))
+
+
+@converts("LpPool")
+def lp_pool(graph: Graph, node: Call) -> Any:
+    x, p = node.tensor(0), node.attribute("p", 2)
+    window = _window(node, x)
+    require(not window["ceil_mode"], "ceil_mode is not supported")
+    return (graph.avg_pool(abs(x) ** p, **window) * prod(window["kernel"])) ** (1 / p)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(graph: Graph, node: Call) -> Any:
+    x = node.tensor(0)
+    return graph.mean(x, range(2, x.ndim), keepdims=True)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(graph: Graph, node: Call) -> Any:
+    x = node.tensor(0)
+    return graph.max(x, range(2, x.ndim), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(graph: Graph, node: Call) -> Any:
+    x, p = node.tensor(0), node.attribute("p", 2)
+    return graph.sum(abs(x) ** p, range(2, x.ndim), keepdims=True) ** (1 / p)
+
+
+@converts("LRN")
+def local_response_norm(graph: Graph, node: Call) -> Any:
+    """A pool along the channels."""
+    x, size = node.tensor(0), node.attribute("size")
+    batch, channels, *sizes = x.shape
+    rows = graph.transpose(graph.reshape(x * x, (batch, channels, prod(sizes))), (0, 2, 1))
+    mean = graph.avg_pool(rows, size, stride=1, padding=[((size - 1) // 2, size // 2)])
+    mean = graph.reshape(graph.transpose(mean, (0, 2, 1)), x.shape)
+    base = mean * node.attribute("alpha", 1e-4) + node.attribute("bias", 1.0)
+    return x * base ** -node.attribute("beta", 0.75)
+
+
+@converts("Resize")
+def resize(graph: Graph, node: Call) -> Any:
+    x, mode = node.tensor(0), node.attribute("mode", "nearest")
+    method = {
+        "mode": mode,
+        "coordinates": node.attribute("coordinate_transformation_mode", "half_pixel"),
+        "rounding": node.attribute("nearest_mode", "round_prefer_floor"),
+        "cubic_coefficient": node.attribute("cubic_coeff_a", -0.75),
+    }
+    node.attribute("extrapolation_value")  # of tf_crop_and_resize, which the graph refuses
+    require(not node.attribute("antialias"), "antialias is not supported")
+    require(
+        not node.attribute("exclude_outside") or mode != "cubic", "exclude_outside is not supported"
+    )
+    require(method["coordinates"] != "tf_crop_and_resize", "tf_crop_and_resize is not supported")
+    targets = _resize_targets(node, x.shape)
+    spatial = range(2, x.ndim) if x.ndim <= 5 else range(0)
+    if targets.keys() & set(spatial):
+        x = _resized(graph, x, [targets.pop(a, (x.shape[a], 1.0)) for a in spatial], method)
+    for axis, target in targets.items():  # each other axis becomes the length of a signal
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        rows = graph.transpose(
+            graph.reshape(x, (prod(before), x.shape[axis], prod(after))), (0, 2, 1)
+        )
+        rows = graph.transpose(_resized(graph, rows, [target], method), (0, 2, 1))
+        x = graph.reshape(rows, (*before, target[0], *after))
+    return x
+
+
+def _resize_targets(node: Call, shape: Any) -> dict[int, tuple[Any, Any]]:
+    """The new size and the scale of each axis that may change. The scale may be None."""
+    axes = node.axes(len(node.inputs), len(shape)) or range(len(shape))  # never an input
+    scales, sizes = node.sizes(2), node.sizes(3)
+    policy, old = node.attribute("keep_aspect_ratio_policy", "stretch"), [shape[a] for a in axes]
+    require(bool(scales) != bool(sizes), "it must have either scales or sizes")
+    if scales:
+        sizes = [n if s == 1 else derive(_scaled, n, s) for n, s in zip(old, scales, strict=True)]
+    elif policy == "stretch":
+        scales = [None] * len(axes)
+    else:
+        pick = {"not_larger": min, "not_smaller": max}[policy]
+        scale = derive(pick, tuple(new / n for new, n in zip(sizes, old, strict=True)))
+        scales, sizes = [scale] * len(axes), [derive(floor, n * scale + 0.5) for n in old]
+    return {
+        axis: (size, scale)
+        for axis, size, scale in zip(axes, sizes, scales, strict=True)
+        if size != shape[axis] or scale not in (None, 1)
+    }
+
+
+def _scaled(size: int, scale: float) -> int:
+    """In float32, as other runtimes have it: 10 times 0.7 must not become 6."""
+    return floor(np.float32(size) * np.float32(scale))
+
+
+def _resized(graph: Graph, x: Any, targets: list[tuple[Any, Any]], method: dict[str, Any]) -> Any:
+    sizes, scales = zip(*targets, strict=True)
+    return graph.resize(x, sizes, scales=None if None in scales else scales, **method)
+
+
+@converts("Pad")
+def pad(graph: Graph, node: Call) -> Any:
+    x, pads, mode = (
+        node.tensor(0),
+        node.sizes(1),
+        _PADDING_MODES[node.attribute("mode", "constant")],
+    )
+    axes = node.axes(3, x.ndim) or list(range(x.ndim))
+    pairs: list[Any] = [(0, 0)] * x.ndim
+    for axis, begin, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if not are_known(begin, end) or min(begin, end) < 0:
+            stop = derive(_cropped_end, x.shape[axis], begin, end)
+            x = graph.slice(x, axis, derive(max, -begin, 0), stop)
+        pairs[axis] = derive(max, begin, 0), derive(max, end, 0)
+    (value,) = (node.numbers(2) if mode == "constant" else None) or [0.0]
+    return graph.pad(x, pairs, mode, value) if any(pair != (0, 0) for pair in pairs) else x
+
+
+def _cropped_end(size: int, begin: int, end: int) -> int:
+    require(size + min(begin, 0) + min(end, 0) >= 0, f"pads {begin, end} crop more than {size}")
+    return size + min(end, 0)

@@ -1,0 +1,55 @@
+"""A part of a model that runs on faltung."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from faltung._arrays import Array
+from faltung.graph.building.core import Tensor
+from faltung.graph.network import Network, needed
+from faltung.graph.sizes import nodes_behind, resolve
+from faltung.onnx.importer import Importer
+from faltung.onnx.model import Node
+from faltung.onnx.values import Symbolic
+from faltung.problem.nest import Shape
+
+_MOST_SIZES = 64
+
+
+class NativePart:
+    """It keeps the options that are in force. `graph` is None if it only computes on shapes."""
+
+    def __init__(self, importer: Importer, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        self.nodes, self.feeds, self.outputs = nodes, importer.feeds, outputs
+        self.inputs = [feed.name for feed in self.feeds]
+        values, graph = {name: importer.values[name] for name in outputs}, importer.graph
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        self._tensors = list(tensors)
+        self._symbolic = {n: value for n, value in values.items() if isinstance(value, Symbolic)}
+        self._constants = {n: value for n, value in values.items() if isinstance(value, np.ndarray)}
+        self.graph = graph.compile(list(tensors.values())) if tensors else None
+        if self._symbolic:
+            entries = tuple(n for value in self._symbolic.values() for n in value.entries.flat)
+            wanted = [*graph._inputs, *nodes_behind(entries)]
+            written = needed(dict(enumerate(graph._nodes)), wanted, for_sizes=True)
+            self._shapes = lru_cache(_MOST_SIZES)(Network(written, {}, graph._inputs, []).shapes)
+
+    def arguments(self, values: Mapping[str, Any]) -> list[Array]:
+        """What its graph is called with."""
+        return [array for feed in self.feeds for array in feed.arguments(values[feed.name])]
+
+    def run(self, values: dict[str, Any]) -> None:
+        arguments = self.arguments(values)
+        if self.graph:
+            values.update(zip(self._tensors, self.graph(*arguments), strict=True))
+        if self._symbolic:
+            shapes: Mapping[int, Shape] = self._shapes(tuple(array.shape for array in arguments))
+            for name, (entries, dtype) in self._symbolic.items():
+                numbers = resolve(tuple(entries.flat), shapes)
+                values[name] = np.array(numbers, dtype).reshape(entries.shape)
+        for name, constant in self._constants.items():
+            values[name] = constant.copy()

@@ -1,0 +1,167 @@
+"""A model as a sequence of parts, each on faltung or on ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from faltung._arrays import Array
+from faltung.graph.regions import Operation, convolution_gain, crossing_cost, find_regions
+from faltung.onnx.host import HostPart
+from faltung.onnx.importer import Importer
+from faltung.onnx.inference import infer_types
+from faltung.onnx.messages import attribute_value
+from faltung.onnx.model import Model, Node
+from faltung.onnx.native import NativePart
+from faltung.onnx.values import Info, info_of
+from faltung.problem.errors import UnsupportedError
+from faltung.problem.options import current_options
+
+Part = NativePart | HostPart
+_PLANNING_SECONDS = 500e-6  # where lengths vary, most calls bring a region a size that is new
+
+
+class Survey:
+    """One import of the whole model, which shows what is supported and what is constant.
+
+    `given` are inputs whose values it may rely on. Nodes go by their position in `nodes`.
+    """
+
+    def __init__(self, model: Model, given: Mapping[str, Array]) -> None:
+        self.model = model
+        self._importer = importer = Importer(model, model.constants | dict(given), self._outside)
+        reasons = [importer.add(node) for node in model.nodes]
+        self.constants = {n: v for n, v in importer.values.items() if isinstance(v, np.ndarray)}
+        wanted, kept = set(model.outputs), []
+        for node, reason in zip(reversed(model.nodes), reversed(reasons), strict=True):
+            if any(name in wanted and name not in self.constants for name in node.outputs):
+                wanted.update(node.reads)
+                kept.append((node, reason))
+        self.nodes = [node for node, _ in reversed(kept)]
+        self.refusals = {i: reason for i, (_, reason) in enumerate(reversed(kept)) if reason}
+        self._is_whole = not any(reasons)
+
+    def info(self, name: str) -> Info:
+        return info_of(self._importer.value(name))
+
+    def parts(self, settings: Any) -> list[Part]:
+        """In the order in which they run."""
+        if self._is_whole:
+            produced = {name for node in self.nodes for name in node.outputs}
+            outputs = [name for name in self.model.outputs if name in produced]
+            return [NativePart(self._importer, self.nodes, outputs)] if outputs else []
+        parts = None
+        while parts is None:
+            if self.refusals and not _has_onnxruntime():
+                raise UnsupportedError(self._missing())
+            parts = self._try(find_regions(self._operations()))
+        if hosted := [part for part in parts if isinstance(part, HostPart)]:
+            from faltung.onnx.host_session import connect  # which loads all of onnx
+
+            threads = current_options().threads
+            connect(hosted, self.model, self.constants, self.info, settings, threads)
+        return parts
+
+    @cached_property
+    def _types(self) -> dict[str, Info]:
+        return infer_types(self.model)
+
+    def _outside(self, name: str) -> Info:
+        inputs = self.model.inputs
+        return inputs[name] if name in inputs else self._types.get(name, Info())
+
+    @cached_property
+    def _sources(self) -> list[tuple[int, ...]]:
+        producers = {name: i for i, node in enumerate(self.nodes) for name in node.outputs}
+        return [tuple(producers[n] for n in node.reads if n in producers) for node in self.nodes]
+
+    def _operations(self) -> list[Operation]:
+        return [
+            Operation(
+                sources,
+                supported := position not in self.refusals,
+                self._gain(node) if supported else 0.0,
+                sum(_crossing(self.info(name)) for name in node.outputs if name in self.model.used),
+            )
+            for position, (node, sources) in enumerate(zip(self.nodes, self._sources, strict=True))
+        ]
+
+    def _gain(self, node: Node) -> float:
+        if node.operator not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            return 0.0
+        w: Any = self.info(node.inputs[1]).shape
+        y: Any = self.info(node.outputs[0]).shape
+        if node.operator in ("Gemm", "MatMul"):  # the host's are as good, and it fuses around them
+            loss = convolution_gain((*w, 1), pixels=prod(n or 1 for n in y[:-1]))
+            return -loss if min(w) >= 8 else 0.0
+        found = {each.name: attribute_value(each) for each in node.proto.attribute}
+        pixels = None if None in y[2:] else (y[0] or 1) * prod(y[2:])
+        return convolution_gain(
+            w, found.get("group", 1), found.get("strides", ()), pixels, node.operator != "Conv"
+        )
+
+    def _try(self, regions: Sequence[Sequence[int]]) -> list[Part] | None:
+        """None if a node needs more than its region knows. It is then among the refusals."""
+        groups, parts, before = self._in_order(regions), list[Part](), len(self.refusals)
+        reads = [{name for i in group for name in self.nodes[i].reads} for _, group in groups]
+        last_reader = {name: number for number, names in enumerate(reads) for name in names}
+        last_reader |= dict.fromkeys(self.model.outputs, len(groups))
+        for number, (is_native, group) in enumerate(groups):
+            nodes = [self.nodes[position] for position in group]
+            produced = [name for node in nodes for name in node.outputs]
+            outputs = [name for name in produced if last_reader.get(name, 0) > number]
+            if not is_native:
+                inputs = sorted(n for n in reads[number] - set(produced) if n not in self.constants)
+                parts.append(HostPart(nodes, inputs, outputs))
+                continue
+            importer = Importer(self.model, self.constants, self.info)
+            self.refusals |= {i: why for i in group if (why := importer.add(self.nodes[i]))}
+            if len(self.refusals) == before:
+                parts.append(NativePart(importer, nodes, outputs))
+        if len(self.refusals) > before:
+            return None
+        hosted = [part for part in parts if isinstance(part, HostPart)]
+        crossing = (name for part in hosted for name in (*part.inputs, *part.outputs))
+        if len(hosted) > 1 and any(self.info(name).dtype is None for name in crossing):
+            return self._try([])  # only tensors of a known type can wait between parts
+        return parts
+
+    def _in_order(self, regions: Sequence[Sequence[int]]) -> list[tuple[bool, list[int]]]:
+        """Regions have the odd turns. The host's nodes run as late as they can, and so together."""
+        turns = {i: 2 * number + 1 for number, region in enumerate(regions) for i in region}
+        latest = [2 * len(regions)] * len(self.nodes)
+        for position in reversed(range(len(self.nodes))):
+            limit = turns.get(position, latest[position]) // 2 * 2
+            for source in self._sources[position]:
+                latest[source] = min(latest[source], limit)
+        groups = defaultdict[int, list[int]](list)
+        for position in range(len(self.nodes)):
+            groups[turns.get(position, latest[position])].append(position)
+        return [(turn % 2 == 1, groups[turn]) for turn in sorted(groups)]
+
+    def _missing(self) -> str:
+        first: dict[str, str] = {}
+        for position, reason in self.refusals.items():
+            node = self.nodes[position]
+            first.setdefault(node.operator, f"\n  {node.operator}, as in {node.name!r}: {reason}")
+        return (
+            f"{self.model.name} needs ONNX Runtime (pip install onnxruntime) for these operators:"
+            + "".join(line for _, line in sorted(first.items()))
+        )
+
+
+def _has_onnxruntime() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+def _crossing(info: Info) -> float:
+    shape: Any = info.shape
+    if info.dtype is None or shape is None or not all(type(n) is int for n in shape[1:]):
+        return crossing_cost(None) + _PLANNING_SECONDS
+    return crossing_cost(prod(n if type(n) is int else 1 for n in shape) * info.dtype.itemsize)

@@ -1,0 +1,89 @@
+"""What runs where."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from textwrap import fill
+from typing import NamedTuple
+
+from faltung.graph.compiled import CompiledGraph
+from faltung.onnx.host import HostPart
+from faltung.onnx.partition import Part, Survey
+
+NATIVE, HOST = "faltung", "onnxruntime"
+_WIDTH = 100
+
+
+class PartReport(NamedTuple):
+    runtime: str  # "faltung" or "onnxruntime"
+    nodes: tuple[str, ...]
+    operators: Mapping[str, int]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    graph: CompiledGraph | None
+
+
+class Refusal(NamedTuple):
+    node: str
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The parts in the order in which they run. `folded` nodes were computed at import."""
+
+    parts: tuple[PartReport, ...]
+    unsupported: tuple[Refusal, ...]
+    folded: int
+
+    @property
+    def is_native(self) -> bool:
+        return all(part.runtime == NATIVE for part in self.parts)
+
+    @property
+    def graphs(self) -> list[CompiledGraph]:
+        """Print one to see what was fused and chosen."""
+        return [part.graph for part in self.parts if part.graph]
+
+    def __str__(self) -> str:
+        total = sum(len(part.nodes) for part in self.parts)
+        native = sum(len(part.nodes) for part in self.parts if part.runtime == NATIVE)
+        lines = [f"{native} of {total} nodes run on faltung ({self.folded} folded at import)"]
+        for number, part in enumerate(self.parts, 1):
+            lines.append(_wrapped(f"{number:3}  {part.runtime:11}  ", _counted(part.operators)))
+        reasons: dict[str, Counter[str]] = {}
+        for refusal in self.unsupported:
+            reasons.setdefault(refusal.reason, Counter())[refusal.operator] += 1
+        lines += ["Unsupported:"] * bool(reasons)
+        lines += [_wrapped("  ", f"{_counted(found)}: {why}") for why, found in reasons.items()]
+        return "\n".join(lines)
+
+
+def make_report(survey: Survey, parts: Sequence[Part]) -> Report:
+    refused: Iterable[tuple[int, str]] = sorted(survey.refusals.items())
+    return Report(
+        tuple(
+            PartReport(
+                HOST if isinstance(part, HostPart) else NATIVE,
+                tuple(node.name for node in part.nodes),
+                Counter(node.operator for node in part.nodes),
+                tuple(part.inputs),
+                tuple(part.outputs),
+                part.graph,
+            )
+            for part in parts
+        ),
+        tuple(Refusal(survey.nodes[i].name, survey.nodes[i].operator, why) for i, why in refused),
+        len(survey.model.nodes) - len(survey.nodes),
+    )
+
+
+def _counted(operators: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(operators).most_common())
+
+
+def _wrapped(start: str, text: str) -> str:
+    return fill(text, _WIDTH, initial_indent=start, subsequent_indent=" " * max(len(start), 4))

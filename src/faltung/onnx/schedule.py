@@ -1,0 +1,106 @@
+"""A model's parts, ready to run; and the choice among several, where inputs decide the graph."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from faltung._arrays import Array
+from faltung.graph.report import Profile
+from faltung.onnx.converters import OPERATORS
+from faltung.onnx.model import Model
+from faltung.onnx.native import NativePart
+from faltung.onnx.partition import Survey
+from faltung.onnx.report import make_report
+from faltung.onnx.values import is_plain
+from faltung.problem.options import current_options, options
+
+_MOST_SPECIALISED = 8  # each has its own packed weights
+_FLOAT_PARAMETERS = {"Resize": [2], "Pad": [2], "Dropout": [1], "Range": [0, 1, 2]}  # by position
+
+
+class Schedule:
+    def __init__(self, survey: Survey, settings: Any) -> None:
+        self._parts = survey.parts(settings)
+        self.report = make_report(survey, self._parts)
+        outputs = survey.model.outputs
+        computed = {name for part in self._parts for name in part.outputs}
+        self._copied = {
+            name: survey.constants.get(name) for name in outputs if name not in computed
+        }
+        last = {name: number for number, part in enumerate(self._parts) for name in part.inputs}
+        self._spent = [
+            [name for name in part.inputs if last[name] == number and name not in outputs]
+            for number, part in enumerate(self._parts)
+        ]
+
+    def run(self, values: dict[str, Any]) -> None:
+        """Add the outputs to the inputs."""
+        for part, spent in zip(self._parts, self._spent, strict=True):
+            part.run(values)
+            for name in spent:
+                del values[name]
+        for name, constant in self._copied.items():
+            values[name] = (values[name] if constant is None else constant).copy()
+
+    def profile(self, values: dict[str, Any], repeats: int) -> list[Profile]:
+        profiles = []
+        for part in self._parts:
+            if isinstance(part, NativePart) and part.graph:
+                profiles.append(part.graph.profile(*part.arguments(values), repeats=repeats))
+            part.run(values)
+        return profiles
+
+
+class Schedules:
+    """Usually one. Where only axes or scales that are inputs stand between a model and running
+    natively, there is one for each of their recent values.
+    """
+
+    def __init__(self, model: Model, settings: Any) -> None:
+        self._model, self._settings, self._options = model, settings, current_options()
+        self._specialised: dict[Hashable, Schedule] = {}
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
+        survey = Survey(model, {})
+        self.parameters = _parameters(model) if survey.refusals else []
+        self._general = self.latest = None if self.parameters else Schedule(survey, settings)
+
+    def find(self, values: Mapping[str, Array]) -> Schedule:
+        if self._general:
+            return self._general
+        key = tuple(values[name].tobytes() for name in self.parameters)
+        self.latest = schedule = self._specialised.get(key) or self._make(key, values)
+        return schedule
+
+    def _make(self, key: Hashable, values: Mapping[str, Array]) -> Schedule:
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        with lock, options(**self._options._asdict()):
+            if known := self._general or self._specialised.get(key):
+                return known
+            survey = Survey(self._model, {name: values[name].copy() for name in self.parameters})
+            if not survey.refusals:
+                recent = list(self._specialised.items())[1 - _MOST_SPECIALISED :]
+                self._specialised = dict(recent) | {key: Schedule(survey, self._settings)}
+                return self._specialised[key]
+            schedule = Schedule(Survey(self._model, {}), self._settings)
+            self._general = schedule
+            return schedule
+
+
+def _parameters(model: Model) -> list[str]:
+    if any(node.operator not in OPERATORS for node in model.nodes):
+        return []
+    floats = {
+        name
+        for node in model.nodes
+        for position, name in enumerate(node.inputs)
+        if position in _FLOAT_PARAMETERS.get(node.operator, ())
+    }
+    return [
+        name
+        for name, info in model.inputs.items()
+        if info.is_small and info.dtype is not None and is_plain(info.dtype)
+        if name in model.used and (info.dtype.kind != "f" or name in floats)
+    ]

@@ -1,0 +1,175 @@
+"""The session: ONNX Runtime's interface, and the checks of what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung._arrays import readable
+from faltung.graph.report import Profile
+from faltung.onnx.messages import TensorProto
+from faltung.onnx.model import load
+from faltung.onnx.report import Report
+from faltung.onnx.schedule import Schedules
+from faltung.onnx.values import Info, declared
+from faltung.problem.checks import integer
+from faltung.problem.options import options
+
+PROVIDERS = "FaltungExecutionProvider", "CPUExecutionProvider"
+
+
+@dataclass
+class SessionOptions:
+    """For a program that does not load ONNX Runtime, whose own class will do too."""
+
+    intra_op_num_threads: int = 0  # 0 leaves it to faltung's `threads` option
+
+
+class NodeArg(NamedTuple):
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class ModelMetadata(NamedTuple):
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """Runs an ONNX model from a path or bytes, as `onnxruntime.InferenceSession` does.
+
+    What faltung lacks runs on ONNX Runtime, and `report()` says what runs where. A session keeps
+    the options that it was built under, and any number of threads may run it. It runs on the CPU,
+    whichever providers are named.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        threads = integer(
+            "intra_op_num_threads", getattr(sess_options, "intra_op_num_threads", 0), 0
+        )
+        model = load(path_or_bytes)
+        self._proto, self._inputs, self._outputs = model.proto, model.inputs, model.outputs
+        self._settings = sess_options or SessionOptions()
+        with options(threads=threads) if threads else options():
+            self._schedules = Schedules(model, sess_options)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None, from an array for each input."""
+        for name in [output_names] if isinstance(output_names, str) else output_names or ():
+            if name not in self._outputs or isinstance(output_names, str):
+                raise ValueError(
+                    f"output_names must list some of {self._outputs}, got {output_names!r}"
+                )
+        values = self._checked(input_feed)
+        self._schedules.find(values).run(values)
+        return [values[name] for name in output_names or self._outputs]
+
+    def report(self) -> Report:
+        """What runs where. Print it, or read its `parts`, `graphs` and `unsupported`."""
+        if self._schedules.latest is None:
+            raise RuntimeError(
+                f"run the model first: its graph depends on {self._schedules.parameters}"
+            )
+        return self._schedules.latest.report
+
+    def profile(self, input_feed: Mapping[str, Any], repeats: int = 5) -> list[Profile]:
+        """The time of each node, for each of the report's `graphs`."""
+        values = self._checked(input_feed)
+        return self._schedules.find(values).profile(values, repeats)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [_argument(each) for each in self._proto.graph.input if each.name in self._inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [_argument(each) for each in self._proto.graph.output]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: every initializer is a constant."""
+        return []
+
+    def get_providers(self) -> list[str]:
+        return list(PROVIDERS)
+
+    def get_session_options(self) -> Any:
+        return self._settings
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model, graph = self._proto, self._proto.graph
+        return ModelMetadata(
+            model.producer_name,
+            graph.name,
+            graph.doc_string,
+            model.domain,
+            model.doc_string,
+            model.model_version,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+
+    def _checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(feed, dict | Mapping):
+            raise TypeError(
+                f"input_feed must map {list(self._inputs)} to arrays, got {type(feed).__name__}"
+            )
+        if feed.keys() != self._inputs.keys():
+            raise ValueError(f"the model takes the inputs {list(self._inputs)}, got {list(feed)}")
+        return {name: _checked(name, info, feed[name]) for name, info in self._inputs.items()}
+
+
+def _checked(name: str, info: Info, value: Any) -> Any:
+    dtype, shape = info
+    if dtype is None:  # no tensor, and so ONNX Runtime's to check
+        return value
+    if isinstance(value, list | tuple) or dtype.hasobject:
+        value = np.asarray(value, dtype)
+    array = readable(
+        f"input {name!r}", np.asarray(value) if isinstance(value, np.generic) else value
+    )
+    if array.dtype != dtype:
+        raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
+    if shape is None or shape == array.shape:
+        return array
+    pairs = zip(shape, array.shape, strict=False)
+    if len(shape) != array.ndim or any(type(a) is int and a != b for a, b in pairs):
+        raise ValueError(f"input {name!r} must have shape {shape}, got {array.shape}")
+    return array
+
+
+def _argument(value: Any) -> NodeArg:
+    return NodeArg(value.name, _type_name(value.type), list(declared(value.type).shape or ()))
+
+
+def _type_name(proto: Any) -> str:
+    def element(code: int) -> str:
+        return str(TensorProto.DataType.Name(code)).lower()
+
+    match proto.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(proto.optional_type.elem_type)})"
+        case "map_type":
+            return (
+                f"map({element(proto.map_type.key_type)},{_type_name(proto.map_type.value_type)})"
+            )
+    return f"tensor({element(proto.tensor_type.elem_type)})"

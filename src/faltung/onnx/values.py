@@ -1,0 +1,84 @@
+"""What is known of a value while a model is imported."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung._arrays import Array
+from faltung.graph.building.core import Tensor
+from faltung.graph.sizes import are_known
+from faltung.onnx.messages import numpy_dtype, package
+
+FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+MOST_PARAMETERS = 10  # the pads of a volume
+
+
+class Info(NamedTuple):
+    """The type of a value that is computed elsewhere. None is what is not known."""
+
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | str | None, ...] | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(type(n) is int for n in self.shape)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it could be axes, pads, a shape or scales."""
+        shape: Any = self.shape
+        return self.is_fixed and len(shape) <= 1 and sum(shape) <= MOST_PARAMETERS
+
+
+class Symbolic(NamedTuple):
+    """A small array of numbers and `Size`s, such as a shape."""
+
+    entries: Array  # of objects
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.entries.shape)
+
+
+Value = Tensor | Array | Symbolic | Info
+
+
+def settled(entries: Any, dtype: np.dtype[Any]) -> Array | Symbolic:
+    """A constant, unless some entry is a size."""
+    array = np.asarray(entries)
+    if array.dtype != object or are_known(*array.flat):
+        return array.astype(dtype, copy=False)
+    return Symbolic(array, dtype)
+
+
+def info_of(value: Value) -> Info:
+    if isinstance(value, Info):
+        return value
+    return Info(value.dtype, tuple(n if type(n) is int else None for n in value.shape))
+
+
+def declared(type_proto: Any) -> Info:
+    """Nothing is known of a sequence, a map or an optional."""
+    tensor = type_proto.tensor_type
+    if not tensor.elem_type:
+        return Info()
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    return Info(numpy_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None)
+
+
+def declaration(name: str, info: Info) -> Any:
+    assert info.dtype is not None
+    helper = package().helper
+    code = helper.np_dtype_to_tensor_dtype(info.dtype)
+    return helper.make_tensor_value_info(name, code, info.shape)
+
+
+def is_plain(dtype: np.dtype[Any] | None) -> bool:
+    """Whether it is one of NumPy's own real types."""
+    return dtype is not None and dtype.kind in "biuf" and dtype.type.__module__ == "numpy"

@@ -1,0 +1,28 @@
+"""faltung in PyTorch: the six functional convolutions, and `accelerate` for whole models."""
+
+from faltung.torch._accelerate import accelerate, report, restore
+from faltung.torch._explain import Explanation, explain
+from faltung.torch._functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from faltung.torch._report import Report
+
+__all__ = [
+    "Explanation",
+    "Report",
+    "accelerate",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "explain",
+    "report",
+    "restore",
+]

@@ -1,0 +1,44 @@
+"""Running the converters over nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node, map_arg
+
+from faltung.graph.building.core import Tensor
+from faltung.graph.graph import Graph
+from faltung.torch._compile.converters import CONVERTERS
+from faltung.torch._compile.examples import Form
+from faltung.torch._tensors import DTYPES
+
+
+def operation_name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def declare(graph: Graph, name: str, form: Form | None) -> Any:
+    """An input. An integer enters as the length of a vector that is never read."""
+    if form is None:
+        return graph.input(name, [None]).shape[0]
+    return graph.input(name, form.shape, DTYPES[form.dtype])
+
+
+def convert(graph: Graph, node: Node, values: Mapping[Node, Any], form: Form | None) -> Any:
+    """Add a node whose arguments have `values`, and hold the result to the form PyTorch expects."""
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    with graph._adding(operation_name(node), node.name):
+        result = CONVERTERS[node.target].convert(graph, *args, **kwargs)
+        return result if form is None else _conformed(graph, result, form)
+
+
+def _conformed(graph: Graph, result: Any, form: Form) -> Tensor:
+    if not isinstance(result, Tensor) or result.ndim != len(form.shape):
+        raise ValueError(f"PyTorch's result has shape {form.shape}, and faltung's is {result}")
+    pairs = list(zip(result.shape, form.shape, strict=True))
+    if any(type(ours) is int and theirs not in (None, ours) for ours, theirs in pairs):
+        raise ValueError(f"PyTorch's result has shape {form.shape}, not {result.shape}")
+    # Guards can fix an extent that the graph takes for varying, and `squeeze` must know of it.
+    shape = tuple(ours if theirs is None else theirs for ours, theirs in pairs)
+    return result if shape == result.shape else graph.reshape(result, shape)

@@ -1,0 +1,28 @@
+"""From PyTorch's operations to nodes of a graph, by subject.
+
+A converter takes the graph and then the operation's arguments, under PyTorch's names. It raises
+ValueError or TypeError for what it cannot honour, so an argument that it does not list leaves the
+operation to PyTorch. Its tensors and its result are known to have one dtype.
+"""
+
+from faltung.torch._compile.converters import (
+    arranging,
+    convolutions,
+    norms,
+    pointwise,
+    reductions,
+    sizes,
+    windows,
+)
+from faltung.torch._compile.converters.table import CONVERTERS
+
+__all__ = [
+    "CONVERTERS",
+    "arranging",
+    "convolutions",
+    "norms",
+    "pointwise",
+    "reductions",
+    "sizes",
+    "windows",
+]

@@ -1,0 +1,159 @@
+"""Arithmetic and activations. An operation in place is converted like any other."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from math import inf, pi, sqrt
+from typing import Any
+
+from faltung.graph.building.core import Tensor
+from faltung.graph.graph import Graph
+from faltung.graph.sizes import derive
+from faltung.problem.activation import Clip, LeakyReLU
+from faltung.torch._compile.converters.table import converts, require
+
+_SOFTPLUS_THRESHOLD = 20  # PyTorch's default, above which softplus(x) is x to 1e-10
+
+_UNARY: dict[str, Callable[[Graph, Any], Any]] = {
+    "abs": lambda graph, x: abs(x),
+    "neg": lambda graph, x: -x,
+    "square": lambda graph, x: x * x,
+    "reciprocal": lambda graph, x: 1 / x,
+    "sqrt": lambda graph, x: graph.sqrt(x),
+    "rsqrt": lambda graph, x: 1 / graph.sqrt(x),
+    "exp": lambda graph, x: graph.exp(x),
+    "log": lambda graph, x: graph.log(x),
+    "erf": lambda graph, x: graph.erf(x),
+    "hardsigmoid": lambda graph, x: graph.activation(x + 3, "relu6") / 6,
+}
+
+
+def _unary(name: str) -> None:
+    @converts(name)
+    def convert(graph: Graph, input: Any, inplace: bool = False) -> Any:
+        return _UNARY[name](graph, input) if name in _UNARY else graph.activation(input, name)
+
+
+def _operator(function: Any, in_place: Any) -> None:
+    @converts(function, in_place)
+    def convert(graph: Graph, a: Any, b: Any) -> Any:
+        if isinstance(a, Tensor) or isinstance(b, Tensor):
+            return getattr(graph, function.__name__.removeprefix("true"))(a, b)
+        return derive(function, a, b)
+
+
+for _name in (*_UNARY, "relu", "relu6", "silu", "sigmoid", "tanh", "hardswish"):
+    _unary(_name)
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    _operator(getattr(operator, _name), getattr(operator, f"i{_name}"))
+converts(operator.neg)(_UNARY["neg"])
+converts(abs, operator.abs)(_UNARY["abs"])
+
+
+@converts("add")
+def _add(graph: Graph, input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return graph.add(input, other if alpha == 1 else other * alpha)
+
+
+@converts("sub", "subtract")
+def _sub(graph: Graph, input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return graph.sub(input, other if alpha == 1 else other * alpha)
+
+
+@converts("mul", "multiply")
+def _mul(graph: Graph, input: Any, other: Any) -> Any:
+    return graph.mul(input, other)
+
+
+@converts("div", "divide", "true_divide")
+def _div(graph: Graph, input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    require(rounding_mode is None, "the quotient is rounded")
+    return graph.div(input, other)
+
+
+@converts("pow")
+def _pow(graph: Graph, input: Any, exponent: Any) -> Any:
+    return graph.pow(input, exponent)
+
+
+@converts("addcmul")
+def _addcmul(graph: Graph, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    return input + (tensor1 if value == 1 else tensor1 * value) * tensor2
+
+
+@converts("maximum")
+def _maximum(graph: Graph, input: Any, other: Any) -> Any:
+    return graph.maximum(input, other)
+
+
+@converts("minimum")
+def _minimum(graph: Graph, input: Any, other: Any) -> Any:
+    return graph.minimum(input, other)
+
+
+@converts("clamp", "clip", "clamp_min")
+def _clamp(graph: Graph, input: Any, min: Any = None, max: Any = None) -> Any:
+    low, high = -inf if min is None else min, inf if max is None else max
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        return graph.activation(input, Clip(low, high))
+    return graph.minimum(graph.maximum(input, low), high)
+
+
+@converts("clamp_max")
+def _clamp_max(graph: Graph, input: Any, max: Any) -> Any:
+    return _clamp(graph, input, max=max)
+
+
+@converts("hardtanh")
+def _hardtanh(
+    graph: Graph, input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Any:
+    return _clamp(graph, input, min_val, max_val)
+
+
+@converts("leaky_relu")
+def _leaky_relu(
+    graph: Graph, input: Any, negative_slope: float = 0.01, inplace: bool = False
+) -> Any:
+    return graph.activation(input, LeakyReLU(negative_slope))
+
+
+@converts("prelu")
+def _prelu(graph: Graph, input: Any, weight: Any) -> Any:
+    by_channel = (-1, *[1] * (input.ndim - 2)) if input.ndim else ()
+    return graph.prelu(input, graph.reshape(weight, by_channel))
+
+
+@converts("elu")
+def _elu(graph: Graph, input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
+    return graph.relu(input) + alpha * (graph.exp(graph.minimum(input, 0)) - 1)
+
+
+@converts("gelu")
+def _gelu(graph: Graph, input: Any, approximate: str = "none") -> Any:
+    if approximate == "none":
+        return graph.activation(input, "gelu")
+    inner = sqrt(8 / pi) * input * (1 + 0.044715 * input * input)
+    return input * graph.activation(inner, "sigmoid")  # (1 + tanh u) / 2 is sigmoid(2u)
+
+
+@converts("softplus")
+def _softplus(
+    graph: Graph, input: Any, beta: float = 1, threshold: float = _SOFTPLUS_THRESHOLD
+) -> Any:
+    require(threshold >= _SOFTPLUS_THRESHOLD, "the threshold is low enough to show")
+    x = input if beta == 1 else input * beta
+    y = graph.relu(x) + graph.log(1 + graph.exp(-abs(x)))
+    return y if beta == 1 else y / beta
+
+
+@converts("mish")
+def _mish(graph: Graph, input: Any, inplace: bool = False) -> Any:
+    return input * graph.activation(_softplus(graph, input), "tanh")
+
+
+@converts("glu")
+def _glu(graph: Graph, input: Any, dim: int = -1) -> Any:
+    values, gates = graph.split(input, 2, dim)
+    return values * graph.activation(gates, "sigmoid")

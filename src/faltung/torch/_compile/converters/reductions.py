@@ -1,0 +1,95 @@
+"""Reductions and softmax. A `dtype` argument can only be the input's, so it changes nothing."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import torch
+
+from faltung.graph.building.core import Tensor
+from faltung.graph.graph import Graph
+from faltung.graph.sizes import derive
+from faltung.torch._compile.converters.table import converts, listed, require
+
+
+def _axes(dim: Any) -> tuple[int, ...] | None:
+    """To PyTorch, no axes means all."""
+    return None if dim is None else listed([dim]) or None
+
+
+def _reduction(name: str, kind: str) -> None:
+    @converts(name)
+    def convert(
+        graph: Graph, input: Any, dim: Any = None, keepdim: bool = False, **synonyms: Any
+    ) -> Any:
+        require(synonyms.keys() <= {"axis", "keepdims", "dtype"}, f"it has {', '.join(synonyms)}")
+        axes = _axes(synonyms.get("axis", dim))
+        return getattr(graph, kind)(input, axes, synonyms.get("keepdims", keepdim))
+
+
+def _extreme(kind: str) -> None:
+    @converts(kind)
+    def convert(graph: Graph, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Tensor):
+            return getattr(graph, f"{kind}imum")(input, dim)
+        values = getattr(graph, kind)(input, dim, keepdim)
+        return values if dim is None else (values, None)  # without the indices
+
+
+for _name in ("sum", "mean", "prod", "amax", "amin"):
+    _reduction(_name, _name.removeprefix("a"))
+_extreme("max")
+_extreme("min")
+
+
+@converts("var")
+def _var(
+    graph: Graph,
+    input: Any,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    axes = _axes(dim) or tuple(range(input.ndim))
+    lost = float(unbiased is not False) if correction is None else correction
+    squares = (input - graph.mean(input, axes, keepdims=True)) ** 2
+    freedom = derive(max, prod(input.shape[axis] for axis in axes) - lost, 0)
+    return graph.sum(squares, axes, keepdim) / freedom
+
+
+@converts("std")
+def _std(graph: Graph, *args: Any, **kwargs: Any) -> Any:
+    return graph.sqrt(_var(graph, *args, **kwargs))
+
+
+@converts("norm")
+def norm(graph: Graph, input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    require(p in (1, 2, "fro"), f"p is {p}")
+    if p == 1:
+        return graph.sum(abs(input), _axes(dim), keepdim)
+    return graph.sqrt(graph.sum(input * input, _axes(dim), keepdim))
+
+
+@converts(torch.linalg.vector_norm)
+def _vector_norm(graph: Graph, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    return norm(graph, x, ord, dim, keepdim)
+
+
+@converts("softmax")
+def _softmax(graph: Graph, input: Any, dim: int, _stacklevel: Any = 3, dtype: Any = None) -> Any:
+    require(dim is not None, "the axis is implicit")
+    return graph.softmax(input, dim)
+
+
+@converts("log_softmax")
+def _log_softmax(
+    graph: Graph, input: Any, dim: int, _stacklevel: Any = 3, dtype: Any = None
+) -> Any:
+    require(dim is not None, "the axis is implicit")
+    shifted = input - graph.max(input, dim, keepdims=True)
+    return shifted - graph.log(graph.sum(graph.exp(shifted), dim, keepdims=True))

@@ -1,0 +1,114 @@
+"""From Dynamo's graph to one that calls regions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.source import LocalSource
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch.fx import Node
+
+from faltung.problem.checks import flag
+from faltung.torch._compile.choosing import choose_regions
+from faltung.torch._compile.cutting import cut
+from faltung.torch._compile.examples import example, records_gradient, storages_of, tensors_of
+from faltung.torch._compile.pinning import Pinning
+from faltung.torch._compile.redirecting import redirect_convolutions
+from faltung.torch._compile.support import find_objections, is_item, operations_of, tidy
+from faltung.torch._explain import recording
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="faltung", options={"freeze": ...})` calls."""
+    freeze, graph = _wants_freezing(options or {}, mode), module.graph
+    _specialise_floats(graph)
+    weights = _weights(module, example_inputs)
+    tidy(graph)
+    objections, operations = find_objections(graph), operations_of(graph)
+    frozen = _never_written(weights, objections) if freeze else set()
+    left = dict.fromkeys(operations, "no gain is predicted") | objections
+    pinning = Pinning(graph, frozen)
+    for nodes in list(choose_regions(operations, objections, weights)):
+        if cut(graph, nodes, frozen, pinning.watches):
+            for node in nodes:
+                del left[node]
+    pinning.apply()
+    for each in module.modules():  # the bodies of `checkpoint` and `cond` are graphs too
+        if isinstance(each, fx.GraphModule):
+            for node in redirect_convolutions(each.graph):
+                left.pop(node, None)
+            each.recompile()
+    fallbacks = [(node.name, reason) for node, reason in left.items() if not is_item(node)]
+    return _recorded(module, fallbacks)
+
+
+def _recorded(module: fx.GraphModule, fallbacks: list[tuple[str, str]]) -> Callable[..., Any]:
+    fx._lazy_graph_module._LazyGraphModule.force_recompile(module)
+    forward = module.forward
+
+    def run(*arguments: Any) -> Any:
+        if (explanation := recording.get()) is not None:
+            explanation.fallbacks.extend(fallbacks)
+        return forward(*arguments)
+
+    return run
+
+
+def _wants_freezing(options: Mapping[str, Any], mode: str | None) -> bool:
+    if mode is not None:
+        raise ValueError(f"the faltung backend has no modes, got mode={mode!r}")
+    for name in options.keys() - {"freeze"}:
+        raise ValueError(
+            f"unknown option {name!r}; the faltung backend has only 'freeze'. "
+            "Set the engine's options with faltung.options or faltung.configure"
+        )
+    return flag("freeze", options.get("freeze", False))
+
+
+def _specialise_floats(graph: fx.Graph) -> None:
+    """With `dynamic=True`, a layer's ε or slope is an input. Have Dynamo trace with its value.
+
+    Arguments of the call stay dynamic, as does all in training: those are the ones that change.
+    """
+    if any(records_gradient(tensor) for node in graph.nodes for tensor in tensors_of(node)):
+        return
+    names = []
+    for node in graph.find_nodes(op="call_method", target="item"):
+        value, argument = example(node), node.args[0].meta.get("grapharg")
+        if isinstance(value, torch.SymFloat) and argument and argument.pass_arg_as_tensor:
+            origin = getattr(argument.source, "base", argument.source)
+            names += [] if isinstance(origin, LocalSource) else [str(value.node._expr)]
+    if new := [name for name in names if not TensorifyState.should_specialize(name)]:
+        for name in new:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
+
+
+def _weights(module: fx.GraphModule, example_inputs: Sequence[Any]) -> set[Node]:
+    """The parameters and buffers that the graph reads."""
+    graph, weights = module.graph, set()
+    for node, value in zip(graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+        source = getattr(getattr(node, "_dynamo_source", None), "name", "")
+        is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in source
+        if is_buffer or isinstance(value, nn.Parameter):
+            weights.add(node)
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(getattr(module, node.target, None), nn.Parameter):
+            weights.add(node)
+    return weights
+
+
+def _never_written(weights: set[Node], unsupported: Mapping[Node, str]) -> set[Node]:
+    """An operation that stays in PyTorch might write to any of its arguments."""
+    exposed = {s for node in unsupported for a in node.all_input_nodes for s in storages_of(a)}
+    return {weight for weight in weights if not storages_of(weight) & exposed}

@@ -1,0 +1,130 @@
+"""A region's graph with one set of constants, run on PyTorch's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._C._dynamo.guards import TensorGuards
+from torch.fx import Node
+
+from faltung.graph.compiled import CompiledGraph
+from faltung.graph.graph import Graph
+from faltung.graph.instance import Instance, Layout
+from faltung.problem.errors import UnsupportedError
+from faltung.problem.options import Options, options
+from faltung.torch._compile.building import convert, declare
+from faltung.torch._compile.examples import Form
+from faltung.torch._options import options_in_force
+from faltung.torch._request import NotServedError
+from faltung.torch._tensors import aligned, are_plain, array
+
+_MOST_OPTION_SETS = 4
+_CPU = torch.device("cpu")
+
+
+class Blueprint(NamedTuple):
+    """A region's operations, as a graph of their own. Only tensors have a form."""
+
+    graph: fx.Graph
+    forms: Mapping[Node, Any]
+    inputs: list[Node]
+    operations: list[Node]
+    outputs: list[Node]
+
+
+class _Ready(NamedTuple):
+    """An instance, and the calls that it serves. The guards check layouts and types in C++."""
+
+    guards: Any
+    numbers: Sequence[int]
+    options: Options
+    instance: Instance
+
+
+class Program:
+    """It copies the `constants`, which are arguments by position. Raises `NotServedError`."""
+
+    def __init__(self, blueprint: Blueprint, constants: Mapping[int, Tensor]) -> None:
+        forms = [blueprint.forms[node] for node in blueprint.inputs]
+        # Counted from the end, so that a call may leave out constants at the start.
+        live = [i - len(forms) for i in range(len(forms)) if i not in constants]
+        self._tensors = [position for position in live if forms[position]]
+        self._numbers = [position for position in live if not forms[position]]
+        self._forms: list[Form] = [forms[position] for position in self._tensors]
+        self._results: list[Form] = [blueprint.forms[node] for node in blueprint.outputs]
+        self._compiled: dict[Options, CompiledGraph] = {}
+        self._ready: _Ready | None = None
+        _check(list(constants.values()), [forms[position] for position in constants])
+        self._graph = graph = Graph()
+        values = {
+            blueprint.inputs[position]: graph.constant(array(aligned(tensor)))
+            for position, tensor in constants.items()
+        }
+        for position in (*self._tensors, *self._numbers):
+            node = blueprint.inputs[position]
+            values[node] = declare(graph, node.name, forms[position])
+        try:
+            for node in blueprint.operations:
+                values[node] = convert(graph, node, values, blueprint.forms[node])
+        except (ValueError, TypeError) as error:
+            raise NotServedError(str(error)) from error
+        self._outputs = [values[node] for node in blueprint.outputs]
+
+    def run(self, arguments: Sequence[Any]) -> list[Tensor]:
+        tensors = [aligned(arguments[position]) for position in self._tensors]
+        numbers = [arguments[position] for position in self._numbers]
+        ready, current = self._ready, options_in_force()
+        if not (
+            ready
+            and ready.options == current
+            and ready.numbers == numbers
+            and ready.guards.check(*tensors)
+        ):
+            ready = self._ready = self._prepare(tensors, numbers, current)
+        results = [
+            torch.empty_strided(*layout, dtype=form.dtype, device=_CPU)
+            for layout, form in zip(ready.instance.outputs, self._results, strict=True)
+        ]
+        address = Tensor.data_ptr
+        ready.instance.run(*map(address, tensors), *[0] * len(numbers), *map(address, results))
+        return results
+
+    def describe(self) -> str:
+        """What was fused and planned for the latest call."""
+        return str(self._compiled.get(self._ready.options, "")) if self._ready else ""
+
+    def _prepare(self, tensors: list[Tensor], numbers: list[int], current: Options) -> _Ready:
+        _check(tensors, self._forms)
+        layouts = [Layout(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
+        layouts += [Layout((number,), (0,)) for number in numbers]
+        try:
+            compiled = self._compiled.get(current) or self._compile(current)
+            instance = compiled._instance(layouts, [form.order for form in self._results])
+        except UnsupportedError:  # a forced algorithm, which must not go unnoticed
+            raise
+        except ValueError as error:
+            raise NotServedError(str(error)) from error
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return _Ready(guards, numbers, current, instance)
+
+    def _compile(self, current: Options) -> CompiledGraph:
+        with options(**current._asdict()):
+            compiled = self._graph.compile(self._outputs)
+        self._compiled = dict([*self._compiled.items()][1 - _MOST_OPTION_SETS :]) | {
+            current: compiled
+        }
+        return compiled
+
+
+def _check(tensors: Sequence[Tensor], forms: Sequence[Form]) -> None:
+    """Dynamo skips its guards on a module's tensors until the module is assigned to."""
+    if not are_plain(*tensors):
+        raise NotServedError("a tensor is not plain memory on the CPU")
+    for tensor, form in zip(tensors, forms, strict=True):
+        pairs = zip(form.shape, tensor.shape, strict=False)
+        fits = tensor.ndim == len(form.shape) and all(n in (None, size) for n, size in pairs)
+        if tensor.dtype is not form.dtype or not fits:
+            raise NotServedError("a tensor has changed its dtype or shape")

@@ -1,0 +1,108 @@
+"""Which operations a region could hold, and why not the others."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from faltung.graph.graph import Graph
+from faltung.torch._compile.building import convert, declare
+from faltung.torch._compile.converters import CONVERTERS
+from faltung.torch._compile.examples import (
+    can_cross,
+    example,
+    form_of,
+    objection_to,
+    records_gradient,
+    storages_of,
+    tensors_of,
+)
+from faltung.torch._compile.writes import hide_writes, is_write, reshaped_storages
+
+
+def operations_of(graph: fx.Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op.startswith("call_")]
+
+
+def is_item(node: Node) -> bool:
+    """Whether it picks an entry of a shape, or one of several results."""
+    if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+        return False
+    return isinstance(node.args[1], int) and isinstance(example(node.args[0]), tuple | list)
+
+
+def tidy(graph: fx.Graph) -> None:
+    """Move what computes nothing out of the way of regions, or next to what it belongs to."""
+    first = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    for node in list(graph.nodes):
+        if node.op in ("placeholder", "get_attr") and node > first:
+            first.prepend(node)
+    for node in list(graph.nodes):
+        if not node.users and (is_item(node) or node.target is torch._C._log_api_usage_once):
+            graph.erase_node(node)
+        elif is_item(node) and node.prev is not node.args[0]:
+            node.args[0].append(node)
+
+
+def find_objections(graph: fx.Graph) -> dict[Node, str]:
+    """Each run of operations between these has been converted once, as a trial."""
+    hidden, reshaped = hide_writes(graph), reshaped_storages(graph)
+    objections, trial = {}, _Trial()
+    for node in operations_of(graph):
+        reason = _plain_objection(node)
+        if not reason and is_write(node) and node not in hidden:
+            reason = "it writes to an input, or to memory that another view reads"
+        if not reason and reshaped and _touched(node) & reshaped:
+            reason = "a tensor's shape is changed in place"
+        if reason := reason or trial.add(node):
+            objections[node], trial = reason, _Trial()
+    return objections
+
+
+def _touched(node: Node) -> set[int]:
+    return storages_of(node).union(*map(storages_of, node.all_input_nodes))
+
+
+def _plain_objection(node: Node) -> str | None:
+    if node.op == "call_module" or node.target not in CONVERTERS:
+        return "faltung has no such operation"
+    results = _results(node)
+    if any(map(records_gradient, results)):
+        return "autograd records it"
+    sources = [] if is_item(node) else node.all_input_nodes
+    tensors = [*results, *(tensor for source in sources for tensor in tensors_of(source))]
+    if reason := next(filter(None, map(objection_to, tensors)), None):
+        return reason
+    return "the dtypes differ" if len({tensor.dtype for tensor in tensors}) > 1 else None
+
+
+def _results(node: Node) -> list[Any]:
+    """Of several, those that are read: `max` has indices that may not be."""
+    if node.users and all(map(is_item, node.users)):
+        return [tensor for user in node.users for tensor in tensors_of(user)]
+    return tensors_of(node)
+
+
+class _Trial:
+    def __init__(self) -> None:
+        self._graph, self._values = Graph(), dict[Node, Any]()
+
+    def add(self, node: Node) -> str | None:
+        """Returns what is in the way."""
+        graph, values = self._graph, self._values
+        if "example_value" not in node.meta:
+            return "its result is not known"
+        for source in node.all_input_nodes:
+            if source not in values and not can_cross(source):
+                return f"PyTorch computes {source.name}"
+            if source not in values:
+                values[source] = declare(graph, source.name, form_of(example(source)))
+        try:
+            values[node] = convert(graph, node, values, form_of(example(node)))
+        except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
+            return str(error).partition("): ")[2] or str(error)  # without the node's name
+        return None

@@ -1,0 +1,67 @@
+"""A snapshot of one module's parameters and buffers, packed on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor, nn
+
+from faltung._arrays import Array
+from faltung._call import Call
+from faltung.torch._autograd import is_unobserved, run
+from faltung.torch._engine import compute
+from faltung.torch._job import Job
+from faltung.torch._tensors import DTYPES, array
+
+_MOST_PACKINGS = 2  # of each weight
+
+
+class Snapshot:
+    """Tensors are matched by identity: a weight computed in `forward` may depend on anything."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
+        own = list(filter(_can_be_served, tensors))
+        convolves = any(3 <= tensor.ndim <= 5 for tensor in own)
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in own] if convolves else []
+        self._packings: dict[int, tuple[tuple[Hashable, Array], ...]] = {}
+
+    def covers(self, weight: Tensor, bias: Tensor | None) -> bool:
+        has_bias = bias is None or self._copy_of(bias) is not None
+        return has_bias and self._copy_of(weight) is not None
+
+    def run(self, image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
+        """The copies are constants, so a gradient reaches the image alone."""
+        weight, bias = self._copy_of(weight), self._copy_of(bias)
+        if is_unobserved(image):
+            return compute(image, weight, bias, job, self._packed)
+        return run(image, weight, bias, job)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_packings": {}}  # they suit this process only
+
+    def _copy_of(self, tensor: Tensor | None) -> Tensor | None:
+        """None too for a tensor that has since changed its dtype or shape."""
+        for original, copy in self._copies:
+            if original is tensor and _are_alike(original, copy):
+                return copy
+        return None
+
+    def _packed(self, call: Call, weight: Tensor) -> Array:
+        """No lock: a tuple is replaced whole, and at worst two threads both pack."""
+        wanted, known = call.packing, self._packings.get(id(weight), ())
+        for packing, packed in known:
+            if packing is wanted or packing == wanted:
+                return packed
+        packed = call.pack(array(weight))
+        self._packings[id(weight)] = ((wanted, packed), *known)[:_MOST_PACKINGS]
+        return packed
+
+
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    return first.dtype is second.dtype and bool(first.shape == second.shape)
+
+
+def _can_be_served(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype in DTYPES

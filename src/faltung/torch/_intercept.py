@@ -1,0 +1,88 @@
+"""Catching the convolutions that a module's own code makes, however it spells them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+
+from faltung.torch._convolve import ORDINARY, TRANSPOSED
+from faltung.torch._request import Settings
+
+Arguments = tuple[Tensor, Tensor, Tensor | None, Settings]
+Handler = Callable[[Tensor, Tensor, Tensor | None, Settings], Tensor]
+
+
+def intercepting(handler: Handler, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function, and let the handler compute its convolutions on this thread."""
+    mode = _get_current_function_mode()
+    if type(mode) is not _Interceptor:
+        with _Interceptor(handler):
+            return function(*args, **kwargs)
+    # Every operation visits every mode on the stack, so nested modules share one.
+    outer, mode.handler = mode.handler, handler
+    try:
+        return function(*args, **kwargs)
+    finally:
+        mode.handler = outer
+
+
+def not_intercepting(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function as if no enclosing call were intercepting."""
+    if type(_get_current_function_mode()) is not _Interceptor:
+        return function(*args, **kwargs)
+    mode = _pop_mode()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _push_mode(mode)
+
+
+class _Interceptor(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        bind = None if is_dynamo_compiling() else BINDERS.get(function)
+        if bind is None:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        return self.handler(*bind(*args, **kwargs or {}))
+
+
+def _bind_ordinary(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Arguments:
+    return input, weight, bias, Settings(rank, False, stride, padding, dilation, groups)
+
+
+def _bind_transposed(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Arguments:
+    settings = Settings(rank, True, stride, padding, dilation, groups, output_padding)
+    return input, weight, bias, settings
+
+
+BINDERS = {function: partial(_bind_ordinary, rank) for rank, function in ORDINARY.items()} | {
+    function: partial(_bind_transposed, rank) for rank, function in TRANSPOSED.items()
+}

@@ -1,0 +1,59 @@
+"""Jobs as an operator, for tensors that only the dispatcher can handle: mostly while tracing."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.problem.options import Options
+from faltung.torch._engine import compute
+from faltung.torch._job import Job
+
+library = torch.library.Library("faltung", "DEF")
+library.define(
+    "convolve(Tensor first, Tensor second, Tensor? bias, str result, SymInt[] shape, "
+    "int[] image_order, int[] weight_order, int[] stride, int[] pad_begin, int[] pad_end, "
+    "int[] dilation, int groups, str options) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+def dispatch(first: Tensor, second: Tensor, bias: Tensor | None, job: Job) -> Tensor:
+    return torch.ops.faltung.convolve.default(first, second, bias, *flatten(job))
+
+
+def flatten(job: Job) -> tuple[Any, ...]:
+    begin, end = zip(*job.padding, strict=True)
+    layout = job.result, job.shape, job.image_order, job.weight_order
+    options = json.dumps(job.options._asdict())
+    return *layout, job.stride, begin, end, job.dilation, job.groups, options
+
+
+def unflatten(*fields: Any) -> Job:
+    result, shape, image_order, weight_order, stride, begin, end, dilation, groups, options = fields
+    return Job(
+        result=result,
+        shape=tuple(shape),
+        image_order=tuple(image_order),
+        weight_order=tuple(weight_order),
+        stride=tuple(stride),
+        padding=tuple(zip(begin, end, strict=True)),
+        dilation=tuple(dilation),
+        groups=groups,
+        options=Options(**json.loads(options)),
+    )
+
+
+def _compute(first: Tensor, second: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
+    return compute(first, second, bias, unflatten(*fields))
+
+
+def _pretend(first: Tensor, second: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
+    return unflatten(*fields).empty(first)
+
+
+library.impl("convolve", _compute, "CPU")
+torch.library.register_fake("faltung::convolve", _pretend, lib=library)
