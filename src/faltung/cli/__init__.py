@@ -1,0 +1,24 @@
+"""The `faltung` command: one module for each subcommand."""
+
+import io
+import sys
+
+import typer
+
+from faltung.cli import bench, cache, explain, info, run, tune
+from faltung.cli.pasting import PastingCommand
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(no_args_is_help=True)(run.run)
+for _command in (bench.bench, explain.explain, tune.tune):
+    app.command(cls=PastingCommand, no_args_is_help=True)(_command)
+app.command()(info.info)
+app.add_typer(cache.app, name="cache")
+
+
+@app.callback()
+def main() -> None:
+    """A convolution engine that generates its own vector kernels."""
+    # A layer's name that the terminal cannot show must not cost the results.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")

@@ -1,0 +1,3 @@
+from faltung.cli import app
+
+app(prog_name="faltung")

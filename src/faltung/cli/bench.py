@@ -1,0 +1,137 @@
+"""`faltung bench`: time a network's layers beside the other engines that are installed."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from faltung.cli import flags
+from faltung.cli.console import USAGE_STATUS, fail, print_json, show
+from faltung.cli.measure import TOLERANCES, Measured, Settings, measure
+from faltung.cli.models import load_model, names_model
+from faltung.cli.peers import PACKAGES, chosen_peers, installed_peers
+from faltung.cli.plot import check_plot, draw
+from faltung.cli.regret import Regret, measure_regret, regret_json, regret_panel, regret_table
+from faltung.cli.report import listed, results_json, results_panel, results_table, spread_line
+from faltung.cli.selection import report_skipped, run_each, select
+from faltung.cli.summaries import by_direction, heading, run_json
+from faltung.cli.whole_model import model_workload, time_model, times_line
+from faltung.cli.workloads import Workload
+from faltung.planner.peak import measure_peak_flops
+from faltung.problem.options import Options
+
+
+def bench(
+    source: flags.Source,
+    patterns: flags.Patterns = None,
+    directions: flags.Directions = None,
+    batch: flags.Batch = None,
+    layout: flags.Layout = None,
+    packed: flags.Packed = None,
+    plain: flags.Plain = False,
+    dtype: flags.Dtype = None,
+    threads: flags.Threads = None,
+    algorithm: flags.Algorithm = None,
+    numerics: flags.Numerics = None,
+    deterministic: flags.Deterministic = False,
+    workspace_limit: flags.WorkspaceLimit = None,
+    verify: Annotated[
+        bool, Option("--verify", help="Check each result against a float64 reference.")
+    ] = False,
+    no_peers: Annotated[bool, Option("--no-peers", help="Time faltung alone.")] = False,
+    peer: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help=f"Only this peer: {', '.join(PACKAGES)}. May be repeated."),
+    ] = None,
+    worst: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="List only the N layers with the lowest speed-up."),
+    ] = None,
+    regret: Annotated[
+        bool, Option("--regret", help="Compare the cost model's choice with the measured best.")
+    ] = False,
+    rounds: Annotated[int, Option(min=1, help="Turns that each engine gets on a layer.")] = 5,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw a chart too: .png, .svg or .pdf.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Time a network's convolutions, beside each other engine that is installed."""
+    if regret and verify:
+        fail("--regret compares times alone; run --verify apart", USAGE_STATUS)
+    if (peer or worst) and (no_peers or regret):
+        given, other = "--peer" if peer else "--worst", "--regret" if regret else "--no-peers"
+        fail(f"{given} compares with other engines, which {other} leaves out", USAGE_STATUS)
+    if plot:
+        check_plot(plot)
+    with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
+        model = load_model(source, batch) if names_model(source) else None
+        layers = model_workload(model, dtype and str(dtype)) if model else source
+        batch = None if model else batch  # A model's layers have it already.
+        workload = select(layers, patterns, directions, batch, layout, packed, plain, dtype)
+        if regret:
+            _against_the_search(workload, opts, rounds, plot, as_json)
+        else:
+            problems = [row.problem for row in workload.layers]
+            peers = {} if no_peers else chosen_peers(peer) if peer else installed_peers(problems)
+            if worst and not peers:
+                fail("--worst needs a peer, and none is installed for these layers", USAGE_STATUS)
+            with_runtime = "onnxruntime" in peer if peer else not no_peers
+            settings = Settings(opts.threads, rounds, verify, peers)
+            whole = time_model(model, opts.threads, rounds, with_runtime) if model else {}
+            _against_peers(workload, opts, settings, whole, worst, plot, as_json)
+
+
+def _against_peers(
+    workload: Workload,
+    options: Options,
+    settings: Settings,
+    whole: dict[str, float],
+    worst: int | None,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """`whole` has the seconds of the model that the layers come from, if they do."""
+    peak_flops = measure_peak_flops(options.threads)
+    results = run_each(workload.layers, partial(measure, settings=settings))
+    measured = [result for result in results if isinstance(result, Measured)]
+    if as_json:
+        start = run_json(workload, options, results) | {"peak_flops": peak_flops}
+        print_json(
+            start | results_json(measured, worst) | ({"model_seconds": whole} if whole else {})
+        )
+    else:
+        for group in by_direction(results).values():
+            title = heading(workload.name, group, options)
+            typer.echo(f"{title}; measured peak {peak_flops / 1e9:.0f} GFLOP/s")
+            show(results_table(group, settings, peak_flops, worst))
+            if worst:
+                typer.echo(spread_line(group))
+        if whole:
+            typer.echo(times_line(whole))
+    report_skipped(results)
+    if plot and (groups := by_direction(listed(measured, worst)).values()):
+        draw([results_panel(heading(workload.name, g, options), g) for g in groups], plot)
+    if wrong := [result.layer for result in measured if result.wrong]:
+        tolerance = TOLERANCES[wrong[0].problem.dtype]
+        names = ", ".join(f"{layer.name} ({layer.direction})" for layer in wrong)
+        fail(f"relative error above {tolerance:.0e} in {names}")
+
+
+def _against_the_search(
+    workload: Workload, options: Options, rounds: int, plot: Path | None, as_json: bool
+) -> None:
+    results = run_each(workload.layers, partial(measure_regret, rounds=rounds))
+    timed = [result for result in results if isinstance(result, Regret)]
+    if as_json:
+        print_json(run_json(workload, options, results) | regret_json(timed))
+    else:
+        for group in by_direction(results).values():
+            typer.echo(heading(workload.name, group, options))
+            show(regret_table(group))
+    report_skipped(results)
+    if plot:
+        groups = by_direction(timed).values()
+        draw([regret_panel(heading(workload.name, g, options), g) for g in groups], plot)

@@ -1,0 +1,136 @@
+"""The arguments that several subcommands take, and the engine's options that they set."""
+
+import re
+from contextlib import AbstractContextManager
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import faltung
+from faltung.algorithms import ALGORITHMS
+from faltung.cli.console import USAGE_STATUS, fail
+from faltung.cli.workloads import NAMES
+from faltung.problem.options import Options
+
+ALGORITHM_NAMES = [algorithm.name for algorithm in ALGORITHMS]
+_LAYERS, _ENGINE = "Layers", "Engine"
+
+
+class DirectionChoice(StrEnum):
+    FORWARD = "forward"
+    DGRAD = "dgrad"
+    WGRAD = "wgrad"
+    ALL = "all"
+
+
+class LayoutChoice(StrEnum):
+    CHANNELS_LAST = "channels_last"
+    CONTIGUOUS = "contiguous"
+
+
+class DtypeChoice(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+
+class NumericsChoice(StrEnum):
+    FAST = "fast"
+    STRICT = "strict"
+
+
+def _layer_option(*names: str, **settings: Any) -> Any:
+    return Option(*names, rich_help_panel=_LAYERS, **settings)
+
+
+def _engine_option(*names: str, **settings: Any) -> Any:
+    return Option(*names, rich_help_panel=_ENGINE, **settings)
+
+
+Source = Annotated[
+    list[str],
+    Argument(
+        metavar="PROBLEM",
+        show_default=False,
+        help="A file, - for standard input, or pasted text: a benchdnn descriptor, ONEDNN_VERBOSE "
+        "or FALTUNG_VERBOSE lines, an MIOpenDriver command, or a CSV of layers. "
+        "Or an ONNX model, followed by any inputs as for run. "
+        f"Or one of: {NAMES}.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else on standard output.")]
+
+Patterns = Annotated[
+    list[str] | None,
+    _layer_option("--layer", help="Only layers with this name, as in 'res4*'. May be repeated."),
+]
+Directions = Annotated[
+    list[DirectionChoice] | None,
+    _layer_option("--direction", help="May be repeated.", show_default="as written, or forward"),
+]
+Batch = Annotated[
+    int | None, _layer_option(min=1, help="Samples in each call.", show_default="as written, or 1")
+]
+Layout = Annotated[
+    LayoutChoice | None,
+    _layer_option(help="Memory order of the images.", show_default="as written, or channels_last"),
+]
+Packed = Annotated[
+    bool | None,
+    _layer_option(
+        "--packed/--unpacked",
+        help="Weights prepared once, or read at each call.",
+        show_default="packed if forward",
+    ),
+]
+Plain = Annotated[bool, _layer_option("--plain", help="Short for --layout contiguous --unpacked.")]
+Dtype = Annotated[
+    DtypeChoice | None,
+    _layer_option(help="Of every layer.", show_default="as written, or float32"),
+]
+
+Threads = Annotated[
+    int | None, _engine_option(min=1, help="Threads to run on.", show_default="usable cores")
+]
+Algorithm = Annotated[
+    str | None, _engine_option(help=f"Force one of: {', '.join(ALGORITHM_NAMES)}.")
+]
+Numerics = Annotated[
+    NumericsChoice | None, _engine_option(help="strict allows direct summation only.")
+]
+Deterministic = Annotated[
+    bool,
+    _engine_option("--deterministic", help="Bits that depend on neither threads nor the batch."),
+]
+WorkspaceLimit = Annotated[
+    str | None, _engine_option(metavar="BYTES", help="The most scratch memory, as in 0 or 64M.")
+]
+
+
+def engine_options(
+    threads: int | None,
+    algorithm: str | None,
+    numerics: str | None,
+    deterministic: bool,
+    workspace_limit: str | None,
+) -> AbstractContextManager[Options]:
+    """A flag that is left out leaves the environment's setting in force."""
+    if algorithm is not None and algorithm not in ALGORITHM_NAMES:
+        fail(
+            f"no algorithm is called {algorithm!r}; use {', '.join(ALGORITHM_NAMES)}", USAGE_STATUS
+        )
+    given: dict[str, Any] = {
+        "threads": threads,
+        "algorithm": algorithm,
+        "numerics": numerics and str(numerics),
+        "deterministic": deterministic or None,
+        "workspace_limit": None if workspace_limit is None else _byte_count(workspace_limit),
+    }
+    return faltung.options(**{name: value for name, value in given.items() if value is not None})
+
+
+def _byte_count(text: str) -> int:
+    size = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMG])I?)?B?", text.strip().upper())
+    if size is None:
+        fail(f"--workspace-limit is {text!r}; expected bytes, as in 0, 512K or 64M", USAGE_STATUS)
+    return int(float(size[1]) * (1 << 10 * " KMG".index(size[2] or " ")))

@@ -1,0 +1,126 @@
+"""An ONNX model and its inputs, from the words of a command. Only `load_model` loads onnx."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from faltung.cli.console import USAGE_STATUS, fail
+
+if TYPE_CHECKING:
+    from faltung.onnx import InferenceSession
+
+_SHAPE = re.compile(r"[0-9]{1,9}(x[0-9]{1,9})*")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model that has run once."""
+
+    path: str
+    session: "InferenceSession"
+    feeds: dict[str, Any]
+    outputs: dict[str, Any]
+
+
+def names_model(words: Sequence[str]) -> bool:
+    return words[0].lower().endswith(".onnx")
+
+
+def load_model(words: Sequence[str], batch: int | None = None, invents: bool = True) -> Loaded:
+    """The words are a path and then inputs. If it `invents`, those left out are random."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read if that library loads.
+    path, *inputs = words
+    with _usage_errors():
+        from faltung.onnx import InferenceSession
+
+        session = InferenceSession(path)
+        feeds = _feeds(session._inputs, inputs, batch, invents)
+        names = [output.name for output in session.get_outputs()]
+        return Loaded(path, session, feeds, dict(zip(names, session.run(None, feeds), strict=True)))
+
+
+def reject_layer_flags(command: str, **given: object) -> None:
+    if names := [f"--{name}" for name, value in given.items() if value is not None]:
+        fail(f"{command} takes a model as a whole, and so no {' or '.join(names)}", USAGE_STATUS)
+
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}", USAGE_STATUS)
+    except (ValueError, TypeError, ImportError) as error:
+        fail(str(error), USAGE_STATUS)
+    except MemoryError as error:
+        fail(f"out of memory: {error}")
+
+
+def _feeds(
+    declared: dict[str, Any], words: Sequence[str], batch: int | None, invents: bool
+) -> dict[str, Any]:
+    """Words that name no input take those that are left, in the model's order."""
+    given: dict[str, Any] = {}
+    unnamed = []
+    for word in words:
+        name, equals, source = word.partition("=")
+        if not equals or os.path.exists(word):  # noqa: PTH110
+            name, source = "", word
+        value = _read(source)
+        if isinstance(value, dict):
+            given |= value
+        elif name:
+            given[name] = value
+        else:
+            unnamed.append(value)
+    left = [name for name in declared if name not in given]
+    if len(unnamed) > len(left) or given.keys() - declared.keys():
+        raise ValueError(f"the model takes the inputs {list(declared)}, got {' '.join(words)}")
+    given |= zip(left, unnamed, strict=False)
+    for name in left[len(unnamed) :]:
+        if not invents:
+            raise ValueError(f"input {name!r} is missing; give it as {name}=FILE.npy")
+        given[name] = _stated_shape(name, declared[name].shape, batch)
+    generator = np.random.default_rng(0)
+    return {
+        name: _invented(name, value, declared[name].dtype, generator)
+        if isinstance(value, tuple)
+        else value
+        for name, value in given.items()
+    }
+
+
+def _read(source: str) -> Any:
+    """An array, the arrays of an archive by name, or a shape."""
+    if _SHAPE.fullmatch(source):
+        return tuple(map(int, source.split("x")))
+    try:
+        with Path(source).open("rb") as file:
+            content = np.load(file)
+            return content if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, BadZipFile):
+        raise ValueError(f"{source} is not a whole .npy or .npz file of numbers") from None
+
+
+def _stated_shape(name: str, shape: Any, batch: int | None) -> tuple[int, ...]:
+    if shape is None or not all(isinstance(size, int) for size in shape[1:]):
+        raise ValueError(
+            f"input {name!r} has shape {shape}; give it as {name}=FILE.npy, "
+            f"or by a shape such as {name}=1x3x224x224"
+        )
+    if shape and isinstance(shape[0], int) and batch not in (None, shape[0]):
+        raise ValueError(f"input {name!r} has shape {shape}, so --batch cannot be {batch}")
+    return tuple(size if isinstance(size, int) else batch or 1 for size in shape)
+
+
+def _invented(name: str, shape: tuple[int, ...], dtype: Any, generator: Any) -> Any:
+    if dtype is None or dtype.kind != "f":  # Integers mean something: indices, lengths.
+        raise ValueError(f"input {name!r} is not of floats, so give it as {name}=FILE.npy")
+    return generator.standard_normal(shape).astype(dtype)

@@ -1,0 +1,124 @@
+"""A benchdnn command or batch file: descriptors, and options that hold for those after them."""
+
+import re
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+
+from faltung.cli.notations.descriptor import PAIR, epilogue, memory_format, parse_descriptor
+from faltung.cli.notations.reading import Reading, read_text, whole_number
+
+_DIRECTIONS = {
+    "FWD_B": "forward",
+    "FWD_D": "forward",
+    "FWD_I": "forward",
+    "BWD_D": "dgrad",
+    "BWD_W": "wgrad",
+    "BWD_WB": "wgrad",
+}
+# Each of these takes a list, and benchdnn runs every combination.
+_DEFAULTS = {
+    "dir": "FWD_D",
+    "dt": "f32",
+    "mb": "0",
+    "stag": "any",
+    "bia-dt": "undef",
+    "attr-post-ops": "",
+}
+# These say how benchdnn runs, checks and reports, or what faltung chooses for itself.
+_IGNORED = re.compile(
+    r"-v\d+|--(alg|wtag|dtag|strides|engine|verbose|canonical|summary|start|stream-kind|impl"
+    r"|(attr|mode|perf|skip|global|allow|fast|fix|max|cold|ctx|cpu|mem|memory|num|repeats|check"
+    r"|execution)(-[\w-]+)?)(=.*)?"
+)
+_START = re.compile(rf"(?<!\S)(({PAIR.pattern}){{2}}|--batch=|--(de)?conv\b)")
+
+
+@dataclass
+class _State:
+    transposed: bool = False
+    options: dict[str, str] = field(default_factory=dict)
+    open_files: list[Path] = field(default_factory=list)
+
+
+def recognises(text: str) -> bool:
+    return _START.search(text) is not None
+
+
+def read(text: str, reading: Reading) -> None:
+    _read(text, reading, _State())
+
+
+def _read(text: str, reading: Reading, state: _State) -> None:
+    for number, line in enumerate(text.split("\n"), 1):
+        for word in line.partition("#")[0].split():
+            if word.startswith("-"):
+                with reading.line(number):
+                    _take_option(word, reading, state)
+            elif word not in ("\\", "$") and not re.fullmatch(r"(.*[/\\])?benchdnn(\.exe)?", word):
+                lists = [state.options.get(k, v).split(",") for k, v in _DEFAULTS.items()]
+                for values in product(*lists):
+                    with reading.line(number):
+                        _add(word, dict(zip(_DEFAULTS, values, strict=True)), reading, state)
+
+
+def _take_option(word: str, reading: Reading, state: _State) -> None:
+    name, equals, value = word.removeprefix("--").partition("=")
+    value = value.strip("\"'")
+    if word in ("--conv", "--deconv"):
+        state.transposed = word == "--deconv"
+    elif word == "--reset":
+        state.options.clear()
+    elif name == "batch" and value:
+        _include(reading.folder / value, reading, state)
+    elif name in (*_DEFAULTS, "cfg", "match") and equals:
+        if name == "cfg":  # The older spelling of the types, as in u8s8f32.
+            name, value = "dt", re.sub(r"(?<=\d)(?=[a-z])", ":", value)
+        _check(name, value)
+        state.options[name] = value or _DEFAULTS.get(name, "")
+    elif name in _DEFAULTS:
+        raise ValueError(f"{word} takes its value after '=', as in {word}={_DEFAULTS[name]}")
+    elif not _IGNORED.fullmatch(word):
+        raise ValueError(f"{word} is an option neither of faltung nor of benchdnn's convolutions")
+
+
+def _check(name: str, value: str) -> None:
+    """Here, so that an error names the option's line and not that of a descriptor."""
+    if name == "match":
+        try:
+            re.compile(value)
+        except re.error as error:
+            raise ValueError(f"--match is {value!r}: {error}") from None
+    for entry in value.split(",") if value else []:
+        if name == "dir" and entry.upper() not in _DIRECTIONS:
+            raise ValueError(f"--dir is {entry!r}; expected one of {', '.join(_DIRECTIONS)}")
+        if name == "mb":
+            whole_number("--mb", entry, least=0)
+
+
+def _include(path: Path, reading: Reading, state: _State) -> None:
+    if not path.is_file():
+        raise ValueError(f"--batch names {path}, which is not a file")
+    if path.resolve() in state.open_files:
+        raise ValueError(f"{path} includes itself")
+    outer = reading.source, reading.folder
+    reading.source, reading.folder = str(path), path.parent
+    state.open_files.append(path.resolve())
+    _read(read_text(path), reading, state)
+    state.open_files.pop()
+    reading.source, reading.folder = outer
+
+
+def _add(word: str, options: dict[str, str], reading: Reading, state: _State) -> None:
+    descriptor = parse_descriptor(word.lstrip("\"'"), state.transposed)
+    if not re.search(state.options.get("match", ""), word):
+        return
+    direction = options["dir"].upper()
+    problem = replace(descriptor, batch=int(options["mb"] or 0) or descriptor.batch).problem(
+        reading,
+        dtype=reading.dtype(*options["dt"].split(":")),
+        memory_format=memory_format(options["stag"]),
+        bias=direction == "FWD_B" or options["bia-dt"] != "undef",
+        **epilogue(options["attr-post-ops"], reading),
+    )
+    reading.add(problem, descriptor.name, descriptor.count, _DIRECTIONS[direction])

@@ -1,0 +1,155 @@
+"""What all readers share: text from bytes, the place of an error, and the layers found so far."""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from faltung.cli.layers import Layer, label
+from faltung.problem.checks import float_dtype
+from faltung.problem.problem import Problem
+
+_DTYPES = {
+    "f32": "float32",
+    "fp32": "float32",
+    "f64": "float64",
+    "fp64": "float64",
+    "f16": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "bfp16": "bfloat16",
+    "s8": "int8",
+    "u8": "uint8",
+    "s32": "int32",
+}
+_OTHER_DTYPE = re.compile(r"(b?float|u?int|[su]|b?fp?)\d\w*")
+# UTF-32 comes first, because its mark begins with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# A terminal's colours, and the fences of a block that was copied from Markdown.
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
+
+
+class WorkloadError(ValueError):
+    """A workload cannot be read. The message says where and why."""
+
+
+class _MissingDtypeError(Exception):
+    """A line is in order, but faltung cannot run it."""
+
+
+class Reading:
+    """Gathers the layers of one workload, and notes on whatever was changed or left out."""
+
+    def __init__(self, source: str, folder: Path = Path(), dtype: str | None = None) -> None:
+        self.source = source
+        self.folder = folder  # Where the files lie that the text names.
+        self._dtype = dtype
+        self._place, self._repeats = source, 1
+        self._counts: dict[Layer, int] = {}
+        self._noted: Counter[str] = Counter()
+        self._first_noted: dict[str, str] = {}
+
+    @contextmanager
+    def line(self, number: int, repeats: int = 1) -> Iterator[None]:
+        """Errors and notes from within belong to this line, which stands for `repeats` lines."""
+        self._place, self._repeats = f"{self.source}, line {number}", repeats
+        place = self._place
+        try:
+            yield
+        except _MissingDtypeError as missing:
+            self.note(str(missing))
+        except WorkloadError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise WorkloadError(f"{place}: {error}") from None
+
+    def each_entry(self, text: str, entry: re.Pattern[str], parse: Callable[[str], None]) -> None:
+        """Parse what `entry` finds in the lines of a log, once however often it is repeated."""
+        first: dict[str, int] = {}
+        repeats: Counter[str] = Counter()
+        for number, line in enumerate(text.split("\n"), 1):
+            for found in () if line.startswith("#") else entry.finditer(line):
+                first.setdefault(found[0], number)
+                repeats[found[0]] += 1
+        for found_text, number in first.items():
+            with self.line(number, repeats[found_text]):
+                parse(found_text)
+
+    def add(self, problem: Problem, name: str = "", count: int = 1, direction: str = "") -> None:
+        """With a count of 0, the layer counts once unless some other line counts it."""
+        layer = Layer(name or label(problem), 0, problem)
+        layer = layer.towards(direction or layer.direction)
+        self._counts[layer] = self._counts.get(layer, 0) + count * self._repeats
+
+    def note(self, message: str) -> None:
+        self._first_noted.setdefault(message, self._place)
+        self._noted[message] += self._repeats
+
+    def dtype(self, *types: str) -> str:
+        """Ours, for operands of these types. The line is left out if there is none."""
+        names = list(dict.fromkeys(_DTYPES.get(name.lower(), name.lower()) for name in types))
+        for name in names:
+            if not _OTHER_DTYPE.fullmatch(name):
+                raise ValueError(f"{name!r} is not a data type")
+        try:
+            return self._dtype or float_dtype("dtype", " with ".join(names))
+        except TypeError:
+            raise _MissingDtypeError(
+                f"left out, because faltung has no {' with '.join(names)} yet; "
+                "--dtype float32 takes the shapes all the same"
+            ) from None
+
+    @property
+    def layers(self) -> list[Layer]:
+        """In order of appearance. Two that would share a name and a direction are numbered."""
+        seen: Counter[tuple[str, str]] = Counter()
+        layers = []
+        for layer, count in self._counts.items():
+            key = layer.name, layer.direction
+            seen[key] += 1
+            name = layer.name if seen[key] == 1 else f"{layer.name}.{seen[key]}"
+            layers.append(replace(layer, name=name, count=max(count, 1)))
+        return layers
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{self._first_noted[message]}{f' and {lines - 1} more' * (lines > 1)}: {message}"
+            for message, lines in self._noted.items()
+        ]
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise WorkloadError(f"{path}: {error.strerror}") from None
+
+
+def decode(data: bytes, source: str) -> str:
+    """Text with plain line ends and no colours, from any encoding that a spreadsheet saves in."""
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and data[:2].count(0) == 1:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    if "\0" in text[:1024]:
+        raise WorkloadError(f"{source}: not a text file; save a spreadsheet as CSV")
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    return _DECORATION.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def whole_number(name: str, text: str, least: int = 1) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
+        raise ValueError(f"{name} is {text!r}; expected an integer from {least} up")
+    return int(text)

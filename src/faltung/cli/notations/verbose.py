@@ -1,0 +1,72 @@
+"""Our own log, as `faltung._log` writes it under FALTUNG_VERBOSE."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from faltung._log import MARKER
+from faltung.cli.notations.reading import Reading
+from faltung.problem.activation import ActivationLike, Clip, LeakyReLU
+from faltung.problem.environment import parse_flag
+from faltung.problem.problem import Problem
+
+# Up to the key that follows the problem, so that repeated calls give equal text.
+_ENTRY = re.compile(rf"{MARKER} (plan|call) (.*? (ms|origin)=|.*)")
+
+
+def recognises(text: str) -> bool:
+    return _ENTRY.search(text) is not None
+
+
+def read(text: str, reading: Reading) -> None:
+    reading.each_entry(text, _ENTRY, partial(_add, reading))
+
+
+def parse_activation(text: str) -> ActivationLike:
+    """A name, leaky_relu:SLOPE or clip:LOW:HIGH."""
+    match text.split(":"):
+        case ["leaky_relu", slope]:
+            return LeakyReLU(float(slope))
+        case ["clip", low, high]:
+            return Clip(float(low), float(high))
+    return text
+
+
+def _integers(text: str) -> list[int]:
+    return [int(part) for part in text.split("x")]
+
+
+def _padding(text: str) -> list[int | list[int]]:
+    ends = [[int(end) for end in axis.split(":")] for axis in text.split("x")]
+    return [pair[0] if len(pair) == 1 else pair for pair in ends]
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(["x_shape", "w_shape", "stride", "dilation", "output_padding"], _integers),
+    **dict.fromkeys(["x_strides", "w_strides", "y_strides", "residual_strides"], _integers),
+    **dict.fromkeys(["padding_mode", "direction", "dtype", "data_format", "memory_format"], str),
+    **dict.fromkeys(["transposed", "bias", "residual", "packed"], parse_flag),
+    **dict.fromkeys(["groups", "bias_stride"], int),
+    "padding": _padding,
+    "activation": parse_activation,
+}
+
+
+def _add(reading: Reading, entry: str) -> None:
+    if not entry.endswith((" ms=", " origin=")):
+        raise ValueError("the line is cut short: ms= or origin= should follow the problem")
+    _, event, *words, _ = entry.split()
+    settings = {}
+    for word in words:
+        key, _, value = word.partition("=")
+        if key not in _PARSERS:
+            raise ValueError(f"unknown key {key!r}; the keys are {', '.join(_PARSERS)}")
+        try:
+            settings[key] = _PARSERS[key](value)
+        except ValueError as error:
+            raise ValueError(f"{key} is {value!r}: {error}") from None
+    if missing := [key for key in ("x_shape", "w_shape") if key not in settings]:
+        raise ValueError(f"the line lacks {' and '.join(missing)}")
+    settings["dtype"] = reading.dtype(settings.get("dtype", "float32"))
+    reading.add(Problem(**settings), count=int(event == "call"))

@@ -1,0 +1,41 @@
+"""Commands whose arguments may hold another tool's command line, pasted without quotes."""
+
+from typing import Any
+
+from typer.core import TyperCommand, TyperOption
+
+
+class PastingCommand(TyperCommand):
+    """Whatever is not one of the command's own options is part of its argument."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            name: not option.is_flag
+            for option in self.get_params(ctx)
+            if isinstance(option, TyperOption)
+            for name in (*option.opts, *option.secondary_opts)
+        }
+        ours: list[str] = []
+        pasted: list[str] = []
+        words = list(args)
+        while words:
+            word = words.pop(0)
+            name, equals, _ = word.partition("=")
+            if word == "--":
+                pasted, words = pasted + words, []
+            elif name not in takes_value or _is_foreign(word, words[:1]):
+                pasted.append(word)
+            elif takes_value[name] and not equals:
+                if not words:
+                    return super().parse_args(ctx, [word])  # It reports the missing value.
+                ours += [word, words.pop(0)]
+            else:
+                ours.append(word)
+        return super().parse_args(ctx, [*ours, "--", *pasted] if pasted else ours)
+
+
+def _is_foreign(word: str, following: list[str]) -> bool:
+    """Two names clash: benchdnn's --batch takes a file, and MIOpenDriver's --verify a value."""
+    if word.startswith("--batch="):
+        return not word.removeprefix("--batch=").lstrip("-").isdecimal()
+    return word == "--verify" and following in (["0"], ["1"])

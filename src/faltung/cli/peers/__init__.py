@@ -1,0 +1,56 @@
+"""Other engines to time beside faltung. Each has a module here, imported only if it is wanted."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+
+from faltung import Problem
+from faltung.cli.cases import Case
+from faltung.cli.console import USAGE_STATUS, fail, warn
+from faltung.cli.peers.terms import is_inference
+from faltung.cli.timing import Call
+
+# Given a case and a thread count: each way that the engine can run it, without the epilogue.
+Peer = Callable[[Case, int], list[Call]]
+
+# Heading: (the engine's package, our module for it)
+PEERS = {
+    "PyTorch": ("torch", "with_torch"),
+    "ONNX Runtime": ("onnxruntime", "with_onnxruntime"),
+    "OpenVINO": ("openvino", "with_openvino"),
+    "ncnn": ("ncnn", "with_ncnn"),
+}
+PACKAGES = {package: name for name, (package, _) in PEERS.items()}
+
+
+def installed_peers(problems: Sequence[Problem]) -> dict[str, Peer]:
+    """The peers that load. All but PyTorch compile a model first, and have no gradients."""
+    peers = {}
+    for name in PEERS if any(map(is_inference, problems)) else ["PyTorch"]:
+        if find_spec(PEERS[name][0]) is None:
+            continue
+        try:
+            peers[name] = _load(name)
+        except (ImportError, OSError) as error:
+            warn(f"{name} is installed, but left out: {error}")
+    return peers
+
+
+def chosen_peers(packages: Sequence[str]) -> dict[str, Peer]:
+    """The user named these, so one that does not load is an error."""
+    peers = {}
+    for package in packages:
+        if package not in PACKAGES:
+            fail(f"--peer is {package!r}; expected one of {', '.join(PACKAGES)}", USAGE_STATUS)
+        if find_spec(package) is None:
+            fail(f"{package} is not installed: pip install {package}", USAGE_STATUS)
+        try:
+            peers[PACKAGES[package]] = _load(PACKAGES[package])
+        except (ImportError, OSError) as error:
+            fail(f"{package} is installed, but does not load: {error}")
+    return peers
+
+
+def _load(name: str) -> Peer:
+    calls: Peer = import_module(f"{__name__}.{PEERS[name][1]}").calls
+    return calls

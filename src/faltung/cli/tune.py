@@ -1,0 +1,135 @@
+"""`faltung tune`: measure each layer's candidates, and keep the winners for later processes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+import typer
+from rich.table import Table
+
+import faltung
+from faltung._plan import untuned_plan
+from faltung.cli import flags
+from faltung.cli.console import byte_size, counted, fail, milliseconds, new_table, print_json, show
+from faltung.cli.layers import Layer
+from faltung.cli.models import load_model, names_model, reject_layer_flags
+from faltung.cli.selection import Skipped, report_skipped, run_each, select
+from faltung.cli.summaries import (
+    Json,
+    by_direction,
+    heading,
+    is_same,
+    layer_json,
+    plan_json,
+    run_json,
+)
+from faltung.cli.whole_model import describe_model
+from faltung.planner.database import TuningDatabase, tuning_database
+
+
+@dataclass(frozen=True)
+class Tuned:
+    layer: Layer
+    plans: list[faltung.Plan]  # Fastest first.
+    model_seconds: float | None  # Of the cost model's choice, if it is one of them.
+
+
+def tune(
+    source: flags.Source,
+    patterns: flags.Patterns = None,
+    directions: flags.Directions = None,
+    batch: flags.Batch = None,
+    layout: flags.Layout = None,
+    packed: flags.Packed = None,
+    plain: flags.Plain = False,
+    dtype: flags.Dtype = None,
+    threads: flags.Threads = None,
+    algorithm: flags.Algorithm = None,
+    numerics: flags.Numerics = None,
+    deterministic: flags.Deterministic = False,
+    workspace_limit: flags.WorkspaceLimit = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Time the candidate plans of each layer, and remember the fastest on this machine."""
+    with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
+        if names_model(source):
+            reject_layer_flags(
+                "tune",
+                layer=patterns,
+                direction=directions,
+                layout=layout,
+                packed=packed,
+                plain=plain or None,
+                dtype=dtype,
+            )
+            _tune_model(source, batch, as_json)
+            return
+        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype)
+        began = perf_counter()
+        results = run_each(workload.layers, _tune)
+        seconds = perf_counter() - began
+        tuned = [result for result in results if isinstance(result, Tuned)]
+        path, stored = tuning_database.path, _is_stored()
+        if as_json:
+            outcome = {"database": str(path), "stored": stored, "seconds": seconds}
+            rows = [_json(result) for result in tuned]
+            print_json(run_json(workload, opts, results) | outcome | {"layers": rows})
+        else:
+            for group in by_direction(results).values():
+                typer.echo(heading(workload.name, group, opts))
+                show(_table(group))
+    report_skipped(results)
+    if not stored:
+        fail(f"the results could not be stored in {path}")
+    if not as_json:
+        typer.echo(f"Tuned {counted(len(tuned), 'layer')} in {seconds:.1f} s, into {path}")
+
+
+def _tune_model(source: Sequence[str], batch: int | None, as_json: bool) -> None:
+    """Its layers have keys of their own, so they are tuned as they run."""
+    began = perf_counter()
+    with faltung.options(search="measure") as options:
+        model = load_model(source, batch)
+    seconds, path, stored = perf_counter() - began, tuning_database.path, _is_stored()
+    describe_model(model, options, as_json, database=str(path), stored=stored, seconds=seconds)
+    if not stored:
+        fail(f"the results could not be stored in {path}")
+    if not as_json:
+        typer.echo(f"\nTuned {model.path} in {seconds:.1f} s, into {path}")
+
+
+def _is_stored() -> bool:
+    """A second view of the file lacks the records that are held in memory alone."""
+    on_disk = TuningDatabase(tuning_database.path.parent).records()
+    return set(tuning_database.records()) <= set(on_disk)
+
+
+def _tune(layer: Layer) -> Tuned:
+    plans, model = faltung.find(layer.problem), untuned_plan(layer.problem)
+    return Tuned(layer, plans, next((p.seconds for p in plans if is_same(p, model)), None))
+
+
+def _table(results: Sequence[Tuned | Skipped]) -> Table:
+    table = new_table("layer", ">tried", "fastest", ">workspace", ">ms", ">untuned\nms")
+    for result in results:
+        if isinstance(result, Skipped):
+            table.add_row(result.layer.name, "", "not supported", style="dim")
+            continue
+        best = result.plans[0]
+        table.add_row(
+            result.layer.name,
+            str(len(result.plans)),
+            best.description,
+            byte_size(best.workspace_bytes),
+            milliseconds(best.seconds or 0),
+            "-" if result.model_seconds is None else milliseconds(result.model_seconds),
+        )
+    return table
+
+
+def _json(result: Tuned) -> Json:
+    return layer_json(result.layer) | {
+        "plan": plan_json(result.plans[0]),
+        "tried": len(result.plans),
+        "untuned_seconds": result.model_seconds,
+    }
