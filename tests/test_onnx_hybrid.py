@@ -1,0 +1,147 @@
+"""Models that faltung shares with ONNX Runtime, and the rule that divides them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+from onnx_models import Builder, compare, runtimes
+
+from faltung.graph.regions import Operation, find_regions
+from faltung.onnx import InferenceSession
+
+OURS, HOST = "faltung", "onnxruntime"
+
+
+@pytest.fixture(autouse=True)
+def _any_convolution_pays(monkeypatch, request):
+    if "small" not in request.node.name:
+        monkeypatch.setattr("faltung.onnx.partition.convolution_gain", lambda *_, **__: 1.0)
+
+
+def block(b, x):
+    return b.Relu(b.Conv(x, b.weights(8, 8, 3, 3), b.normal(8), pads=[1] * 4))
+
+
+def sandwich(b):
+    """A value of each runtime skips a part of the other."""
+    first = b.Sin(b.input("x", ["n", 8, "h", 6]))
+    second = block(b, block(b, first))
+    third = b.Add(block(b, b.Cos(second)), second)
+    return b.model(b.Atan(b.Mul(b.Sin(third), first)), second)
+
+
+def test_parts_alternate_and_share_one_host_session():
+    b = Builder()
+    session = compare(
+        sandwich(b), {"x": b.normal(1, 8, 6, 6)}, {"x": b.normal(2, 8, 9, 6)}, native=False
+    )
+    assert runtimes(session) == [HOST, OURS, HOST, OURS, HOST]
+    assert len({id(part.session) for part in session._schedules.latest._parts[::2]}) == 1
+    report = session.report()
+    assert "Conv + Relu" in str(report.graphs[0])
+    assert "2 Sin, 1 Cos, 1 Atan: faltung lacks this operator" in str(report)
+    assert len(session.profile({"x": b.normal(1, 8, 6, 6)}, repeats=1)) == 2
+
+
+def test_small_convolutions_are_not_worth_a_cut():
+    b = Builder()
+    assert runtimes(compare(sandwich(b), {"x": b.normal(1, 8, 6, 6)}, native=False)) == [HOST]
+
+
+def test_threads_share_a_session():
+    b = Builder()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 2
+    session = InferenceSession(sandwich(b), settings, providers=["CPUExecutionProvider"])
+    feeds = [{"x": b.normal(1, 8, 5 + index % 4, 6)} for index in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda feed: session.run(None, feed)[0], feeds))
+    for feed, result in zip(feeds, results, strict=True):
+        np.testing.assert_array_equal(result, session.run(None, feed)[0])
+
+
+def test_lengths_may_depend_on_data():
+    b = Builder()
+    x, keep = b.input("x", [1, 8, 9, 6]), b.input("keep", [9], "float32")
+    y = block(b, b.Compress(x, b.Greater(keep, 0.0), axis=2))
+    count = b.Cast(b.ReduceSum(b.Floor(b.Abs(keep))), to=7)
+    y = block(b, b.Slice(y, [0], b.Add(count, [1]), [3]))
+    feeds = [{"x": b.normal(1, 8, 9, 6), "keep": b.normal(9)} for _ in range(4)]
+    session = compare(b.model(b.Sin(b.Reshape(b.Sin(y), b.Shape(y)))), *feeds, native=False)
+    assert runtimes(session) == [HOST, OURS, HOST]
+
+
+def test_a_subgraph_reads_from_a_region():
+    b = Builder()
+    y = block(b, b.input("x", [1, 8, 6, 6]))
+
+    def branch(operator):
+        output = helper.make_tensor_value_info(operator, 1, None)
+        return helper.make_graph([helper.make_node(operator, [y], [operator])], "g", [], [output])
+
+    z = b.If(b.input("flag", [], "bool"), then_branch=branch("Neg"), else_branch=branch("Exp"))
+    feeds = [{"x": b.normal(1, 8, 6, 6), "flag": np.array(flag)} for flag in (True, False)]
+    session = compare(b.model(b.Sin(block(b, z))), *feeds, native=False)
+    assert runtimes(session) == [OURS, HOST, OURS, HOST]
+
+
+def test_a_convolution_tells_the_rank_of_its_input():
+    b = Builder()
+    y = block(b, b.Reshape(b.input("x", [None]), b.input("shape", [None], "int64")))
+    feed = {"x": b.normal(288), "shape": np.array([1, 8, 6, 6])}
+    assert runtimes(compare(b.model(y), feed, native=False)) == [HOST, OURS]
+
+
+def test_a_sequence_does_not_wait_between_parts():
+    b = Builder()
+    pieces = b.SplitToSequence(b.input("x", [2, 8, 6, 6]))
+    y = b.SequenceInsert(pieces, block(b, b.SequenceAt(pieces, 0)))
+    model = b.model(b.ConcatFromSequence(y, axis=0))
+    assert runtimes(compare(model, {"x": b.normal(2, 8, 6, 6)}, native=False)) == [HOST]
+
+
+def test_an_old_opset_is_left_to_the_host():
+    b = Builder(opset=9)
+    model = b.model(block(b, b.input("x", [1, 8, 6, 6])))
+    assert "opset 9" in str(compare(model, {"x": b.normal(1, 8, 6, 6)}, native=False).report())
+
+
+def test_a_stale_declared_size_is_not_trusted():
+    b = Builder()
+    hidden = b.Sin(b.input("x", ["n", 8, 6, 6]))
+    model = b.model(block(b, hidden))
+    model.graph.value_info.append(helper.make_tensor_value_info(hidden, 1, [1, 8, 6, 6]))
+    compare(model, {"x": b.normal(3, 8, 6, 6)}, native=False)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_regions_can_run_in_their_order(seed):
+    random = np.random.default_rng(seed)
+    operations = [
+        Operation(
+            tuple(random.integers(max(position - 6, 0), position, 2).tolist()) if position else (),
+            random.random() < 0.85,
+            random.choice([0, 0, 0.01, -0.002]),
+            random.random() * 1e-4,
+        )
+        for position in range(300)
+    ]
+    regions = find_regions(operations)
+    turn = {position: 2 * k + 1 for k, region in enumerate(regions) for position in region}
+    assert len(turn) == sum(map(len, regions)) > 0
+    for position, operation in enumerate(operations):
+        earliest = max((turn[source] for source in operation.inputs), default=0)
+        assert operation.supported or position not in turn
+        assert turn.setdefault(position, earliest + earliest % 2) >= earliest
+
+
+def test_a_region_ends_where_the_host_is_better():
+    gains = [None, 0, 0.01, 0, -0.001, 0, None]
+    chain = [
+        Operation((index - 1,) * bool(index), gain is not None, gain or 0, 1e-5)
+        for index, gain in enumerate(gains)
+    ]
+    assert find_regions(chain) == [[1, 2, 3]]
+    assert find_regions([each._replace(supported=True) for each in chain]) == [list(range(7))]

@@ -1,0 +1,235 @@
+"""faltung in its process: imports, threads, fork, signals and instruction sets."""
+
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import Case, assert_close, normal, run_python
+
+import faltung
+from faltung._reference import reference_conv
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PREAMBLE = """
+        import os, signal, sys, threading
+        import numpy as np
+
+        def convolve(**keywords):
+            import faltung
+
+            x, w = np.ones((1, 32, 66, 66), "f"), np.ones((32, 32, 3, 3), "f")
+            with faltung.options(threads=2, algorithm="direct"):
+                assert (faltung.conv(x, w, **keywords) == 288).all()
+
+        def in_a_child(function):
+            child = os.fork()
+            if child == 0:
+                signal.alarm(60)
+                function()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+
+        def count_threads():
+            return len(os.listdir("/proc/self/task"))
+"""
+
+
+def run(script, **environment):
+    return run_python(PREAMBLE + script, **environment)
+
+
+def test_importing_and_calling_load_nothing_heavy():
+    run("""
+        convolve()
+        heavy = {"torch", "onnx", "triton", "dask", "scipy", "typer", "rich", "click"}
+        assert not heavy & sys.modules.keys()
+    """)
+
+
+def test_the_engine_loads_at_the_first_plan():
+    run("""
+        import faltung
+
+        faltung.Conv(np.ones((1, 1, 3), "f")), faltung.Problem((1, 5), (1, 1, 3))
+        faltung.cache_clear()
+        assert faltung.cache_info().kernels_compiled == 0
+        assert not {"llvmlite", "faltung.jit", "faltung.algorithms"} & sys.modules.keys()
+    """)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_any_number_of_threads(family, threads):
+    case = family.but(x_shape=(3, family.x_shape[1], 40, 41), bias=True)
+    with faltung.options(threads=threads):
+        case.check()
+
+
+def test_threads_share_layers_and_plans():
+    w = normal((32, 32, 3, 3), 1)
+    layer = faltung.Conv(w, padding=1)
+    images = [normal((1, 32, size, size), size) for size in (4, 9, 30, 45)]
+    expected = [reference_conv(x, w, padding=1) for x in images]
+
+    def work(turn):
+        x = images[turn % 4]
+        with faltung.options(algorithm=["direct", "winograd", None][turn % 3]):
+            y = layer(x) if turn % 5 else faltung.conv(x, w, padding=1)
+        if turn % 50 == 0:
+            faltung.cache_clear()
+        assert_close(y, expected[turn % 4])
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(300)))
+
+
+def test_our_own_workers_under_many_short_calls():
+    run("""
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+
+        for pause in [0] * 200 + [0.0005, 0.005] * 20:  # workers spin, then sleep
+            convolve()
+            time.sleep(pause)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: convolve(), range(200)))
+    """)
+
+
+def test_fork():
+    run("""
+        convolve()
+        in_a_child(lambda: (convolve(), convolve(activation="relu"), in_a_child(convolve)))
+        convolve()
+    """)
+
+
+def test_fork_while_another_thread_compiles():
+    run("""
+        convolve()
+        names = ["relu", "leaky_relu", "hardswish", "silu", "gelu"]
+        compiler = threading.Thread(target=lambda: [convolve(activation=name) for name in names])
+        compiler.start()
+        for _ in range(3):
+            in_a_child(lambda: convolve(bias=np.zeros(32, "f")))
+        compiler.join()
+    """)
+
+
+def test_fork_while_another_thread_loads_the_engine():
+    run("""
+        import time, faltung
+
+        failures = []
+        sys.unraisablehook = failures.append  # where the errors of fork handlers go
+        loader = threading.Thread(target=convolve)
+        loader.start()
+        while "faltung.planner.planner" not in sys.modules:
+            time.sleep(0.0001)
+        in_a_child(convolve)
+        loader.join()
+        assert not failures, failures[0].exc_value
+    """)
+
+
+@linux_only
+def test_beside_pytorch_we_use_its_team_except_after_a_fork(torch):
+    run("""
+        import torch
+
+        torch.set_num_threads(2)
+        torch.ones(1 << 22).exp()
+        in_a_child(convolve)  # which is the first to import faltung
+        before = count_threads()
+        for _ in range(20):
+            convolve()
+            torch.ones(1 << 20).exp()
+        from faltung.jit.team import team
+
+        assert team.on_openmp and count_threads() == before and torch.get_num_threads() == 2
+        in_a_child(convolve)
+    """)
+
+
+def test_pytorch_may_come_later_and_grant_fewer_threads(torch):
+    script = """
+        convolve()
+        import torch
+
+        convolve()
+    """
+    run(script, OMP_THREAD_LIMIT="1")
+
+
+def test_denormals_are_restored_on_pytorchs_threads(torch):
+    faltung.conv(normal((1, 32, 64, 64)), normal((32, 32, 3, 3)))
+    tiny = torch.ones(1 << 20, dtype=torch.int32).view(torch.float32)
+    assert ((tiny * 2).view(torch.int32) == 2).all()
+
+
+def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
+    # The call would take hours. That the timer fires at all shows that the GIL is released.
+    run(
+        """
+        import faltung
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        x = np.broadcast_to(np.float32(1), (1, 512, 1200, 1200))
+        w = np.broadcast_to(np.float32(1), (16, 512, 127, 127))
+        faltung.conv(x[:, :, :128, :128], w)
+        threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            faltung.conv(x, w)
+        except KeyboardInterrupt:
+            convolve()
+        else:
+            sys.exit("the call was not interrupted")
+    """,
+        timeout=30,
+    )
+
+
+def test_a_call_that_pauses_for_signals_resumes():
+    case = Case((1, 256, 150, 150), (256, 256, 5, 5))
+    x, w = np.ones(case.x_shape, "float32"), np.ones(case.w_shape, "float32")
+    out = np.zeros(case.y_shape, "float32")
+    with faltung.options(algorithm="direct"):
+        faltung.conv(x, w, residual=out, out=out)  # a block done twice would show
+    assert (out == 256 * 25).all()
+
+
+@linux_only
+def test_compiling_between_large_mappings():
+    # A kernel's code and its constants must not depend on landing within 32 bits of each other.
+    run("""
+        import ctypes, mmap
+
+        convolve()
+        libc, size, page = ctypes.CDLL(None), ctypes.c_size_t, mmap.PAGESIZE
+        libc.mmap.restype = size
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        start = libc.mmap(None, size(256 << 32), 0, private, -1, size(0))
+        for _ in range(50_000):  # fills the gaps that were there before
+            libc.mmap(None, size(page), 0, private, -1, size(0))
+        for gap in range(1, 256):
+            libc.munmap(size(start + (gap << 32)), size(page))
+        convolve(activation="gelu")
+        convolve(activation="hardswish")
+    """)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="SSE is an x86 instruction set")
+def test_plain_sse():
+    script = """
+        from faltung.jit.target import host_target
+        from harness import FAMILIES
+
+        assert host_target().isa == "sse"
+        for case in FAMILIES.values():
+            for layout in ("channels_last", "contiguous"):
+                case = case.but(layout=layout, bias=True, residual="out", activation="silu")
+                case.check(case.plans([layout == "channels_last"]))
+    """
+    run_python(script, FALTUNG_MAX_ISA="sse")

@@ -1,0 +1,218 @@
+"""`faltung.signal` gives what SciPy gives."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.signal
+from scipy import ndimage
+
+import faltung
+from faltung import signal
+from faltung.signal import _floats
+
+MODES = ["full", "same", "valid"]
+BOUNDARIES = ["constant", "reflect", "mirror", "nearest", "wrap"]
+INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+SHAPES = [
+    *[((9,), (taps,)) for taps in (1, 3, 4, 9, 12, 23)],
+    ((4,), (10,)),
+    ((1,), (6,)),
+    ((6, 7), (2, 3)),
+    ((3, 2), (8, 9)),
+    ((4, 5, 6), (2, 3, 4)),
+]
+
+
+@pytest.fixture(params=["convolve", "correlate"])
+def name(request):
+    return request.param
+
+
+def draw(shape, dtype="float64", seed=0):
+    """Integers span their whole range."""
+    generator, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return generator.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    real, imaginary = generator.standard_normal((2, *shape))
+    if dtype.kind == "b":
+        return real > 0.5
+    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real, dtype)
+
+
+def check(name, a, b, mode="full", method="auto"):
+    result = getattr(signal, name)(a, b, mode, method)
+    expected = getattr(scipy.signal, name)(a, b, mode, "direct")
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(result, expected, strict=True)
+    else:
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        tolerance = {2: 2e-3, 4: 1e-5, 8: 1e-12}[expected.real.dtype.itemsize] * float(scale)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
+
+
+@pytest.fixture
+def algorithms(monkeypatch):
+    """The one that each call of `conv` runs."""
+    seen = []
+
+    def conv(x, w, **settings):
+        problem = faltung.Problem(x.shape, w.shape, dtype=x.dtype, **settings)
+        seen.append(faltung.plan(problem).algorithm)
+        return faltung.conv(x, w, **settings)
+
+    monkeypatch.setattr(_floats, "conv", conv)
+    return seen
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_modes_centring_and_swapping(name, mode):
+    for first, second in SHAPES:
+        check(name, draw(first), draw(second, seed=1), mode)
+
+
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_neither_input_is_larger_on_every_axis(name, mode):
+    check(name, draw((2, 7)), draw((6, 4)), mode)
+    check(name, draw((6, 4)), draw((2, 7)), mode)
+
+
+def test_scalars_lists_and_views(name):
+    check(name, 3, 4)
+    check(name, 2 + 1j, 1 - 3j)
+    check(name, [1, 2, 3], (0, 1, 0.5))
+    check(name, draw((20,)).astype(">f8"), np.broadcast_to(2.0, 3))
+    check(name, draw((7, 12)).T[::-2], draw((3, 2)).T)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        "uint8 float64",
+        "uint8 float32",
+        "int32 float32",
+        "uint8 int8",
+        "uint64 int64",
+        "bool bool",
+        "bool int8",
+        "float16 float16",
+        "complex64 complex64",
+        "complex64 float64",
+        "int16 complex64",
+    ],
+)
+def test_promotion(name, dtypes):
+    first, second = dtypes.split()
+    check(name, draw((9,), first), draw((4,), second))
+    check(name, draw((4,), first), draw((9,), second), "valid")
+
+
+def test_bool_does_not_wrap_around():
+    assert signal.convolve(np.ones(256, bool), np.ones(256, bool), "valid").all()
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_wrap_around_as_scipy_does(name, dtype):
+    check(name, draw((6, 7), dtype), draw((2, 3), dtype))
+    for extreme in np.iinfo(dtype).min, np.iinfo(dtype).max:
+        check(name, np.full(9, extreme, dtype), np.full(4, extreme, dtype))
+
+
+@pytest.mark.parametrize("bits", [3, 11, 20, 31, 47, 63])
+def test_integers_are_exact_through_the_fft(bits, algorithms):
+    a, b = (draw((size,), "int64") >> (63 - bits) for size in (9000, 4096))
+    check("convolve", a, b, "same", "fft")
+    largest = np.full_like(a, 2**bits - 1)
+    check("convolve", largest, largest[: b.size], "same", "fft")
+    assert set(algorithms) == {"fft"}
+
+
+def test_methods(algorithms):
+    a, b = draw((9000,)), draw((4096,))
+    for method in "auto", "fft", "direct":
+        check("convolve", a, b, "same", method)
+    assert [algorithm == "fft" for algorithm in algorithms] == [True, True, False]
+    check("convolve", draw((9,)), draw((1,)), method="fft")
+
+
+@pytest.mark.parametrize("boundary", [*BOUNDARIES, "grid-constant", "grid-mirror", "grid-wrap"])
+def test_boundaries_are_those_of_ndimage(name, boundary):
+    for first, second in SHAPES:
+        a, b = draw(first), draw(second, seed=1)
+        # ndimage's convolve centres an even kernel one place later than signal's.
+        origin = [taps % 2 - 1 if name == "convolve" else 0 for taps in second]
+        expected = getattr(ndimage, name)(a, b, mode=boundary, cval=1.5, origin=origin)
+        result = getattr(signal, name)(a, b, "same", boundary=boundary, cval=1.5)
+        np.testing.assert_allclose(result, expected, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("boundary", "theirs"), [("constant", "fill"), ("reflect", "symm"), ("wrap", "wrap")]
+)
+def test_boundaries_of_integers_in_each_mode(mode, boundary, theirs):
+    a, b = draw((6, 7), "int64"), draw((2, 3), "int64")
+    result = signal.convolve(a, b, mode, boundary=boundary, cval=-7)
+    np.testing.assert_array_equal(result, scipy.signal.convolve2d(a, b, mode, theirs, -7))
+
+
+def test_complex_cval():
+    a, b = draw((9,), "complex128"), draw((3,), "complex128")
+    expected = ndimage.correlate(a, b, mode="constant", cval=1 - 2j)
+    np.testing.assert_allclose(signal.correlate(a, b, "same", cval=1 - 2j), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_non_finite_values_stay_in_place(name, mode):
+    for values in (np.nan, 1), (1, np.nan), (np.inf, -np.inf):
+        a, b = draw((9,)), draw((4,))
+        a[5], b[0] = values
+        check(name, a, b, mode)
+
+
+def test_nan_stays_in_place_through_the_fft():
+    a, b = draw((9000,)), draw((4096,))
+    a[100] = np.nan
+    check("convolve", a, b, "same", "fft")
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"mode": "circular"}, ValueError, "mode must be one of 'full'"),
+        ({"method": "winograd"}, ValueError, "method must be one of 'auto'"),
+        ({"boundary": "symm"}, ValueError, "boundary must be one of 'constant'"),
+        ({"in2": [[1]]}, ValueError, "same number of axes"),
+        ({"in1": []}, ValueError, "in1 must not be empty"),
+        ({"in1": [[1], [1, 2]]}, ValueError, "in1 is not an array"),
+        ({"in2": np.ones((1, 1, 1, 1))}, ValueError, "in2 must have at most three axes"),
+        ({"in2": ["a"]}, TypeError, "in2 must hold"),
+        ({"in1": [2**70]}, TypeError, "got dtype object"),
+        ({"in1": [[1, 2]], "in2": [[1], [2]], "mode": "valid"}, ValueError, "at least as large"),
+        ({"cval": 0.5}, ValueError, "dtype int64 cannot hold"),
+        ({"cval": np.nan}, ValueError, "dtype int64 cannot hold"),
+        ({"in1": [1.0], "cval": 1j}, ValueError, "dtype float64 cannot hold"),
+        ({"cval": "0"}, TypeError, "cval must be a number"),
+    ],
+)
+def test_errors(name, changes, error, message):
+    with pytest.raises(error, match=message):
+        getattr(signal, name)(**{"in1": [1, 2, 3], "in2": [1, 1]} | changes)
+
+
+def test_front_ends_load_on_first_use_and_without_scipy():
+    script = """
+import sys, faltung
+assert not {"faltung.signal", "faltung.onnx", "faltung.torch", "llvmlite"} & set(sys.modules)
+assert faltung.signal.convolve([1, 2], [1, 1]).tolist() == [1, 3, 2]
+assert not {"scipy", "onnx", "torch"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("module", ["onnx", "torch"])
+def test_other_front_ends_are_attributes(module):
+    pytest.importorskip(module)
+    assert faltung.__getattr__(module) is sys.modules[f"faltung.{module}"]

@@ -1,0 +1,115 @@
+"""The hot loops, compiled for CPUs that this machine need not be."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from faltung.algorithms.bundles import bundled_tile
+from faltung.algorithms.fourier import fourier_filtering
+from faltung.algorithms.planar import planar_tile
+from faltung.algorithms.toom_cook import filtering
+from faltung.jit.compiler import assembly
+from faltung.jit.integers import Const
+from faltung.jit.pointers import WORDS, Pointer
+from faltung.jit.target import named_target
+from faltung.kernels import butterflies
+from faltung.kernels.epilogue import Output
+from faltung.kernels.operands import Operand
+from faltung.kernels.sliding import Strip, _Rows, _slide
+from faltung.kernels.tile import Product, Series, multiply, tiles_for
+from faltung.kernels.transforms import _transform
+from faltung.problem.nest import Axis
+
+FLOAT = np.dtype(np.float32)
+ARRAY, TABLE = Pointer(None, None, FLOAT), Pointer(None, None, WORDS)
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+
+class Cpu(NamedTuple):
+    """With patterns for a full-width FMA, and for a vector that goes to or from the stack."""
+
+    isa: str
+    triple: str
+    fma: str
+    spill: str
+
+    @property
+    def target(self):
+        return named_target(self.isa, self.triple)
+
+    @property
+    def lanes(self):
+        return self.target.lanes(FLOAT)
+
+    def compile(self, routine, *examples):
+        return assembly(routine.__wrapped__, self.target, *examples)
+
+    def fmas(self, code):
+        return len(re.findall(self.fma, code))
+
+    def spills_among_fmas(self, code):
+        blocks = re.split(
+            r"^\.LBB.*$|^\s+(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*$", code, flags=re.MULTILINE
+        )
+        return [line for b in blocks if self.fmas(b) for line in re.findall(self.spill, b)]
+
+
+CPUS = [
+    Cpu("avx2", X86, r"vfn?m(?:add|sub)\d+ps.*%ymm", r".*(?:%ymm.*\(%rsp\)|\(%rsp\).*%ymm).*"),
+    Cpu("avx512", X86, r"vfn?m(?:add|sub)\d+ps.*%zmm", r".*(?:%zmm.*\(%rsp\)|\(%rsp\).*%zmm).*"),
+    Cpu("neon", ARM, r"fml[as]\s+v\d+\.4s", r"(?:st|ld)u?[rp]\s+q\d+.*\[sp.*"),
+]
+pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.isa)
+
+
+def assert_in_registers(cpu, tile, product):
+    code = cpu.compile(multiply, tile, product, Series(0, 0, 0, 0, ARRAY), None)
+    assert cpu.fmas(code) >= 4 * tile.rows * tile.vectors
+    assert not cpu.spills_among_fmas(code), tile
+
+
+def test_the_plain_tile(cpu):
+    product = Product(ARRAY, 0, Const(1), 0, 0, ARRAY, ARRAY, 0, 0)
+    for tile in tiles_for(cpu.target, cpu.lanes):
+        assert_in_registers(cpu, tile, product)
+
+
+@pytest.mark.parametrize("group", [(1, 1), (1, 2), (4, 4)], ids=str)
+def test_the_depthwise_and_bundled_tiles(cpu, group):
+    product = Product(ARRAY, TABLE, TABLE, 0, 0, ARRAY, ARRAY, 0, 0)
+    for tile in tiles_for(cpu.target, cpu.lanes, depthwise=True):
+        assert_in_registers(cpu, bundled_tile(tile, cpu.target, *group), product)
+
+
+def test_the_planar_tile(cpu):
+    product = Product(ARRAY, Const(1), Const(cpu.lanes), 0, 0, ARRAY, ARRAY, 0, 0, TABLE)
+    for tile in {planar_tile(cpu.target, cpu.lanes, outputs) for outputs in range(1, 17)}:
+        assert_in_registers(cpu, tile, product)
+
+
+@pytest.mark.parametrize("strip", [Strip(8, 3, 2), Strip(8, 7, 1), Strip(7, 7, 1, 3)], ids=str)
+def test_the_sliding_strip(cpu, strip):
+    operand = Operand(ARRAY, Const(1), (0, 0, 0, 0))
+    rows = _Rows(Axis(0, 0), 0, ARRAY, 0, operand, TABLE, 0, ARRAY)
+    code = cpu.compile(_slide, strip, rows, Output(operand, None, None, None))
+    assert cpu.fmas(code) >= 2 * strip.outputs * strip.taps
+    assert not cpu.spills_among_fmas(code)
+
+
+@pytest.mark.parametrize(
+    "form", [filtering(4, 3, 1), fourier_filtering(10, 7, 1)], ids=["toom", "fft"]
+)
+def test_a_tiles_transform(cpu, form):
+    arrays = ARRAY, (0, 0), ARRAY, (0, 0)
+    code = cpu.compile(_transform, form.inputs.coefficients, False, (0,), 0, *arrays)
+    assert cpu.fmas(code) >= 6
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+def test_the_butterflies(cpu, inverse):
+    code = cpu.compile(
+        butterflies.transform, ARRAY, (0, 0, 0), butterflies.Roots(ARRAY, 0), inverse
+    )
+    assert cpu.fmas(code) >= 6  # three complex products
