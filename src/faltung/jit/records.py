@@ -35,6 +35,7 @@ class JobField(IntEnum):
     OPERANDS = 1
     DEADLINE = 2
     THREAD_NUMBER = 3  # OpenMP's omp_get_thread_num
+    THREADS = 4  # the program's, within the team's limit
     STEP = LINE_WORDS
     PAUSED = LINE_WORDS + 1
     TASKS_DONE = 2 * LINE_WORDS
@@ -58,6 +59,7 @@ class TeamField(IntEnum):
     OPENMP_PARALLEL = 1  # GOMP_parallel, or 0 for our own workers
     OPENMP_THREAD_NUMBER = 2
     OPENMP_THREADS = 3  # omp_get_max_threads
+    LIMIT = 4  # the address of the most threads that may work on a job
     JOB = LINE_WORDS
     GENERATION = LINE_WORDS + 1
     INSIDE = 2 * LINE_WORDS

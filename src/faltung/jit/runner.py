@@ -17,7 +17,7 @@ import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import callback, routine
-from faltung.jit.integers import select
+from faltung.jit.integers import maximum, minimum, select
 from faltung.jit.pointers import BYTES, Pointer
 from faltung.jit.records import (
     LINE_WORDS,
@@ -71,8 +71,9 @@ def run(
         _deal(builder, job, 0)
     job[JobField.PAUSED] = 0
     job[JobField.DEADLINE] = _now(builder) + _PAUSE_NANOSECONDS
+    job[JobField.THREADS] = minimum(program[ProgramField.THREADS], _limit(builder, team))
     has_team = builder.variable(0)
-    with builder.when(program[ProgramField.THREADS] > 1):
+    with builder.when(job[JobField.THREADS] > 1):
         has_team.value = select((team + TeamField.BUSY).atomic_replace(0, 1), 1, 0)
     for alone in builder.branch(has_team.value == 0):
         if alone:
@@ -90,7 +91,7 @@ def serve(builder: Builder, team: Pointer) -> None:
     generation, inside = team + TeamField.GENERATION, team + TeamField.INSIDE
     seen = builder.variable(0)
     with builder.loop():
-        bedtime = _now(builder) + _SPIN_NANOSECONDS
+        bedtime = _now(builder) + select(thread < _limit(builder, team), _SPIN_NANOSECONDS, 0)
         with builder.loop() as leave_if:
             leave_if(generation.atomic_load() != seen.value)
             builder.relax()
@@ -121,11 +122,10 @@ def _run_on_workers(builder: Builder, team: Pointer, job: Pointer) -> None:
 
 def _run_on_openmp(builder: Builder, team: Pointer, job: Pointer) -> None:
     job[JobField.THREAD_NUMBER] = team[TeamField.OPENMP_THREAD_NUMBER]
-    wanted = builder.pointer(job[JobField.PROGRAM])[ProgramField.THREADS]
     # A smaller team than the host's would make libgomp end threads, only to start them again.
     usual = builder.call_address(team[TeamField.OPENMP_THREADS]) % TASK_LIMIT
     member = callback(builder, _openmp_member, job)
-    size = select(wanted > usual, wanted, usual)
+    size = maximum(job[JobField.THREADS], usual)
     builder.call_address(team[TeamField.OPENMP_PARALLEL], member, job.address, size, 0)
 
 
@@ -143,7 +143,7 @@ def _work(builder: Builder, job: Pointer, thread: int) -> None:
     operands = builder.pointer(job[JobField.OPERANDS])
     workspace = operands[0]
     callers_control = builder.swap_float_control(program[ProgramField.FLOAT_CONTROL])
-    with builder.when(thread < program[ProgramField.THREADS]), builder.loop() as leave_if:
+    with builder.when(thread < job[JobField.THREADS]), builder.loop() as leave_if:
         index = current.atomic_load()
         leave_if((index == program[ProgramField.STEP_COUNT]) | (paused.atomic_load() != 0))
         step = _step(program, index)
@@ -210,6 +210,10 @@ def _step(program: Pointer, index: int) -> Pointer:
 
 def _share(job: Pointer, thread: int) -> Pointer:
     return job + (JobField.SHARES + thread * LINE_WORDS)
+
+
+def _limit(builder: Builder, team: Pointer) -> int:
+    return builder.pointer(team[TeamField.LIMIT]).atomic_load()
 
 
 def _now(builder: Builder) -> int:

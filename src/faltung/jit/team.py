@@ -17,6 +17,7 @@ from faltung.jit.memory import AlignedBuffer
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.records import TeamField
 from faltung.jit.target import host_target
+from faltung.problem.thread_limit import thread_limit
 
 ANY_RECORD = Pointer(None, None, WORDS)  # type: ignore[arg-type]  # an example, for its type only
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -29,8 +30,9 @@ class Team:
 
     def address_for(self, threads: int) -> int:
         """The team's record, ready for a program that wants this many threads."""
-        if threads > self._size or (self._awaits_torch and "torch" in sys.modules):
-            self._grow(threads)
+        too_few = threads > self._size and thread_limit.value > self._size
+        if too_few or (self._awaits_torch and "torch" in sys.modules):
+            self._grow(min(threads, thread_limit.value))
         return self._record.address
 
     @property
@@ -43,6 +45,7 @@ class Team:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._record))  # workers outlive the module
         self._words = self._record.array.view(WORDS)
         self._words[:] = 0
+        self._words[TeamField.LIMIT] = ctypes.addressof(thread_limit)
         _libc.pthread_mutex_init(self._field(TeamField.MUTEX), None)
         _libc.pthread_cond_init(self._field(TeamField.CONDITION), None)
         self._size = 1

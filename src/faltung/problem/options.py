@@ -57,16 +57,21 @@ def configure(**changes: Unpack[Changes]) -> None:
     """Set the defaults of the process, which all threads see. Takes what `options` takes."""
     global _defaults
     checked = _checked(changes)
-    _defaults = (_defaults or _from_environment())._replace(**checked)
+    _defaults = default_options()._replace(**checked)
+
+
+def default_options() -> Options:
+    """Those of the process, outside any `with` block."""
+    global _defaults
+    if _defaults is None:
+        _defaults = _from_environment()
+    return _defaults
 
 
 def current_options() -> Options:
     """The options that a call made here and now runs under."""
-    global _defaults
-    if _defaults is None:
-        _defaults = _from_environment()
-    scope = _scope.get()
-    return _defaults if scope is None else scope.over(_defaults)
+    defaults, scope = _defaults or default_options(), _scope.get()
+    return defaults if scope is None else scope.over(defaults)
 
 
 class _Scope:

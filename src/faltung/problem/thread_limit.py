@@ -1,0 +1,41 @@
+"""threadpoolctl's limit on our threads. It binds as programs run, so also those planned before."""
+
+from __future__ import annotations
+
+import ctypes
+from contextlib import suppress
+
+from faltung.problem.options import MAX_THREADS, default_options
+
+thread_limit = ctypes.c_int64(MAX_THREADS)  # the native runner reads it
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(thread_limit))  # workers outlive the module
+
+
+class _Unlimited(int):
+    """The default count. threadpoolctl hands it back to restore it, which must lift the limit."""
+
+
+def _register_with_threadpoolctl() -> None:
+    import threadpoolctl
+
+    class FaltungController(threadpoolctl.LibController):  # type: ignore[misc]
+        user_api = internal_api = "faltung"
+        # A controller is found by way of a loaded library. We have none, so NumPy's stands in.
+        filename_prefixes = ("_multiarray_umath",)
+
+        def get_num_threads(self) -> int:
+            limit = thread_limit.value
+            return limit if limit < MAX_THREADS else _Unlimited(default_options().threads)
+
+        def set_num_threads(self, num_threads: int) -> None:
+            lifted = isinstance(num_threads, _Unlimited) or num_threads < 1
+            thread_limit.value = MAX_THREADS if lifted else min(num_threads, MAX_THREADS)
+
+        def get_version(self) -> str | None:
+            return None  # that would be the library's
+
+    threadpoolctl.register(FaltungController)
+
+
+with suppress(ImportError, AttributeError):  # absent, or older than custom controllers
+    _register_with_threadpoolctl()
