@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
@@ -11,10 +11,12 @@ from faltung.algorithms.shapes import even_box
 from faltung.jit.integers import ceil_div
 from faltung.kernels.operands import block_at
 from faltung.kernels.window import padded_source
-from faltung.problem.nest import Axis, Nest, View
+from faltung.problem.limits import MOST_PARTS, MOST_TERMS
+from faltung.problem.nest import Axis, Nest, View, dot
 from faltung.problem.values import changed
 
 _PIXELS_AT_ONCE = 1 << 21  # of a weight gradient: bounds its tasks' time and running sums
+_PHASES = "phase of the stride and each place of padding that repeats an edge"
 
 
 def parts_of(nest: Nest, may_depend_on_strides: bool) -> list[Nest]:
@@ -22,9 +24,23 @@ def parts_of(nest: Nest, may_depend_on_strides: bool) -> list[Nest]:
         return list(_wgrad_parts(nest))
     if nest.axes[0].size == 0:
         return []
+    terms = (nest.outputs if nest.kind == "dgrad" else nest.inputs) * prod(nest.kernel)
+    if terms > MOST_TERMS:
+        raise ValueError(
+            f"w is too large: {terms} of its elements meet in one channel of the result, "
+            f"and the limit is {MOST_TERMS}"
+        )
     if nest.kind == "dgrad":
         return list(_dgrad_parts(_rows_as_channels(nest) if may_depend_on_strides else nest))
     return [nest]
+
+
+def _check_count(parts: int, cause: str) -> None:
+    if parts > MOST_PARTS:
+        raise ValueError(
+            f"the problem is too large: it splits into {parts} parts or more, "
+            f"one for each {cause}, and the limit is {MOST_PARTS}"
+        )
 
 
 def _rows_as_channels(nest: Nest) -> Nest:
@@ -62,7 +78,9 @@ def _wgrad_parts(nest: Nest) -> Iterator[Nest]:
         yield changed(nest, kind="fill", axes=tuple(Axis(n, n) for n in nest.reduction))
         return
     block = even_box(nest.pixels, _PIXELS_AT_ONCE)
-    for position in product(*map(range, map(ceil_div, nest.pixels, block))):
+    grid = tuple(map(ceil_div, nest.pixels, block))
+    _check_count(prod(grid), f"{_PIXELS_AT_ONCE} pixels of dy")
+    for position in product(*map(range, grid)):
         box = block_at(position, block, nest.pixels)
         part = changed(nest.within(box), w=nest.w.moved(pixel=box.start))
         yield _accumulating(part) if any(position) else part
@@ -105,23 +123,32 @@ def _dgrad_parts(nest: Nest) -> Iterator[Nest]:
         w=changed(w, channel=w.axes[0] if nest.inputs > 1 else 1, axes=(w.channel, *w.axes[1:])),
     )
     image = [_Stretch(axis.before, axis.size, 0) for axis in nest.axes]
-    reached = [list(_phases(axis, whole)) for axis, whole in zip(nest.axes, image, strict=True)]
+    reached = [_phases(axis, [whole]) for axis, whole in zip(nest.axes, image, strict=True)]
+    borders = [_phases(axis, _padding(axis, nest.padding_mode)) for axis in nest.axes]
+    both = list(map(list.__add__, reached, borders))
+    _check_count(prod(map(len, both)), _PHASES)
     for phases in _unreached(nest, reached):
         yield changed(_with_phases(swapped, phases), kind="fill")
     for phases in product(*reached):
         yield _with_phases(swapped, phases)
-    borders = [
-        [phase for stretch in _padding(axis, nest.padding_mode) for phase in _phases(axis, stretch)]
-        for axis in nest.axes
-    ]
-    for phases in _outside(reached, borders, list(map(list.__add__, reached, borders))):
+    for phases in _outside(reached, borders, both):
         yield _accumulating(_with_phases(swapped, phases))
 
 
-def _phases(axis: Axis, stretch: _Stretch) -> Iterator[_Phase]:
+def _phases(axis: Axis, stretches: Iterable[_Stretch]) -> list[_Phase]:
+    return [phase for stretch in stretches for phase in _phases_within(axis, stretch)]
+
+
+def _phases_within(axis: Axis, stretch: _Stretch) -> Iterator[_Phase]:
     common = gcd(axis.stride, axis.dilation)
     period, gap = axis.stride // common, axis.dilation // common
-    for first_tap in range(min(period, axis.taps)):
+    first_taps: Sequence[int] = range(min(period, axis.taps))
+    _check_count(min(len(first_taps), stretch.length), _PHASES)
+    if stretch.length < len(first_taps):  # then it is quicker to ask which tap reaches each place
+        places = range(stretch.first, stretch.first + stretch.length)
+        solved = (p // common * pow(gap, -1, period) % period for p in places if p % common == 0)
+        first_taps = sorted(tap for tap in solved if tap < axis.taps)
+    for first_tap in first_taps:
         taps = ceil_div(axis.taps - first_tap, period)
         skipped = (first_tap * axis.dilation - stretch.first) % axis.stride
         count = len(range(skipped, stretch.length, axis.stride))
@@ -149,12 +176,15 @@ def _unreached(nest: Nest, reached: list[list[_Phase]]) -> Iterator[tuple[_Phase
         yield from product(*everything)
         return
     missed = []
+    _check_count(sum(min(axis.stride, axis.size) - 1 for axis in nest.axes), _PHASES)
     for axis, phases in zip(nest.axes, reached, strict=True):
         firsts = sorted(set(range(min(axis.stride, axis.size))) - {p.coordinate for p in phases})
         counts = [ceil_div(axis.size - first, axis.stride) for first in firsts]
         missed.append(
             [_Phase(Axis(n, n), i, axis.stride) for i, n in zip(firsts, counts, strict=True)]
         )
+    inner = [prod(map(len, reached[:axis])) for axis in range(len(missed))]
+    _check_count(dot(inner, list(map(len, missed))), _PHASES)
     yield from _outside(reached, missed, everything)
 
 
@@ -173,6 +203,7 @@ def _padding(axis: Axis, mode: str) -> Iterator[_Stretch]:
     for first, length in ((0, axis.before), (end, axis.span(axis.outputs, axis.taps) - end)):
         start, second = (padded_source(first - axis.before + i, axis.size, mode)[0] for i in (0, 1))
         if second == start:  # one step must not write a coordinate twice
+            _check_count(length, _PHASES)
             yield from (_Stretch(first + i, 1, start) for i in range(length))
         elif length > 0:
             yield _Stretch(first, length, start, second - start)

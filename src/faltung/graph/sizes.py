@@ -24,9 +24,14 @@ class Size:
     """
 
     def __init__(
-        self, evaluate: Callable[[Mapping[int, Shape]], Any], nodes: frozenset[int], name: str = "?"
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        nodes: frozenset[int],
+        name: str = "?",
     ) -> None:
-        self._evaluate, self._nodes, self._name = evaluate, nodes, name
+        """Without arguments, the function takes the shape of the one node."""
+        self._function, self._arguments, self._nodes, self._name = function, arguments, nodes, name
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, flipped=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, flipped=True)
@@ -52,7 +57,7 @@ Extents = tuple[Extent, ...]
 
 
 def extent_of(node: int, axis: int, name: str = "?") -> Size:
-    return Size(lambda shapes: shapes[node][axis], frozenset([node]), name)
+    return Size(operator.itemgetter(axis), (), frozenset([node]), name)
 
 
 def derive(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -60,30 +65,52 @@ def derive(function: Callable[..., Any], *arguments: Any) -> Any:
     nodes = frozenset(nodes_behind(arguments))
     if not nodes:
         return function(*arguments)
-    return Size(lambda shapes: function(*resolve(arguments, shapes)), nodes)
+    return Size(function, arguments, nodes)
 
 
 def are_known(*values: Any) -> bool:
-    return next(nodes_behind(values), None) is None
+    return next(_sizes_in(values), None) is None
 
 
 def nodes_behind(value: Any) -> Iterator[int]:
     """Those whose shapes decide the sizes in a tree of tuples and dataclasses."""
-    if type(value) is Size:
-        yield from value._nodes
-    elif type(value) is tuple or is_dataclass(value):
-        for child in value if type(value) is tuple else vars(value).values():
-            yield from nodes_behind(child)
+    for size in _sizes_in(value):
+        yield from size._nodes
 
 
 def resolve(value: Any, shapes: Mapping[int, Shape]) -> Any:
     """The same tree with numbers for sizes."""
+    # Each size once, and without recursion: in a deep network, each is made of earlier ones.
+    numbers: dict[Size, Any] = {}
+    waiting = list(_sizes_in(value))
+    while waiting:
+        size = waiting.pop()
+        if size in numbers:
+            continue
+        if not size._arguments:
+            numbers[size] = size._function(shapes[min(size._nodes)])
+        elif missing := [each for each in _sizes_in(size._arguments) if each not in numbers]:
+            waiting += [size, *missing]
+        else:
+            numbers[size] = size._function(*_substituted(size._arguments, numbers))
+    return _substituted(value, numbers)
+
+
+def _sizes_in(value: Any) -> Iterator[Size]:
     if type(value) is Size:
-        return value._evaluate(shapes)
+        yield value
+    elif type(value) is tuple or is_dataclass(value):
+        for child in value if type(value) is tuple else vars(value).values():
+            yield from _sizes_in(child)
+
+
+def _substituted(value: Any, numbers: Mapping[Size, Any]) -> Any:
+    if type(value) is Size:
+        return numbers[value]
     if type(value) is tuple:
-        return tuple([resolve(child, shapes) for child in value])
+        return tuple([_substituted(child, numbers) for child in value])
     if is_dataclass(value):
-        return changed(value, **{k: resolve(child, shapes) for k, child in vars(value).items()})
+        return changed(value, **{k: _substituted(v, numbers) for k, v in vars(value).items()})
     return value
 
 

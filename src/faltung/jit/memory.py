@@ -9,6 +9,7 @@ import numpy as np
 
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import CACHE_LINE
+from faltung.problem.limits import allocate
 
 _POOL_BUFFERS = 16
 _POOL_BYTES = 256 << 20
@@ -28,7 +29,7 @@ def odd_lines(count: int, dtype: np.dtype[Any]) -> int:
 
 class AlignedBuffer:
     def __init__(self, size: int) -> None:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
+        memory = allocate(size + CACHE_LINE, "the memory for intermediate results")
         skip = -memory.ctypes.data % CACHE_LINE
         self.array = memory[skip : skip + size]
         self.address: int = memory.ctypes.data + skip

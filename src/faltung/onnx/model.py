@@ -13,6 +13,7 @@ import numpy as np
 
 from faltung._arrays import Array
 from faltung.onnx.errors import InvalidModelError
+from faltung.onnx.expansion import check_expansion, subgraphs
 from faltung.onnx.messages import DecodeError, ModelProto, attribute_value, package
 from faltung.onnx.tensors import densified, embed, to_array
 from faltung.onnx.values import Info, declared
@@ -71,6 +72,7 @@ def load(source: Any) -> Model:
 
 
 def _read(name: str, proto: Any, path: Path | None) -> Model:
+    check_expansion(proto)
     graph = proto.graph
     constants = {tensor.name: to_array(tensor, path) for tensor in graph.initializer}
     constants |= {each.values.name: densified(each, path) for each in graph.sparse_initializer}
@@ -127,14 +129,9 @@ def _node(proto: Any) -> Node:
     return Node(name, operator, tuple(proto.input), tuple(proto.output), reads, proto)
 
 
-def _subgraphs(node: Any) -> Iterator[Any]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
 def _reads(node: Any) -> Iterator[str]:
     yield from filter(None, node.input)
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(each.values.name for each in graph.sparse_initializer)
         own.update(output for inner in graph.node for output in inner.output)
@@ -148,7 +145,7 @@ def _tensors_within(nodes: Sequence[Any]) -> Iterator[Any]:
         for attribute in node.attribute:
             yield from (attribute.t, *attribute.tensors)
             sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
-        for graph in _subgraphs(node):
+        for graph in subgraphs(node):
             yield from (*graph.initializer, *_tensors_within(graph.node))
             sparse += graph.sparse_initializer
         yield from (part for each in sparse for part in (each.values, each.indices))

@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, and how much memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from pathlib import Path
 from faltung.problem.checks import integer
 from faltung.problem.environment import read_variable
 
+_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
 
 def usable_cores() -> int:
     """The least of the CPU affinity, the CPU quota and OMP_NUM_THREADS."""
@@ -18,11 +20,9 @@ def usable_cores() -> int:
     return min(cores, read_variable("OMP_NUM_THREADS", _outermost_team, cores), *cpu_quotas())
 
 
-def cpu_quotas(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> Iterator[int]:
+def cpu_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
     """The quota, in cores rounded up, of each control group around this process that has one."""
-    for folder in _control_groups(membership, root):
+    for folder in _control_groups("cpu", membership, root):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
             with suppress(OSError, ValueError):  # no quota reads "max" in v2, and -1 in v1
                 text = " ".join((folder / file).read_text() for file in files)
@@ -31,11 +31,19 @@ def cpu_quotas(
                     yield -(-quota // period)
 
 
-def _control_groups(membership: Path, root: Path) -> Iterator[Path]:
+def memory_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
+    """The limit, in bytes, of each control group around this process that has one."""
+    for folder in _control_groups("memory", membership, root):
+        for file in ("memory.max", "memory.limit_in_bytes"):  # v2, v1
+            with suppress(OSError, ValueError):
+                yield int((folder / file).read_text())
+
+
+def _control_groups(controller: str, membership: Path, root: Path) -> Iterator[Path]:
     with suppress(OSError, ValueError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 group = Path(path.lstrip("/"))
                 # A parent's quota binds too, and a container sees its own group as the root.
                 yield from (root / controllers / level for level in (group, *group.parents))

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from faltung.problem.limits import allocate
+
 Memory = np.ndarray[Any, np.dtype[np.uint8]]
 
 _SMALLEST_RECYCLED = 1 << 20
@@ -22,8 +24,10 @@ _idle: dict[int, Memory] = {}
 
 def output_memory(size: int) -> Memory:
     """At least so many uninitialised bytes."""
-    if not _SMALLEST_RECYCLED <= size <= _MOST_IDLE:
+    if size < _SMALLEST_RECYCLED:
         return np.empty(size, np.uint8)
+    if size > _MOST_IDLE:
+        return allocate(size, "the result")
     block = _take(size)
     # Views of views refer to the first array, so a memoryview must come between it and the block.
     lease = np.frombuffer(block.data, np.uint8)
@@ -39,7 +43,7 @@ def _take(size: int) -> Memory:
     for key, block in reversed(_idle.copy().items()):
         if size <= block.size <= size + size // 8 and _idle.pop(key, None) is block:
             return block
-    return np.empty(size, np.uint8)
+    return allocate(size, "the result")
 
 
 def _give_back(block: Memory) -> None:

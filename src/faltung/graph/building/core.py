@@ -16,6 +16,7 @@ from faltung.graph.ops.pointwise import Map
 from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape, extent_of
 from faltung.problem.checks import float_dtype, integer, is_sequence
 from faltung.problem.formula import Term, operand
+from faltung.problem.limits import MOST_NODES
 
 
 def _operator(function: str, flipped: bool = False) -> Any:
@@ -132,6 +133,8 @@ class Core:
     ) -> Tensor:
         assert self._current
         index, (name, kind) = len(self._nodes), self._current
+        if index >= MOST_NODES:
+            raise ValueError(f"the graph is too large: the limit is {MOST_NODES} nodes")
         extents = tuple(extent_of(index, axis) if n is None else n for axis, n in enumerate(shape))
         if are_known(extents):
             checked_shape(extents)

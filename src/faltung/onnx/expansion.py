@@ -1,0 +1,48 @@
+"""How large a model is once its functions are expanded, found without expanding them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from faltung.problem.limits import MOST_NODES
+
+_DEEPEST_CALLS = 100  # ONNX expands them by recursion, in native code
+
+_Name = tuple[str, str, str]  # the domain, the name and the overload
+
+
+def check_expansion(proto: Any) -> None:
+    """A few hundred bytes of functions that call each other twice can make billions of nodes."""
+    bodies = {(f.domain, f.name, f.overload): Counter(_calls(f.node)) for f in proto.functions}
+    nodes: dict[_Name, int] = {}
+    depths: dict[_Name, int] = {}
+
+    def expanded(body: Counter[_Name]) -> int:
+        return sum(count * max(nodes.get(name, 1), 1) for name, count in body.items())
+
+    try:
+        for name in TopologicalSorter(bodies).static_order():
+            if name in bodies:
+                nodes[name] = expanded(bodies[name])
+                depths[name] = 1 + max((depths.get(other, 0) for other in bodies[name]), default=0)
+                if depths[name] > _DEEPEST_CALLS:
+                    raise ValueError(f"its functions nest more than {_DEEPEST_CALLS} deep")
+    except CycleError as error:
+        raise ValueError(f"function {error.args[1][0][1]!r} calls itself") from None
+    if (total := expanded(Counter(_calls(proto.graph.node)))) > MOST_NODES:
+        raise ValueError(f"it is too large, with {total} nodes: the limit is {MOST_NODES}")
+
+
+def subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _calls(nodes: Sequence[Any]) -> Iterator[_Name]:
+    for node in nodes:
+        yield node.domain, node.op_type, node.overload
+        for graph in subgraphs(node):
+            yield from _calls(graph.node)
