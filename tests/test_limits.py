@@ -64,7 +64,7 @@ def test_what_cannot_fit_is_refused_under_a_memory_cap():
         mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (mapped + (512 << 20),) * 2)
         refused(lambda: faltung.conv(ones(1, 4, 1 << 36), w), "result needs 1.0 TiB, but there")
-        refused(lambda: faltung.conv(ones(1, 4, 1 << 26), w), "MiB, which the system refuses")
+        refused(lambda: faltung.conv(ones(1, 4, 1 << 26), w), "1.0 GiB, which the system refuses")
         refused(lambda: faltung.Conv(w, padding=huge)(x), "result needs 32.0 TiB")
         refused(lambda: faltung.conv_transpose(x, w, stride=huge), "result needs 112.0 TiB")
         refused(lambda: faltung.conv_dgrad(x[..., :1], w, (1, 4, huge), stride=huge), "16.0 TiB")
