@@ -64,6 +64,8 @@ SAVED = {
     "from Markdown": f"```csv\n{TABLE}```\n",
     "spaces": TABLE.replace(",", " , ").replace("8x9", "8 X 9"),
     "number formats": TABLE.replace("1024", '"1,024.00"').replace(",2,0\n", ",2.0,FALSE\n"),
+    "exponents": TABLE.replace("1024", "1.024E+03").replace(",2,4,", ",2.00E+00,4e0,"),
+    "full width": TABLE.replace("8x9", "\uff18\uff58\uff19"),
 }
 
 
@@ -103,6 +105,8 @@ def test_short_row_takes_defaults_and_says_so(load):
         ("a,1,4,4,8*8,3,1,0,1,1,0", "size is '8*8'"),
         ("a,1,4,4,8.5,3,1,0,1,1,0", "size is '8.5'"),
         ("a,1,4,4,16.000,3,1,0,1,1,0", "could be 16 or 16000"),
+        ("a,1,4,1.02E+03,8,3,1,0,1,1,0", "out_channels is '1.02E+03', which may be rounded"),
+        ("a,1,4,4.5E+00,8,3,1,0,1,1,0", "out_channels is '4.5E+00'; expected an integer"),
         ("a,1,4,4,8x8x8x8,3,1,0,1,1,0", "one to three axes"),
         ("a,1,4,4,8x8,3x3x3,1,0,1,1,0", "kernel has 3 axes, but size has 2"),
         ("a,1,4,4,8x8,3,0,0,1,1,0", "stride is '0'; expected an integer from 1 up"),

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from faltung.cli.layers import Layer
+from faltung.problem.text import plain
 
 USAGE_STATUS = 2
 
@@ -36,11 +37,11 @@ def new_table(*headings: str) -> Table:
 
 
 def warn(message: str) -> None:
-    typer.secho(message, fg="yellow", err=True)
+    typer.secho(_plain_lines(message), fg="yellow", err=True)
 
 
 def fail(message: str, status: int = 1) -> NoReturn:
-    typer.secho(f"Error: {message}", fg="red", err=True)
+    typer.secho(f"Error: {_plain_lines(message)}", fg="red", err=True)
     raise typer.Exit(status)
 
 
@@ -73,6 +74,10 @@ def with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
         for done, layer in enumerate(layers):
             progress.update(task, completed=done, description=layer.name, refresh=True)
             yield layer
+
+
+def _plain_lines(message: str) -> str:
+    return "\n".join(map(plain, message.split("\n")))
 
 
 def _finite(value: object) -> object:

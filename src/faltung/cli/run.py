@@ -12,6 +12,7 @@ from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, fail, print_json
 from faltung.cli.models import load_model
 from faltung.cli.whole_model import model_json, spelled
+from faltung.problem.text import plain
 
 _MOST_SHOWN = 24  # Elements. A larger output is shown by its edges.
 
@@ -52,7 +53,7 @@ def run(
         print_json(model_json(loaded, opts) | ({"profiles": timed} if profile else {}))
         return
     for name, value in loaded.outputs.items():
-        typer.echo(f"{name}: {spelled(value)}")
+        typer.echo(f"{plain(name)}: {spelled(value)}")
         if not output:
             with np.printoptions(threshold=_MOST_SHOWN):
                 typer.echo(str(value))

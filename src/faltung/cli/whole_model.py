@@ -16,6 +16,7 @@ from faltung.cli.workloads import Workload
 from faltung.planner.tuning import machine_name
 from faltung.problem.options import Options
 from faltung.problem.problem import Problem
+from faltung.problem.text import plain
 
 _PEER = "ONNX Runtime"
 
@@ -64,7 +65,7 @@ def describe_model(model: Loaded, options: Options, as_json: bool, **more: Any) 
 
 
 def model_heading(model: Loaded, options: Options) -> str:
-    inputs = [f"{name} {spelled(array)}" for name, array in model.feeds.items()]
+    inputs = [f"{plain(name)} {spelled(array)}" for name, array in model.feeds.items()]
     return f"{model.path}: {', '.join([*inputs, counted(options.threads, 'thread')])}"
 
 

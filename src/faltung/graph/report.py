@@ -11,6 +11,7 @@ from faltung.graph.network import Network
 from faltung.graph.node import Op, Source
 from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extents
+from faltung.problem.text import plain
 
 
 class NodeReport(NamedTuple):
@@ -83,7 +84,8 @@ def _plan(op: Op, is_busy: bool) -> str:
 
 
 def _cells(node: NodeReport) -> tuple[str, ...]:
-    return node.name, " + ".join(node.fused), "x".join(map(str, node.shape)), node.plan
+    cells = node.name, " + ".join(node.fused), "x".join(map(str, node.shape)), node.plan
+    return tuple(map(plain, cells))
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from faltung.graph.compiled import CompiledGraph
 from faltung.onnx.host import HostPart
 from faltung.onnx.partition import Part, Survey
+from faltung.problem.text import plain
 
 NATIVE, HOST = "faltung", "onnxruntime"
 _WIDTH = 100
@@ -86,4 +87,6 @@ def _counted(operators: Mapping[str, int]) -> str:
 
 
 def _wrapped(start: str, text: str) -> str:
-    return fill(text, _WIDTH, initial_indent=start, subsequent_indent=" " * max(len(start), 4))
+    return fill(
+        plain(text), _WIDTH, initial_indent=start, subsequent_indent=" " * max(len(start), 4)
+    )

@@ -1,8 +1,10 @@
 """A benchdnn command or batch file: descriptors, and options that hold for those after them."""
 
+import os
 import re
 from dataclasses import dataclass, field, replace
 from itertools import product
+from math import prod
 from pathlib import Path
 
 from faltung.cli.notations.descriptor import PAIR, epilogue, memory_format, parse_descriptor
@@ -32,6 +34,8 @@ _IGNORED = re.compile(
     r"|execution)(-[\w-]+)?)(=.*)?"
 )
 _START = re.compile(rf"(?<!\S)(({PAIR.pattern}){{2}}|--batch=|--(de)?conv\b)")
+# Lists multiply, and so do files that each include the next one twice.
+_MOST_COMBINATIONS, _MOST_FILES, _DEEPEST_FILES = 10_000, 10_000, 50
 
 
 @dataclass
@@ -39,6 +43,7 @@ class _State:
     transposed: bool = False
     options: dict[str, str] = field(default_factory=dict)
     open_files: list[Path] = field(default_factory=list)
+    files_read: int = 0
 
 
 def recognises(text: str) -> bool:
@@ -56,10 +61,13 @@ def _read(text: str, reading: Reading, state: _State) -> None:
                 with reading.line(number):
                     _take_option(word, reading, state)
             elif word not in ("\\", "$") and not re.fullmatch(r"(.*[/\\])?benchdnn(\.exe)?", word):
-                lists = [state.options.get(k, v).split(",") for k, v in _DEFAULTS.items()]
-                for values in product(*lists):
+                for values in product(*_lists(state)):
                     with reading.line(number):
                         _add(word, dict(zip(_DEFAULTS, values, strict=True)), reading, state)
+
+
+def _lists(state: _State) -> list[list[str]]:
+    return [state.options.get(name, default).split(",") for name, default in _DEFAULTS.items()]
 
 
 def _take_option(word: str, reading: Reading, state: _State) -> None:
@@ -76,6 +84,10 @@ def _take_option(word: str, reading: Reading, state: _State) -> None:
             name, value = "dt", re.sub(r"(?<=\d)(?=[a-z])", ":", value)
         _check(name, value)
         state.options[name] = value or _DEFAULTS.get(name, "")
+        if prod(map(len, _lists(state))) > _MOST_COMBINATIONS:
+            raise ValueError(
+                f"with --{name}, the lists make over {_MOST_COMBINATIONS} combinations"
+            )
     elif name in _DEFAULTS:
         raise ValueError(f"{word} takes its value after '=', as in {word}={_DEFAULTS[name]}")
     elif not _IGNORED.fullmatch(word):
@@ -87,7 +99,7 @@ def _check(name: str, value: str) -> None:
     if name == "match":
         try:
             re.compile(value)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"--match is {value!r}: {error}") from None
     for entry in value.split(",") if value else []:
         if name == "dir" and entry.upper() not in _DIRECTIONS:
@@ -97,10 +109,13 @@ def _check(name: str, value: str) -> None:
 
 
 def _include(path: Path, reading: Reading, state: _State) -> None:
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's test raises if the name is too long)
         raise ValueError(f"--batch names {path}, which is not a file")
     if path.resolve() in state.open_files:
         raise ValueError(f"{path} includes itself")
+    state.files_read += 1
+    if state.files_read > _MOST_FILES or len(state.open_files) == _DEEPEST_FILES:
+        raise ValueError(f"--batch reads at most {_MOST_FILES} files, {_DEEPEST_FILES} deep")
     outer = reading.source, reading.folder
     reading.source, reading.folder = str(path), path.parent
     state.open_files.append(path.resolve())

@@ -11,6 +11,7 @@ from pathlib import Path
 from faltung.cli.layers import Layer, label
 from faltung.problem.checks import float_dtype
 from faltung.problem.problem import Problem
+from faltung.problem.text import plain
 
 _DTYPES = {
     "f32": "float32",
@@ -69,7 +70,7 @@ class Reading:
         except WorkloadError:
             raise
         except (ValueError, TypeError) as error:
-            raise WorkloadError(f"{place}: {error}") from None
+            raise WorkloadError(plain(f"{place}: {error}")) from None
 
     def each_entry(self, text: str, entry: re.Pattern[str], parse: Callable[[str], None]) -> None:
         """Parse what `entry` finds in the lines of a log, once however often it is repeated."""
@@ -85,11 +86,12 @@ class Reading:
 
     def add(self, problem: Problem, name: str = "", count: int = 1, direction: str = "") -> None:
         """With a count of 0, the layer counts once unless some other line counts it."""
-        layer = Layer(name or label(problem), 0, problem)
+        layer = Layer(plain(name) or label(problem), 0, problem)
         layer = layer.towards(direction or layer.direction)
         self._counts[layer] = self._counts.get(layer, 0) + count * self._repeats
 
     def note(self, message: str) -> None:
+        message = plain(message)
         self._first_noted.setdefault(message, self._place)
         self._noted[message] += self._repeats
 

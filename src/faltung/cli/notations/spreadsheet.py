@@ -33,6 +33,7 @@ DEFAULTS = {
 }
 _COLUMNS = {name.replace("_", ""): name for name in (*REQUIRED, *DEFAULTS)}
 _DELIMITERS = ",;\t|"
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # As East Asian keyboards type.
 _HEADER_WITHIN = 30  # Lines. A title and a few remarks may stand above it.
 
 
@@ -112,7 +113,11 @@ def _cells(header: list[str], row: list[str], reading: Reading) -> dict[str, str
         raise ValueError(f"{len(row)} cells, but the header has {width}")
     if len(row) < width:
         reading.note("fewer cells than the header has; the last columns take their defaults")
-    cells = DEFAULTS | {column: cell for column, cell in zip(header, row, strict=False) if cell}
+    cells = DEFAULTS | {
+        column: cell if column == "name" else cell.translate(_FULL_WIDTH)
+        for column, cell in zip(header, row, strict=False)
+        if cell
+    }
     if empty := [column for column in REQUIRED if column not in cells]:
         raise ValueError(f"{empty[0]} is empty")
     return cells
@@ -176,7 +181,12 @@ def _split(cell: str) -> list[str]:
 
 
 def _integer(column: str, text: str, least: int) -> int:
-    """Number formats add decimals or group the digits. 16.000 could be either."""
+    """Number formats add decimals or an exponent, or group the digits. 16.000 could be two."""
+    if scientific := re.fullmatch(r"(\d)(?:[.,](\d+))?[eE]\+?(\d\d?)", text):
+        digits, length = scientific[1] + (scientific[2] or ""), 1 + int(scientific[3])
+        if len(digits) < length:
+            raise ValueError(f"{column} is {text!r}, which may be rounded; write all its digits")
+        text = text if digits[length:].strip("0") else digits[:length]
     if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
         raise ValueError(
             f"{column} is {text!r}, which could be {text[:-4]} or {text[:-4]}000; "
