@@ -33,6 +33,8 @@ class Request:
     forced: bool  # no other algorithm competes
     thorough: bool  # offer families that have no likely setting too
     family: str | None = None  # the only one of interest, so others need not be offered
+    tf32: bool = False  # float32 operands may be cut to it
+    limits_workspace: bool = False
 
 
 class Schedule(ABC):
