@@ -28,6 +28,7 @@ class CompiledGraph:
 
     Inputs may have any strides. Results are C-contiguous, with the array type of the first input.
     Printing it shows what was fused and, for the latest size, the plans and the peak memory.
+    It pickles with its options, and the copy plans and packs for the machine that it lands on.
     """
 
     def __init__(self, network: Network, options: Options, single: bool) -> None:
@@ -65,6 +66,9 @@ class CompiledGraph:
 
     def __repr__(self) -> str:
         return f"<CompiledGraph of {', '.join(self._names) or 'no inputs'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledGraph, (self._network, self._options, self._single)
 
     def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         rest = self._names[len(arrays) :]

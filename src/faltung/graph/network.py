@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from faltung._arrays import readable
 from faltung.graph.node import Node, Op, Source, named
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.views import Concat
@@ -43,14 +44,8 @@ class Network:
     ) -> None:
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self.with_sizes = {index for index, node in nodes.items() if not are_known(node.op)}
-        self.weights = {
-            i: Weights() for i, node in nodes.items() if isinstance(node.op, Convolution)
-        }
-        self.placed_constants = {
-            i: Placed.of(n.value) for i, n in nodes.items() if n.value is not None
-        }
         self.constant_bytes = sum(n.value.nbytes for n in nodes.values() if n.value is not None)
-        self.is_large = self.constant_bytes > host_target().l3_bytes // 2  # so not kept in cache
+        self._settle()
         self._fixed: dict[int, Any] = {}
         self._rules: dict[int, _Rule] = {}
         for index, node in (nodes | written).items():
@@ -66,6 +61,13 @@ class Network:
         self._rules = dict(sorted(self._rules.items()))
         self.homes = self._find_homes()
         self._roots, self._last_reader = self._find_last_readers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"weights": {}, "placed_constants": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._settle()
 
     def shapes(self, inputs: Sequence[Shape]) -> dict[int, Shape]:
         shapes = self._fixed | dict(zip(self.inputs, inputs, strict=True))
@@ -84,6 +86,15 @@ class Network:
         owns = not (isinstance(node.op, Source | Concat) or node.op.is_view or source in self.homes)
         readers = [self._roots[other] for other in self.nodes[reader].inputs]
         return owns and self._last_reader[source] == reader and readers.count(source) == 1
+
+    def _settle(self) -> None:
+        """What holds in this process only: addresses, packed weights and the size of the cache."""
+        nodes = self.nodes.items()
+        self.weights = {i: Weights() for i, node in nodes if isinstance(node.op, Convolution)}
+        self.placed_constants = {  # a pickle's buffers may arrive unaligned
+            i: Placed.of(readable(n.name, n.value)) for i, n in nodes if n.value is not None
+        }
+        self.is_large = self.constant_bytes > host_target().l3_bytes // 2  # so not kept in cache
 
     def _find_homes(self) -> dict[int, Home]:
         homes: dict[int, Home] = {}
