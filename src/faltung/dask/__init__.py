@@ -1,0 +1,11 @@
+"""Convolutions and whole networks on chunked arrays, which may be larger than memory."""
+
+from importlib.util import find_spec
+
+if find_spec("dask") is None:
+    raise ModuleNotFoundError('faltung.dask needs dask: pip install "faltung[dask]"', name="dask")
+
+from faltung.dask._apply import Tiling, apply, tiling
+from faltung.dask._conv import conv
+
+__all__ = ["Tiling", "apply", "conv", "tiling"]
