@@ -22,11 +22,13 @@ from faltung._plan import PackedWeights
 from faltung._reference import reference_conv, reference_dgrad, reference_wgrad
 from faltung.algorithms import ALGORITHMS
 from faltung.planner.planner import Planner
+from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.layout import strides_in_order
 
 ALGORITHM_NAMES = [algorithm.name for algorithm in ALGORITHMS]
 GRADIENTS = ["dgrad", "wgrad"]
 CONTRACT = {"float32": 1e-5, "float64": 1e-12}
+HALF_ULP = {"float16": 2**-11, "bfloat16": 2**-8}  # the most that one rounding changes a number by
 LAYOUTS = ["contiguous", "channels_last", "fortran", "reversed", "stepped", "cropped"]
 # The byte that fills unused memory, by the edge that is guarded. One makes NaN, the other huge
 # numbers: a transform that meets a NaN is redone directly, which would hide a stray read.
@@ -36,7 +38,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def normal(shape, seed=0, dtype="float32"):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+    return np.random.default_rng(seed).standard_normal(shape).astype(numpy_dtype(dtype))
 
 
 def channels_last(array):
@@ -98,11 +100,11 @@ class Placed:
         return untouched
 
 
-def pack_guarded(plan, w, edge):
+def pack_guarded(plan, w, edge, quantization=None):
     """`plan.pack(w)`, into guarded memory."""
-    executable = plan._call.executable
+    executable, table = plan._call.executable, plan._call.table(quantization)
     packed = guarded_bytes(-(-executable.packed_bytes // ALIGNMENT) * ALIGNMENT, edge)
-    executable.pack(w.ctypes.data, packed.ctypes.data)
+    executable.pack(w.ctypes.data, packed.ctypes.data, 0 if table is None else table.ctypes.data)
     return PackedWeights(plan._call.packing, packed)
 
 
@@ -161,6 +163,15 @@ class Case:
     def y_shape(self):
         return self.dense.y_shape
 
+    @property
+    def result_dtype(self):
+        return self.dtype
+
+    @property
+    def extras(self):
+        """Further keywords of a call."""
+        return {}
+
     @cached_property
     def values(self):
         """The operands by name, scaled so that outputs are near 1. A test may change them."""
@@ -186,7 +197,7 @@ class Case:
 
     def call(self, **changes):
         """The result of the public function, on the values or on other arrays in their place."""
-        arguments = self.values | self.geometry | changes
+        arguments = self.values | self.geometry | self.extras | changes
         if self.direction == "dgrad":
             return faltung.conv_dgrad(**arguments, x_shape=self.x_shape)
         if self.direction == "wgrad":
@@ -197,7 +208,9 @@ class Case:
     def place(self, edge="end"):
         """The operands and a NaN-filled `out`, each in its layout."""
         layouts = {"w": "contiguous", "bias": "contiguous"} | self.layouts
-        values = self.values | {"out": np.full(self.dense.result_shape, np.nan, self.dtype)}
+        unwritten = np.nan if "float" in self.result_dtype else 85
+        out = np.full(self.dense.result_shape, unwritten, numpy_dtype(self.result_dtype))
+        values = self.values | {"out": out}
         placed = {
             name: Placed(array, layouts.get(name, self.layout), edge)
             for name, array in values.items()
@@ -210,7 +223,9 @@ class Case:
         placed = {name: item.array for name, item in self.place().items()}
         arrays = [placed.get(name) for name in (*self.dense.inputs, "bias", "residual", "out")]
         settings = {"activation": self.activation, "direction": self.direction, "packed": packed}
-        return describe(*arrays, self.dense.result_shape, **self.geometry, **settings)
+        return describe(
+            *arrays, self.dense.result_shape, **self.geometry, **settings, **self.extras
+        )
 
     def planners(self, packed, algorithms=ALGORITHM_NAMES, target=None):
         """For each algorithm that applies, its planner, and what makes a plan of an executable."""
@@ -254,9 +269,10 @@ class Case:
         placed = self.place(edge)
         arrays = {name: item.array for name, item in placed.items()}
         if plan.problem.packed:
-            arrays["w"] = pack_guarded(plan, arrays["w"], edge)
+            arrays["w"] = pack_guarded(plan, arrays["w"], edge, **self.extras)
         inputs = [arrays.pop(name) for name in plan.problem.inputs]
-        out = plan(*inputs, **arrays, workspace=guarded_bytes(plan.workspace_bytes, edge))
+        workspace = guarded_bytes(plan.workspace_bytes, edge)
+        out = plan(*inputs, **arrays, **self.extras, workspace=workspace)
         assert placed["out"].gaps_are_untouched(), f"{plan} wrote between the elements of out"
         for name in self.values:
             if placed[name] is not placed["out"]:
@@ -269,12 +285,13 @@ class Case:
         assert plans, f"nothing serves {self}"
         expected = self.expected()
         # Outputs are near 1. Few of them may cancel or be unlucky, hence the slack.
-        allowed = 3 * CONTRACT[self.dtype] * max(np.linalg.norm(expected), expected.size**0.5)
+        relative = HALF_ULP.get(self.dtype) or 3 * CONTRACT[self.dtype]
+        allowed = relative * max(np.linalg.norm(expected), expected.size**0.5)
         random = np.random.default_rng(0)
         for plan in plans:
             # Where there are many, their neighbours differ in block sizes only: they take turns.
             for edge in POISON if len(plans) < 16 else [random.choice(list(POISON))]:
-                error = np.linalg.norm(self.run(plan, edge) - expected)
+                error = np.linalg.norm(self.run(plan, edge).astype(np.float64) - expected)
                 assert error <= allowed, f"{plan}, packed={plan.problem.packed}, on {self}"
 
 

@@ -181,6 +181,6 @@ def test_tensors_that_cannot_be_viewed(torch, convolve):
     x = torch.from_numpy(X)
     with pytest.raises(ValueError, match="x must be on the CPU"):
         convolve(x.to("meta"))
-    for other in (x.bfloat16(), x.half(), x.to_sparse()):
+    for other in (x.to(torch.float8_e5m2), x.to_sparse(), x.bfloat16().to_sparse()):
         with pytest.raises(TypeError, match="x must"):
             convolve(other)

@@ -14,7 +14,7 @@ BAD_ARGUMENTS = [
     ({"x": X.tolist()}, TypeError, "x must be a NumPy array"),
     ({"x": None}, TypeError, "x must be a NumPy array"),
     ({"x": X.astype("int32")}, TypeError, "x must.*int32"),
-    ({"x": X.astype("float16")}, TypeError, "x must.*float16"),
+    ({"x": X.astype("complex64")}, TypeError, "x must.*complex64"),
     ({"x": X.astype(object)}, TypeError, "x must.*object"),
     ({"x": X[0, 0]}, ValueError, "x must have 4 axes"),
     ({"x": X[:, :3]}, ValueError, "x has 3 channels"),

@@ -63,7 +63,9 @@ def test_a_layer_reads_the_options_at_each_call(algorithm):
 def test_a_layer_packs_once_and_holds_two_packings_at_most(monkeypatch):
     packed = []
     pack = Call.pack
-    monkeypatch.setattr(Call, "pack", lambda call, w: packed.append(call.packing) or pack(call, w))
+    monkeypatch.setattr(
+        Call, "pack", lambda call, *w: packed.append(call.packing) or pack(call, *w)
+    )
     layer = faltung.Conv(W, padding=1)
     assert not packed
     for _ in range(3):

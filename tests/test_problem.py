@@ -102,7 +102,7 @@ def test_the_stride_of_an_axis_of_size_one_is_ignored():
         ({"direction": "dgrad", "y_strides": (1 << 62, 49, 7, 1)}, ValueError, "64-bit"),
         ({"output_padding": 1, "stride": 2}, ValueError, "transposed=True"),
         ({"direction": "backward"}, ValueError, "direction"),
-        ({"dtype": "float16"}, TypeError, "dtype"),
+        ({"dtype": "int16"}, TypeError, "dtype"),
         ({"dtype": None}, TypeError, "dtype"),
         ({"memory_format": "nhwc"}, ValueError, "memory_format"),
         ({"bias": np.ones(6)}, TypeError, "bias"),

@@ -1,6 +1,7 @@
 """The hot loops, compiled for CPUs that this machine need not be."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +35,11 @@ class Cpu(NamedTuple):
     triple: str
     fma: str
     spill: str
+    features: str = ""
 
     @property
     def target(self):
-        return named_target(self.isa, self.triple)
+        return replace(named_target(self.isa, self.triple), features=self.features)
 
     @property
     def lanes(self):
@@ -61,11 +63,30 @@ CPUS = [
     Cpu("avx512", X86, r"vfn?m(?:add|sub)\d+ps.*%zmm", r".*(?:%zmm.*\(%rsp\)|\(%rsp\).*%zmm).*"),
     Cpu("neon", ARM, r"fml[as]\s+v\d+\.4s", r"(?:st|ld)u?[rp]\s+q\d+.*\[sp.*"),
 ]
+# The extension that each takes, its terms, and its instruction. None of them saturates.
+DOT_PRODUCTS = {
+    "avx2": {
+        "pairs": ("", "int16", r"vpmaddwd\s.*%ymm"),
+        "native pairs": ("+avxvnni", "int16", r"vpdpwssd\s.*%ymm"),
+        "bytes": ("+avxvnni", "uint8", r"vpdpbusd\s.*%ymm"),
+    },
+    "avx512": {
+        "pairs": ("", "int16", r"vpmaddwd\s.*%zmm"),
+        "native pairs": ("+avx512vnni", "int16", r"vpdpwssd\s.*%zmm"),
+        "bytes": ("+avx512vnni", "uint8", r"vpdpbusd\s.*%zmm"),
+        "bfloat16": ("+avx512bf16", "bfloat16", r"vdpbf16ps\s.*%zmm"),
+    },
+    "neon": {
+        "pairs": ("", "int16", r"mla\s+v\d+\.4s"),
+        "bytes": ("+dotprod", "int8", r"sdot\s+v\d+\.4s"),
+        "bfloat16": ("+bf16", "bfloat16", r"bfdot\s+v\d+\.4s"),
+    },
+}
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.isa)
 
 
 def assert_in_registers(cpu, tile, product):
-    code = cpu.compile(multiply, tile, product, Series(0, 0, 0, 0, ARRAY), None)
+    code = cpu.compile(multiply, tile, product, Series(0, 0, 0, 0, product.w), None)
     assert cpu.fmas(code) >= 4 * tile.rows * tile.vectors
     assert not cpu.spills_among_fmas(code), tile
 
@@ -73,6 +94,20 @@ def assert_in_registers(cpu, tile, product):
 def test_the_plain_tile(cpu):
     product = Product(ARRAY, 0, Const(1), 0, 0, ARRAY, ARRAY, 0, 0)
     for tile in tiles_for(cpu.target, cpu.lanes):
+        assert_in_registers(cpu, tile, product)
+
+
+@pytest.mark.parametrize("terms", ["pairs", "native pairs", "bytes", "bfloat16"])
+def test_the_tiles_of_dot_products(cpu, terms):
+    if terms not in DOT_PRODUCTS[cpu.isa]:
+        assert (cpu.isa, terms) in [("avx2", "bfloat16"), ("neon", "native pairs")]
+        return
+    features, name, instruction = DOT_PRODUCTS[cpu.isa][terms]
+    cpu = cpu._replace(fma=instruction, features=features)
+    words = Pointer(None, None, FLOAT if name == "bfloat16" else np.dtype(np.int32))
+    zero = 0 if terms == "bytes" else None
+    product = Product(words, 0, Const(1), 0, 0, words, words, 0, 0, zero=zero)
+    for tile in tiles_for(cpu.target, cpu.lanes, terms=name):
         assert_in_registers(cpu, tile, product)
 
 

@@ -15,6 +15,7 @@ from faltung.problem.errors import AssumptionWarning, UnsupportedError
 from faltung.problem.fork import no_fork
 from faltung.problem.options import configure, options
 from faltung.problem.problem import Problem
+from faltung.problem.quantization import Quantization
 
 if TYPE_CHECKING:
     from faltung import onnx as onnx
@@ -31,6 +32,7 @@ __all__ = [
     "LeakyReLU",
     "Plan",
     "Problem",
+    "Quantization",
     "UnsupportedError",
     "cache_clear",
     "cache_info",

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.geometry import Shape
 from faltung.problem.layout import may_overlap_itself, significant
 from faltung.problem.outputs import output_memory
@@ -39,7 +40,9 @@ def view(name: str, value: Any) -> Array:
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a float32 or float64 array on the CPU: {error}") from error
+        if _is_host_bfloat16(value):  # NumPy's DLPack does not know it
+            return np.asarray(value)
+        raise TypeError(f"{name} must be an array of real numbers on the CPU: {error}") from error
 
 
 def readable(name: str, value: Any) -> Array:
@@ -131,6 +134,11 @@ def _is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def _is_host_bfloat16(value: Any) -> bool:
+    is_bfloat16 = str(getattr(value, "dtype", None)) == "bfloat16"
+    return is_bfloat16 and hasattr(value, "__array__") and value.__dlpack_device__()[0] == 1
+
+
 def _tensor_view(name: str, tensor: Any) -> Array:
     try:
         array: Array = tensor.numpy()
@@ -144,16 +152,22 @@ def _tensor_view(name: str, tensor: Any) -> Array:
             f"{name} requires grad, but this call records none; "
             f"pass {name}.detach() or call under torch.no_grad()"
         )
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16 and tensor.layout == torch.strided and not tensor.is_neg():
+        return _tensor_view(name, tensor.detach().view(torch.int16)).view(numpy_dtype("bfloat16"))
     if tensor.is_neg() and name not in ("out", "workspace"):
         return _tensor_view(name, tensor.resolve_neg())
     raise TypeError(
-        f"{name} must be a plain, dense float32 or float64 tensor, got {tensor.dtype}: {reason}"
+        f"{name} must be a plain, dense tensor of floats or bytes, got {tensor.dtype}: {reason}"
     )
 
 
 def _like(x: Any, y: Array) -> Any:
+    foreign = y.dtype.kind == "V"  # bfloat16
     if _is_tensor(x):
-        return sys.modules["torch"].from_numpy(y)
+        torch = sys.modules["torch"]
+        return torch.from_numpy(y.view(np.int16)).view(x.dtype) if foreign else torch.from_numpy(y)
     if isinstance(x, np.ndarray) or not hasattr(x, "__array_namespace__"):
         return y
-    return x.__array_namespace__().from_dlpack(y)
+    namespace = x.__array_namespace__()
+    return namespace.asarray(y) if foreign else namespace.from_dlpack(y)

@@ -18,12 +18,14 @@ from faltung._arrays import Allocator, Array, address, coincide, element_strides
 from faltung._log import is_verbose, log_call, log_plan
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
-from faltung.problem.checks import float_dtype
+from faltung.problem.activation import Activation
+from faltung.problem.dtypes import BYTES, FLOATS, dtype_among, numpy_dtype
 from faltung.problem.errors import WorkspaceError
 from faltung.problem.fork import no_fork
 from faltung.problem.geometry import Shape
 from faltung.problem.options import Options
 from faltung.problem.problem import Problem
+from faltung.problem.quantization import Quantization
 from faltung.problem.values import lazy
 
 if TYPE_CHECKING:
@@ -63,12 +65,16 @@ class Call:
     def packing(self) -> Hashable:
         """Equal for two calls if they can share packed weights."""
         problem = self.problem
-        weights = problem.w_shape, problem.data_format, problem.groups, problem.dtype
-        return weights, problem.nest().phasing, self.executable.packing
+        weights = problem.w_shape, problem.data_format, problem.groups, problem.dtype_of("w")
+        return weights, (nest := problem.nest()).phasing, nest.w.zero, self.executable.packing
 
-    def pack(self, w: Array) -> Array:
+    def table(self, quantization: Quantization | None) -> Array | None:
+        """The numbers of a quantisation that has the problem's encoding, as kernels read them."""
+        return None if quantization is None else quantization._table(*self._table_key)
+
+    def pack(self, w: Array, table: Array | None = None) -> Array:
         packed = Allocator((self.executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
-        self.executable.pack(address(w), address(packed))
+        self.executable.pack(address(w), address(packed), 0 if table is None else address(table))
         return packed
 
     def run(
@@ -79,6 +85,7 @@ class Call:
         residual: Array | None,
         out: Array | None,
         workspace: int = 0,
+        table: Array | None = None,
     ) -> Array:
         """Compute in `out`, unless there is none or writing it would change an input."""
         if out is None or _would_clobber(out, first, second, bias, residual):
@@ -90,6 +97,7 @@ class Call:
             0 if bias is None else address(bias),
             0 if residual is None else address(residual),
             workspace,
+            0 if table is None else address(table),
         )
         return out
 
@@ -120,7 +128,13 @@ class Call:
     @lazy
     def _output(self) -> Allocator:
         problem = self.problem
-        return Allocator(problem.result_shape, problem.strides_of("out"), np.dtype(problem.dtype))
+        dtype = numpy_dtype(problem.dtype_of("out"))
+        return Allocator(problem.result_shape, problem.strides_of("out"), dtype)
+
+    @lazy
+    def _table_key(self) -> tuple[int, str, Activation | None]:
+        problem = self.problem
+        return problem.shape_of("bias")[0], problem.dtype_of("w"), problem.activation
 
 
 def planner_for(problem: Problem, options: Options) -> Planner:
@@ -145,7 +159,9 @@ def describe(
     """The problem that these arrays pose, given the other keywords of `Problem`."""
     direction = settings.get("direction", "forward")
     leader = "dy" if direction == "dgrad" else "x"
-    settings["dtype"] = float_dtype(f"the dtype of {leader}", first.dtype)
+    settings["dtype"] = dtype_among(f"the dtype of {leader}", first.dtype, FLOATS + BYTES)
+    if settings["dtype"] in BYTES:
+        settings |= {"w_dtype": second.dtype, "residual_dtype": getattr(residual, "dtype", None)}
     x_shape = gradient_shape if direction == "dgrad" else first.shape
     w_shape = gradient_shape if direction == "wgrad" else second.shape
     dense = Problem(x_shape, w_shape, **settings)
@@ -162,7 +178,11 @@ def describe(
 def checked_strides(name: str, array: Array, problem: Problem) -> Shape:
     """The significant strides of an argument, whose dtype and shape must be the problem's."""
     shape = problem.shape_of(name)
-    if array.dtype != problem.dtype:
+    if array.dtype != numpy_dtype(dtype := problem.dtype_of(name)):
+        if problem.quantization:
+            raise TypeError(
+                f"{name} must be {dtype} in this quantised convolution, got {array.dtype}"
+            )
         raise TypeError(
             f"{name} has dtype {array.dtype}, but the convolution is in {problem.dtype}; "
             "all arrays must have the same dtype"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,17 @@ from faltung._call import Call, describe, signature
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import ActivationLike
-from faltung.problem.checks import choice, flag, float_dtype, integer, is_sequence
+from faltung.problem.checks import choice, flag, integer, is_sequence
+from faltung.problem.dtypes import FLOATS, dtype_among
 from faltung.problem.errors import AssumptionWarning
 from faltung.problem.geometry import Padding, PerAxis
 from faltung.problem.inference import infer
 from faltung.problem.options import current_options
 from faltung.problem.problem import INPUTS, Problem
+from faltung.problem.quantization import Encoding, Quantization, encoding_of
 
 _INPUTS = INPUTS | {"transposed": INPUTS["forward"]}
 _SETTINGS = ("stride", "padding", "dilation", "groups", "padding_mode", "activation", "data_format")
-_ONES = {np.dtype(dtype): np.ones((), dtype) for dtype in ("float32", "float64")}
 
 
 def conv(
@@ -40,11 +41,13 @@ def conv(
     activation: ActivationLike = None,
     out: Any = None,
     data_format: str = "channels_first",
+    quantization: Quantization | None = None,
 ) -> Any:
     """activation(conv(x, w) + bias + residual), where conv is cross-correlation, as in PyTorch.
 
-    Arrays are NumPy's, PyTorch's or anything with DLPack, all float32 or all float64, with any
-    strides. The weights are read afresh at each call; `Conv` prepares them once.
+    Arrays are NumPy's, PyTorch's or anything with DLPack, with any strides. All are float32,
+    float64, float16 or bfloat16, or else x and w are uint8 or int8. The weights are read afresh at
+    each call; `Conv` prepares them once.
 
     x: (N, C, *spatial), with one to three spatial axes. N may be left out.
     w: (K, C/groups, *kernel).
@@ -58,11 +61,12 @@ def conv(
         a `LeakyReLU` or a `Clip`.
     out: where to write the result. It may be `residual` itself.
     data_format: "channels_last" takes x as (N, *spatial, C) and w as (*kernel, C/groups, K).
+    quantization: the scales and zero points of bytes. Without it, their result is exact, in int32.
 
     Returns `out`, or a new (N, K, *spatial) with the array type, format and memory order of x.
     """
     settings = stride, padding, dilation, groups, padding_mode, activation, data_format
-    return _compute("forward", x, w, bias, residual, out, settings, None)
+    return _compute("forward", x, w, bias, residual, out, settings, None, quantization)
 
 
 def conv_transpose(
@@ -80,6 +84,7 @@ def conv_transpose(
     activation: ActivationLike = None,
     out: Any = None,
     data_format: str = "channels_first",
+    quantization: Quantization | None = None,
 ) -> Any:
     """The adjoint of `conv`, followed by the same epilogue. The other keywords are the same too.
 
@@ -94,7 +99,7 @@ def conv_transpose(
     """
     settings = stride, padding, dilation, groups, padding_mode, activation, data_format
     extra = _exact("output_padding", output_padding)
-    return _compute("transposed", x, w, bias, residual, out, settings, extra)
+    return _compute("transposed", x, w, bias, residual, out, settings, extra, quantization)
 
 
 def conv_dgrad(
@@ -184,7 +189,7 @@ def conv_bgrad(
         call = plan_cache.build(
             key, partial(Call.choose, problem, options._replace(algorithm=None))
         )
-    total: Array = call.run(_ONES[image.dtype], image, None, residual, target)
+    total: Array = call.run(_one(image.dtype), image, None, residual, target)
     return deliver(total if total is target else total.reshape(-1), dy, out)
 
 
@@ -197,6 +202,7 @@ def _compute(
     out: Any,
     settings: tuple[Any, ...],
     extra: Any,
+    quantization: Quantization | None = None,
 ) -> Any:
     """`settings` go by `_SETTINGS`. `extra` is the output padding, or the gradient's shape."""
     names = _INPUTS[kind]
@@ -205,7 +211,10 @@ def _compute(
     residual = None if residual is None else readable("residual", residual)
     target = None if out is None else writable(out)
     stride, padding, dilation, groups, padding_mode, activation, data_format = settings
-    options = current_options()
+    options, encoding = (
+        current_options(),
+        None if quantization is None else encoding_of(quantization),
+    )
     key = (
         kind,
         signature(image),
@@ -221,6 +230,7 @@ def _compute(
         activation,
         data_format,
         extra,
+        encoding,
         options,
     )
     try:
@@ -229,24 +239,30 @@ def _compute(
         call = None
     if call is None:
         named = dict(zip(_SETTINGS, settings, strict=True))
-        problem, assumption = _pose(kind, (image, second, bias, residual, target), extra, **named)
+        problem, assumption = _pose(
+            kind, (image, second, bias, residual, target), extra, encoding, **named
+        )
         call = plan_cache.build(key, partial(Call.choose, problem, options, assumption))
     if call.assumption:
         warnings.warn(call.assumption, AssumptionWarning, stacklevel=3)
-    return deliver(call.run(image, second, bias, residual, target), first, out)
+    table = None if quantization is None else call.table(quantization)
+    return deliver(call.run(image, second, bias, residual, target, 0, table), first, out)
 
 
 def _pose(
     kind: str,
     arrays: tuple[Array, Array, Array | None, Array | None, Array | None],
     extra: Any,
+    encoding: Encoding | None,
     **settings: Any,
 ) -> tuple[Problem, str | None]:
     """The problem, and what had to be assumed of it."""
     if kind == "forward":
-        return describe(*arrays, **settings), None
+        return describe(*arrays, quantization=encoding, **settings), None
     if kind == "transposed":
-        return describe(*arrays, transposed=True, output_padding=extra, **settings), None
+        return describe(
+            *arrays, transposed=True, output_padding=extra, quantization=encoding, **settings
+        ), None
     first, second, *_, out = arrays
     del settings["activation"]
     given = out.shape if extra is None and out is not None else extra
@@ -258,7 +274,8 @@ def _sum_as_wgrad(
     dy: Array, residual: Array | None, out: Array | None, data_format: str, batched: bool
 ) -> Problem:
     """A bias is the weights of one tap on an image of ones, which is one element in memory."""
-    dtype, rank = float_dtype("the dtype of dy", dy.dtype), dy.ndim - 1 - batched
+    dtype_among("the dtype of dy", dy.dtype, FLOATS)
+    rank = dy.ndim - 1 - batched
     if not 1 <= rank <= 3:
         raise ValueError(
             f"dy must have {'a batch, ' * batched}channels and one to three spatial axes "
@@ -274,8 +291,13 @@ def _sum_as_wgrad(
         raise ValueError(f"residual must broadcast to {(channels,)}, got {residual.shape}")
     unit = (1,) * (1 + rank)
     residual, out = (None if a is None else a.reshape(-1, *unit) for a in (residual, out))
-    ones = np.broadcast_to(_ONES[np.dtype(dtype)], (batch, 1, *sizes))
+    ones = np.broadcast_to(_one(dy.dtype), (batch, 1, *sizes))
     return describe(ones, dy, None, residual, out, (channels, *unit), direction="wgrad")
+
+
+@cache
+def _one(dtype: np.dtype[Any]) -> Array:
+    return np.ones((), dtype)
 
 
 def _exact(name: str, value: Any) -> Hashable:

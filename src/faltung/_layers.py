@@ -14,9 +14,11 @@ from faltung._plan import Plan
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import ActivationLike, resolve_activation
-from faltung.problem.checks import choice, float_dtype
+from faltung.problem.checks import choice
+from faltung.problem.dtypes import BYTES, FLOATS, dtype_among
 from faltung.problem.geometry import Padding, PerAxis, check_weight_shape, make_geometry
 from faltung.problem.options import current_options
+from faltung.problem.quantization import Quantization, encoding_of
 
 _MOST_PACKINGS = 2
 
@@ -25,16 +27,24 @@ class _Layer:
     """A snapshot of weights, the settings that go with them, and their latest packings."""
 
     def __init__(
-        self, w: Any, bias: Any, activation: ActivationLike, data_format: str, **sliding: Any
+        self,
+        w: Any,
+        bias: Any,
+        activation: ActivationLike,
+        data_format: str,
+        quantization: Quantization | None,
+        **sliding: Any,
     ) -> None:
         self._w = np.array(readable("w", w), order="C")
         self._bias = None if bias is None else np.array(readable("bias", bias))
-        dtype = float_dtype("the dtype of w", self._w.dtype)
+        dtype = dtype_among("the dtype of w", self._w.dtype, FLOATS + BYTES)
         check_weight_shape(self._w.shape)
         choice("data_format", data_format, layout.DATA_FORMATS)
         geometry = make_geometry(layout.as_weights(self._w.shape, data_format), **sliding)
         bias_shape = geometry.channels[1:]
-        if self._bias is not None and self._bias.dtype != dtype:
+        if self._bias is not None and dtype in BYTES:
+            dtype_among(f"the dtype of bias, with w in {dtype},", self._bias.dtype, ["int32"])
+        elif self._bias is not None and self._bias.dtype != dtype:
             raise TypeError(f"bias must have the dtype of w, {dtype}, got {self._bias.dtype}")
         if self._bias is not None and self._bias.shape != bias_shape:
             raise ValueError(f"bias must have shape {bias_shape}, got {self._bias.shape}")
@@ -43,6 +53,12 @@ class _Layer:
             "activation": resolve_activation(activation),
             "data_format": data_format,
         }
+        self._table = None
+        if encoding := encoding_of(quantization):
+            dtype_among("the dtype of w, with a quantization,", dtype, BYTES)
+            assert quantization
+            self._settings["quantization"] = encoding
+            self._table = quantization._table(bias_shape[0], dtype, resolve_activation(activation))
         # Layers that differ in values alone share plans by this text, which hashes only once.
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
         self._text = f"w={dtype}{list(self._w.shape)}, bias={bias is not None}, {settings}"
@@ -54,7 +70,8 @@ class _Layer:
         residual = None if residual is None else readable("residual", residual)
         target = None if out is None else writable(out)
         call = self._call_for(image, residual, target)
-        return deliver(call.run(image, self._packed(call), self._bias, residual, target), x, out)
+        y = call.run(image, self._packed(call), self._bias, residual, target, 0, self._table)
+        return deliver(y, x, out)
 
     def plan(self, x: Any, residual: Any = None, out: Any = None) -> Plan:
         """The plan that a call with these arrays runs under the current options."""
@@ -73,7 +90,9 @@ class _Layer:
         key = self._text, signature(x), signature(residual), signature(out), options
         call: Call | None = plan_cache.get(key)
         if call is None:
-            if x.dtype != self._w.dtype:
+            if self._w.dtype.name in BYTES:
+                dtype_among(f"the dtype of x, with w in {self._w.dtype},", x.dtype, BYTES)
+            elif x.dtype != self._w.dtype:
                 raise TypeError(f"x must have the layer's dtype, {self._w.dtype}, got {x.dtype}")
             problem = describe(x, self._w, self._bias, residual, out, packed=True, **self._settings)
             call = plan_cache.build(key, partial(Call.choose, problem, options))
@@ -85,7 +104,7 @@ class _Layer:
         for packing, packed in self._packings:
             if packing is wanted or packing == wanted:
                 return packed
-        packed = call.pack(self._w)
+        packed = call.pack(self._w, self._table)
         self._packings = ((wanted, packed), *self._packings)[:_MOST_PACKINGS]
         return packed
 
@@ -110,12 +129,14 @@ class Conv(_Layer):
         padding_mode: str = "zeros",
         activation: ActivationLike = None,
         data_format: str = "channels_first",
+        quantization: Quantization | None = None,
     ) -> None:
         super().__init__(
             w,
             bias,
             activation,
             data_format,
+            quantization,
             stride=stride,
             padding=padding,
             dilation=dilation,
@@ -140,12 +161,14 @@ class ConvTranspose(_Layer):
         padding_mode: str = "zeros",
         activation: ActivationLike = None,
         data_format: str = "channels_first",
+        quantization: Quantization | None = None,
     ) -> None:
         super().__init__(
             w,
             bias,
             activation,
             data_format,
+            quantization,
             stride=stride,
             padding=padding,
             dilation=dilation,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from faltung.problem.activation import Activation
 from faltung.problem.environment import parse_flag, read_variable
 from faltung.problem.problem import Problem
+from faltung.problem.quantization import Encoding
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -59,6 +60,8 @@ def _word(value: object) -> str:
             return str(int(value))
         case Activation(kind, parameters):
             return ":".join([kind, *map(repr, parameters)])
+        case Encoding():
+            return ":".join(_word(part) for part in vars(value).values())
         case ((_, _), *_) if isinstance(value, tuple):
             return "x".join(str(a) if a == b else f"{a}:{b}" for a, b in value)
         case tuple():

@@ -12,6 +12,7 @@ from faltung.planner.cache import plan_cache
 from faltung.problem.layout import significant
 from faltung.problem.options import current_options
 from faltung.problem.problem import Problem
+from faltung.problem.quantization import Quantization, encoding_of
 from faltung.problem.values import changed, lazy
 
 
@@ -134,13 +135,19 @@ class Plan:
         """The scratch memory that a call needs, at any alignment."""
         return self._call.executable.workspace_bytes
 
-    def pack(self, w: Any) -> PackedWeights:
-        """Prepare w, of shape `problem.w_shape`, to stand in for itself in calls."""
+    def pack(self, w: Any, quantization: Quantization | None = None) -> PackedWeights:
+        """Prepare w, of shape `problem.w_shape`, to stand in for itself in calls.
+
+        It needs the `quantization` only if its channels have different zero points.
+        """
         if self.problem.direction == "wgrad":
             raise ValueError("a plan with direction='wgrad' reads no weights, so it packs none")
         w = readable("w", w)
         self._check_layout("w", w)
-        return PackedWeights(self._packed_call.packing, self._packed_call.pack(w))
+        encoding = self.problem.quantization
+        needed = quantization is not None or (encoding and encoding.w_zero is None)
+        table = self._table(quantization) if needed else None
+        return PackedWeights(self._packed_call.packing, self._packed_call.pack(w, table))
 
     def __call__(
         self,
@@ -151,12 +158,16 @@ class Plan:
         residual: Any = None,
         out: Any = None,
         workspace: Any = None,
+        quantization: Quantization | None = None,
     ) -> Any:
         """Run on (x, w). In their places, "dgrad" takes (dy, w) and "wgrad" takes (x, dy).
 
         The arrays have the problem's shapes, dtype and strides, and w may be `plan.pack(w)`.
         workspace: any writable, contiguous buffer of at least `workspace_bytes`. Without one,
-        scratch comes from a pool. Returns `out`, or a new array of shape `problem.result_shape`.
+        scratch comes from a pool.
+        quantization: any scales, with the zero points and the dtype that the problem was given.
+
+        Returns `out`, or a new array of shape `problem.result_shape`.
         """
         names = self._inputs
         image = readable(names[0], x)
@@ -167,10 +178,11 @@ class Plan:
         target = None if out is None else writable(out)
         arrays = {names[0]: image, names[1]: raw, "bias": bias, "residual": residual, "out": target}
         self._check(arrays)
-        call, weights = self._with_weights(w if raw is None else raw, workspace is not None)
+        table = self._table(quantization)
+        call, weights = self._with_weights(w if raw is None else raw, workspace is not None, table)
         scratch = None if workspace is None else _checked_workspace(workspace, call, arrays)
         start = 0 if scratch is None else address(scratch)
-        return deliver(call.run(image, weights, bias, residual, target, start), x, out)
+        return deliver(call.run(image, weights, bias, residual, target, start, table), x, out)
 
     def __repr__(self) -> str:
         timed = "" if self.seconds is None else f", seconds={self.seconds:.3g}"
@@ -183,7 +195,9 @@ class Plan:
         problem = changed(self.problem, packed=True)
         return Call(problem, self._call.options, self._call.executable.with_packed_weights())
 
-    def _with_weights(self, w: Array | PackedWeights, own_workspace: bool) -> tuple[Call, Array]:
+    def _with_weights(
+        self, w: Array | PackedWeights, own_workspace: bool, table: Array | None
+    ) -> tuple[Call, Array]:
         if isinstance(w, PackedWeights):
             if w._packing != self._packed_call.packing:
                 raise ValueError("w was packed for another shape or layout; use this plan's pack")
@@ -195,7 +209,20 @@ class Plan:
                 "w must come from plan.pack: the problem has packed=True, "
                 "so the workspace has no room for packing"
             )
-        return self._call, self._call.pack(w)
+        return self._call, self._call.pack(w, table)
+
+    def _table(self, quantization: Quantization | None) -> Array | None:
+        planned, given = self.problem.quantization, encoding_of(quantization)
+        if given is None and planned and planned.has_table:
+            raise ValueError(
+                "quantization is missing: a plan keeps no scales or channels' zero points"
+            )
+        if given and planned != changed(given, y_dtype=given.y_dtype or self.problem.dtype):
+            raise ValueError(
+                f"quantization must have the zero points and the kinds of scale that the problem "
+                f"was given, {planned}, got {quantization}"
+            )
+        return self._call.table(quantization)
 
     def _check(self, arrays: dict[str, Array | None]) -> None:
         signatures = tuple(map(signature, arrays.values()))

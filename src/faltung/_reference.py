@@ -57,9 +57,13 @@ def reference_conv(
     shape, exact = geometry.output_shape(x.shape), geometry.resolved(x.shape[2:])
     y = _scatter(x, w, shape, exact) if transposed else _gather(x, w, shape, exact)
     if bias is not None:
-        y += view("bias", bias).reshape(-1, *[1] * (w.ndim - 2))
-    y = _plus(y if batched else y[0], residual)
-    last = resolve_activation(activation)
+        y += _float64(bias).reshape(-1, *[1] * (w.ndim - 2))
+    return reference_epilogue(y if batched else y[0], residual, activation)
+
+
+@np.errstate(all="ignore")
+def reference_epilogue(y: Array, residual: Any, activation: ActivationLike) -> Array:
+    y, last = _plus(y, residual), resolve_activation(activation)
     return y if last is None else _ACTIVATIONS[last.kind](y, *last.parameters)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
+from faltung.algorithms.arithmetic import in_words
 from faltung.algorithms.base import Family, Request, Schedule, last_resort
 from faltung.algorithms.costs import Counts, Work, add, add_traffic, add_weights, copy_kind
 from faltung.algorithms.shapes import (
@@ -64,8 +65,12 @@ class DirectSchedule(Schedule):
         )
 
     @property
+    def math(self) -> str:  # type: ignore[override]
+        return "bfloat16" if self.nest.terms == "bfloat16" else Schedule.math
+
+    @property
     def arithmetic(self) -> Hashable:
-        return self.reduction
+        return self.reduction, self.math
 
     @property
     def reads_packing(self) -> bool:
@@ -73,7 +78,7 @@ class DirectSchedule(Schedule):
 
     @property
     def packing(self) -> Hashable:
-        return "panels", self.tile.width, self.tile.depthwise, self.reduction.channel_major
+        return panels_packing(self.nest, self.tile, self.reduction.channel_major)
 
     @property
     def packed_bytes(self) -> int:
@@ -182,7 +187,7 @@ class DirectSchedule(Schedule):
             kind = weights_kind(nest, self.reduction.channel_major)
             add(counts, kind, blocks * panels * depth * tile.vectors)
         weights = panels * depth * tile.width * size
-        inputs = pixels * size * (self.chunk if tile.depthwise else nest.inputs)
+        inputs = pixels * size * (self.chunk if tile.depthwise else nest.reduction[0])
         add_weights(counts, target, blocks * weights, weights + inputs)
         # Each panel reads the block's inputs again: all of them for a chunk, a piece for a panel.
         add_traffic(counts, target, blocks * chunks * inputs, inputs + weights / chunks)
@@ -203,6 +208,10 @@ class DirectSchedule(Schedule):
         return Work(self.nest.groups * ceil_div(self.nest.outputs, self.tile.width), counts)
 
 
+def panels_packing(nest: Nest, tile: Tile, channel_major: bool) -> Hashable:
+    return "panels", nest.dtype.char, nest.terms, tile.width, tile.depthwise, channel_major
+
+
 def weights_kind(nest: Nest, channel_major: bool) -> str:
     reduction = Reduction(nest.reduction, nest.reduction, channel_major)
     w = specialise_weights(nest, reduction)
@@ -212,6 +221,8 @@ def weights_kind(nest: Nest, channel_major: bool) -> str:
 def direct_families(
     nest: Nest, request: Request, depthwise: bool = False, unfold: bool = False
 ) -> list[Family]:
+    if nest.quantized and not depthwise:
+        nest = in_words(nest, request.target)
     tile, raw_weights = thriftiest_tile(nest, request.target, depthwise), request.raw_weights
     channel_major = raw_weights and not request.deterministic and is_channel_major(nest)
     frugal = partial(frugal_schedule, nest, tile, raw_weights, channel_major)
@@ -224,7 +235,9 @@ def direct_families(
     if not nest.needs_gathering and vectors_fit:
         if nest.x.channel == 1:
             stagings = ["none"]
-        elif nest.inputs <= tile.lanes:  # more planes than this would thrash the cache
+        elif (
+            nest.inputs <= tile.lanes and not nest.terms
+        ):  # more planes than this would thrash the cache
             stagings.append("none")
     if unfold:
         stagings = ["tap"]
@@ -245,7 +258,7 @@ def direct_families(
     elif raw_weights:  # packing is repeated for each block, so those are large
         shapes = [(80, 1, "inline"), (20, 4, "ahead")]
     elif (
-        prod(nest.reduction) <= _SHORT_SUM or nest.inputs < tile.lanes
+        prod(nest.reduction) <= _SHORT_SUM or nest.reduction[0] < tile.lanes
     ):  # stores take the time, and like whole pixels
         shapes = [(80, 2, "ahead"), (10, 16, "ahead")]
     else:

@@ -27,7 +27,7 @@ def can_bundle(nest: Nest, request: Request) -> bool:
     ]
     return (
         nest.kind == "forward"
-        and not request.deterministic
+        and not (request.deterministic or nest.w_zero)
         and nest.groups > 1
         and nest.inputs <= nest.outputs > 1
         and request.target.lanes(nest.dtype) % nest.outputs == 0
@@ -84,7 +84,7 @@ class BundledSchedule(Schedule):
 
     @property
     def packing(self) -> Hashable:
-        return "bundles", self.direct.tile.width
+        return "bundles", self.nest.dtype.char, self.direct.tile.width
 
     @property
     def packed_bytes(self) -> int:

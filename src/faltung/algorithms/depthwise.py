@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from faltung.algorithms.arithmetic import in_lanes
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.blocking import direct_families
 from faltung.algorithms.bundles import bundle_family, can_bundle
@@ -19,6 +20,7 @@ class Depthwise:
     kinds: tuple[str, ...] = ("forward", "wgrad")
 
     def families(self, nest: Nest, request: Request) -> Iterator[Family]:
+        nest = in_lanes(nest)
         if can_bundle(nest, request):
             yield bundle_family(nest, request)
             if nest.inputs > 1:
@@ -39,12 +41,11 @@ def _groups_as_channels(nest: Nest) -> Nest:
         return changed(view, group=view.channel, channel=view.group)
 
     return changed(
-        nest,
+        nest.with_channel_views(swapped),
         groups=nest.outputs,
         outputs=nest.groups,
         x=changed(nest.x, group=0, channel=nest.x.group),
         w=swapped(nest.w),
         y=swapped(nest.y),
-        bias=nest.bias and swapped(nest.bias),
         residual=nest.residual and swapped(nest.residual),
     )

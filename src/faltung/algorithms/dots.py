@@ -27,7 +27,7 @@ _LONGEST_SUM = 512  # in each lane
 
 def dots_families(nest: Nest, request: Request) -> list[Family]:
     lanes = request.target.lanes(nest.dtype)
-    if nest.groups > 1 or nest.outputs >= lanes or nest.inputs % lanes:
+    if nest.groups > 1 or nest.outputs >= lanes or nest.inputs % lanes or nest.w_zero:
         return []
     staging: Staging = "none" if nest.x.channel == 1 and not nest.needs_gathering else "block"
 

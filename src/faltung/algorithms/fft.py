@@ -19,6 +19,8 @@ class Fft:
     kinds: tuple[str, ...] = ("forward", "wgrad")
 
     def families(self, nest: Nest, request: Request) -> Iterable[Family]:
+        if nest.quantized:
+            raise UnsupportedError("its sums of integers would not be exact")
         if not request.forced and all(a.taps <= (_FEWEST_TAPS - 1) * a.stride for a in nest.axes):
             raise UnsupportedError("Winograd's transforms do better on so few taps")
         long = [] if request.strict else spectral_families(nest, request)

@@ -51,7 +51,7 @@ def _rows_as_channels(nest: Nest) -> Nest:
     row = nest.axes[3]
     patches = Axis(row.outputs * row.taps, row.outputs, row.taps, row.taps)
     images = [view for view in (nest.y, nest.residual) if view]
-    if row != patches or row.taps == 1 or nest.groups > 1 or nest.bias:
+    if row != patches or row.taps == 1 or nest.groups > 1 or nest.bias or nest.quantized:
         return nest
     strides = [(nest.w.axes[0], nest.w.axes[3]), *((view.channel, view.axes[3]) for view in images)]
     if any(column != nest.inputs * channel for channel, column in strides):

@@ -27,7 +27,7 @@ def even_part(extent: int, limit: int) -> int:
 
 def fma_cycles(nest: Nest, tile: Tile, products: int) -> float:
     """At peak, for so many products of an input with all outputs of each group."""
-    return nest.groups * ceil_div(nest.outputs, tile.lanes) * nest.inputs * products / 2
+    return nest.groups * ceil_div(nest.outputs, tile.lanes) * nest.reduction[0] * products / 2
 
 
 def even_chunk(channels: int, multiple: int, limit: int) -> int:
@@ -61,7 +61,7 @@ def lookahead(nest: Nest, block: Shape) -> Lookahead:
         return Lookahead()
 
     def length(view: View, channels: int, stride: int) -> int:
-        large = prod(nest.pixels) * stride * channels * nest.dtype.itemsize > _CACHED_IMAGE
+        large = prod(nest.pixels) * stride * channels * nest.itemsize(view) > _CACHED_IMAGE
         dense = view.channel == 1 and view.axes[3] == channels
         return prod(block) * stride * channels if large and dense else 0
 
@@ -73,17 +73,19 @@ def lookahead(nest: Nest, block: Shape) -> Lookahead:
 
 def thriftiest_tile(nest: Nest, target: Target, depthwise: bool = False, rows: int = 0) -> Tile:
     """Chosen by the channels, not the image, so that a layer keeps its packing at any size."""
-    return _thriftiest(nest.outputs, target, target.lanes(nest.dtype), depthwise, rows)
+    return _thriftiest(nest.outputs, target, target.lanes(nest.dtype), depthwise, rows, nest.terms)
 
 
 @lru_cache(maxsize=1024)
-def _thriftiest(outputs: int, target: Target, lanes: int, depthwise: bool, rows: int) -> Tile:
+def _thriftiest(
+    outputs: int, target: Target, lanes: int, depthwise: bool, rows: int, terms: str | None
+) -> Tile:
     def cycles(tile: Tile) -> tuple[float, bool]:
         height = rows or tile.rows
         whole = ceil_div(outputs, tile.width) * tile.cycles(height) / height
         return whole * (1.0 if outputs % tile.width == 0 else 1.1), tile.vectors % 2 == 1
 
-    return min(tiles_for(target, lanes, depthwise), key=cycles)
+    return min(tiles_for(target, lanes, depthwise, terms), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class Window:
             source = changed(single.source, staging=staging, step_strides=steps)
             return changed(single, source=source, copies=prod(taps))
         sampling, extents = [1] * 4, [0] * 4
-        strides, channel = nest.x.axes, nest.x.channel
+        strides, channel = tuple(stride // nest.fold for stride in nest.x.axes), nest.x.channel
         if staging != "none":
             for i, (axis, pixels, count) in enumerate(
                 zip(nest.axes, block, (1, *taps), strict=True)
@@ -138,7 +140,7 @@ class Window:
         """The work of gathering it."""
         x, channels, rows = self.nest.x, self.channels, self.copies * prod(self.extents[:3])
         kind = copy_kind(x.channel, x.axes[3] * self.source.sampling[3])
-        narrow = kind == "copy" and channels < self.lanes and x.axes[3] == channels
+        narrow = kind == "copy" and channels < self.lanes and x.axes[3] == channels * self.nest.fold
         vectors = channels / self.lanes if narrow else ceil_div(channels, self.lanes)
         counts: Counts = {
             kind: rows * self.extents[3] * vectors,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from faltung.algorithms.base import Family, Schedule
+from faltung.algorithms.blocking import panels_packing
 from faltung.algorithms.clipped import real_products
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.shapes import even_chunk, even_part
@@ -68,7 +69,7 @@ def _sliding_counts(nest: Nest, chunk: int, target: Target) -> Counts:
         "product": prod(nest.pixels[:3]) * gap * chunks,
     }
     # Each input takes a line. Those of a long kernel, or in few sets, do not stay in L1.
-    pitch = abs(nest.x.axes[3]) * gap * nest.dtype.itemsize
+    pitch = abs(nest.x.axes[3]) * gap * nest.itemsize(nest.x)
     crowded = (
         strip.rest is not None
         or strip.inputs * rows * min(pitch & -pitch, 4096) > 2 * target.l1_bytes
@@ -123,7 +124,7 @@ class SlidingSchedule(Schedule):
 
     @property
     def packing(self) -> Hashable:
-        return "panels", self.lanes, True, False
+        return panels_packing(self.nest, Tile(1, 1, self.lanes, depthwise=True), False)
 
     @property
     def packed_bytes(self) -> int:

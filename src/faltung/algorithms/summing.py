@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from faltung.algorithms.arithmetic import in_lanes, in_native_bfloat16
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.blocking import direct_families
 from faltung.algorithms.clipped import clipped_families
@@ -15,7 +16,11 @@ def plain_families(nest: Nest, request: Request) -> list[Family]:
     if nest.kind == "wgrad":
         return summing_families(nest, request)
     families = direct_families(nest, request)
-    if not request.deterministic:  # whether these apply, or fit a limit, depends on the strides
+    if request.deterministic:  # whether the others apply, or fit a limit, depends on the strides
+        return families
+    if not request.strict and (native := in_native_bfloat16(nest, request.target)):
+        families.append(direct_families(native, request)[0]._replace(name="bfloat16"))
+    if (nest := in_lanes(nest)).dtype.kind == "f":
         for special in (dots_families, planar_families, clipped_families):
             families += special(nest, request)
     return families

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice, product
 from math import log2, prod, sqrt
@@ -11,11 +12,19 @@ from operator import ge
 from faltung.algorithms.accuracy import error_gain
 from faltung.algorithms.base import Request
 from faltung.algorithms.fourier import LENGTHS, fourier_filtering
-from faltung.algorithms.toom_cook import MOST_POINTS, Filtering, filtering, point_count
+from faltung.algorithms.toom_cook import (
+    MOST_POINTS,
+    MOST_WHOLE_POINTS,
+    Filtering,
+    filtering,
+    point_count,
+    whole_filtering,
+)
 from faltung.jit.integers import ceil_div
 from faltung.kernels.strips import Transforms, gaps_of, strip_extents, tile_grid
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest, Shape
+from faltung.problem.precision import largest_factors, largest_sum
 from faltung.problem.values import lazy
 
 FIXED_CYCLES = 30_000.0  # keeps tiny problems direct, and so exact on small integers
@@ -49,13 +58,38 @@ class Tiling:
 
     @lazy
     def transforms(self) -> Transforms:
-        return Transforms(
-            *zip(*((f.inputs, f.weights, f.outputs) for f in self.forms), strict=True)
+        inputs, weights, outputs = zip(
+            *((f.inputs, f.weights, f.outputs) for f in self.forms), strict=True
         )
+        if self._divisor > 1:  # a shift drops the high bits, so all of them come last
+            outputs = tuple(
+                replace(m, coefficients=replace(m.coefficients, divisor=1 if i else self._divisor))
+                for i, m in enumerate(outputs)
+            )
+        return Transforms(inputs, weights, outputs)
+
+    @lazy
+    def _divisor(self) -> int:
+        return prod(form.outputs.coefficients.divisor for form in self.forms)
+
+    def is_exact(self, nest: Nest) -> bool:
+        """Whether any bytes fit int16 once transformed, and their sums the bits that are left."""
+        fits = all(
+            largest * prod(max(sum(map(abs, row)) for row in m.coefficients.rows) for m in matrices)
+            < 1 << 15
+            for largest, matrices in zip(
+                largest_factors(nest),
+                (self.transforms.inputs, self.transforms.weights),
+                strict=True,
+            )
+        )
+        return fits and largest_sum(nest) * (self._divisor & -self._divisor) < 1 << 31
 
     def is_accurate(self, nest: Nest, terms: int) -> bool:
         """Estimate the relative error: that of running sums of so many terms and of the
         transforms, times each axis's gain."""
+        if nest.quantized:
+            return self.is_exact(nest)
         variance = 0.09 * terms + 0.5 * len(self.size)
         for form, axis in zip(self.forms, nest.axes[-len(self.size) :], strict=True):
             variance *= error_gain(form, axis, nest.padding_mode == "zeros")
@@ -93,7 +127,7 @@ def accurate_tilings(
 
 
 @lru_cache(maxsize=256)
-def winograd_menu(kernel: Kernel) -> list[Tiling]:
+def winograd_menu(kernel: Kernel, whole: bool = False) -> list[Tiling]:
     """Odd tiles come on all axes or none: each mixture is one more kernel for varying sizes."""
 
     def sizes(outputs: Iterable[int]) -> Iterator[Shape]:
@@ -102,10 +136,12 @@ def winograd_menu(kernel: Kernel) -> list[Tiling]:
     tilings, most = [], 4 * MOST_POINTS
     # Each tap takes a point, and counting them takes time.
     short = all(taps <= most and stride <= MOST_POINTS for taps, stride in kernel)
-    for size in (*sizes((2, 4, 6)), *sizes([3]), *sizes([5])) if short else ():
-        points = [point_count(m, *axis) for m, axis in zip(size, kernel, strict=True)]
+    longest, forms = (MOST_WHOLE_POINTS, whole_filtering) if whole else (MOST_POINTS, filtering)
+    even, odd = (range(first, longest - 1, 2) for first in (2, 3))
+    for size in (*sizes(even), *(size for m in odd for size in sizes([m]))) if short else ():
+        points = [point_count(m, *axis, longest) for m, axis in zip(size, kernel, strict=True)]
         if max(points) <= most:
-            tilings.append(Tiling(size, kernel, prod(points), filtering))
+            tilings.append(Tiling(size, kernel, prod(points), forms))
     if not tilings:
         raise UnsupportedError("the kernel or the stride is too long for its transforms")
     return tilings

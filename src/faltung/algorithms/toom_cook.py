@@ -7,8 +7,9 @@ is the transpose of multiplying two polynomials by evaluation and interpolation.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,15 @@ _POINTS: list[tuple[float, ...]] = [
     (0, 0.5, -0.5, 1, -1, 2, -2),
 ]
 MOST_POINTS = len(_POINTS)
+_WHOLE_POINTS: list[tuple[float, ...]] = [
+    (),
+    (0,),
+    (1, -1),
+    (0, 1, -1),
+    (0, 1, -1, 2),
+    (0, 1, -1, 2, -2),
+]
+MOST_WHOLE_POINTS = len(_WHOLE_POINTS)
 Table = NDArray[np.float64]
 
 
@@ -42,37 +52,60 @@ class Filtering:
 
 @cache
 def filtering(outputs: int, taps: int, stride: int) -> Filtering:
+    return Filtering(*(Matrix.of(t.tolist()) for t in _tables(outputs, taps, stride, _POINTS)))
+
+
+@cache
+def whole_filtering(outputs: int, taps: int, stride: int) -> Filtering:
+    """In integers, for pairs of int16. G's denominators go to Aᵀ, which gets a common divisor."""
+    bt, g, at = _tables(outputs, taps, stride, _WHOLE_POINTS)
+    denominators = np.rint(1 / np.where(g == 0, np.inf, abs(g)).min(axis=1)).astype(int)
+    divisor = int(np.lcm.reduce(denominators))
+
+    def whole(table: Table, **more: Any) -> Matrix:
+        matrix = Matrix.of(np.rint(table).tolist())
+        return replace(matrix, coefficients=replace(matrix.coefficients, **more))
+
+    return Filtering(
+        whole(bt, terms="int16"),
+        whole(g * denominators[:, None], terms="int16"),
+        whole(at * divisor / denominators, divisor=divisor),
+    )
+
+
+def point_count(outputs: int, taps: int, stride: int, most: int = MOST_POINTS) -> int:
+    return sum(outputs + len(run) - 1 for run in _runs(outputs, taps, stride, most))
+
+
+def _tables(
+    outputs: int, taps: int, stride: int, points: list[tuple[float, ...]]
+) -> tuple[Table, Table, Table]:
     """Each run of taps is a dense correlation with points of its own."""
     span = (outputs - 1) * stride + taps
     parts = []
-    for run in _runs(outputs, taps, stride):
-        bt, g, at = _toom_cook(outputs, len(run))
+    for run in _runs(outputs, taps, stride, len(points)):
+        bt, g, at = _toom_cook(outputs, len(run), points[outputs + len(run) - 2])
         picked_inputs = np.eye(span)[run.start :: stride][: len(bt)]
         parts.append((bt @ picked_inputs, g @ np.eye(taps)[run], at.T))
     bt, g, a = (np.vstack(tables) for tables in zip(*parts, strict=True))
-    return Filtering(*(Matrix.of(table.tolist()) for table in (bt, g, a.T)))
+    return bt, g, a.T
 
 
-def point_count(outputs: int, taps: int, stride: int) -> int:
-    return sum(outputs + len(run) - 1 for run in _runs(outputs, taps, stride))
-
-
-def _runs(outputs: int, taps: int, stride: int) -> Iterator[range]:
+def _runs(outputs: int, taps: int, stride: int, most_points: int) -> Iterator[range]:
     """A stride splits the taps into phases, and a long phase is cut into even parts."""
     for first in range(min(stride, taps)):
         phase = range(first, taps, stride)
-        count = -(-len(phase) // (MOST_POINTS - outputs + 1))
+        count = -(-len(phase) // (most_points - outputs + 1))
         yield from (
             phase[len(phase) * i // count : len(phase) * (i + 1) // count] for i in range(count)
         )
 
 
-def _toom_cook(outputs: int, taps: int) -> tuple[Table, Table, Table]:
+def _toom_cook(outputs: int, taps: int, points: tuple[float, ...]) -> tuple[Table, Table, Table]:
     if taps == 1:
         return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
     if outputs == 1:
         return np.eye(taps), np.eye(taps), np.ones((1, taps))
-    points = _POINTS[outputs + taps - 2]
 
     def evaluation(terms: int) -> Table:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])

@@ -54,7 +54,10 @@ class TransformedSchedule(Schedule):
     piece: int
     channel_major: bool
     raw_weights: bool
-    notes = NOTES
+
+    @property
+    def notes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self.nest.quantized else NOTES
 
     @lazy
     def repair(self) -> DirectSchedule:
@@ -130,7 +133,9 @@ class TransformedSchedule(Schedule):
 
     @property
     def _plane(self) -> int:
-        return (min(self.piece, self.nest.inputs) | 1) * self.tile.width  # odd, to spread over sets
+        return (
+            min(self.piece, self.nest.reduction[0]) | 1
+        ) * self.tile.width  # odd, to spread over sets
 
     @property
     def _piece_size(self) -> int:
@@ -138,7 +143,7 @@ class TransformedSchedule(Schedule):
 
     @property
     def _panel_size(self) -> int:
-        return ceil_div(self.nest.inputs, self.piece) * self._piece_size
+        return ceil_div(self.nest.reduction[0], self.piece) * self._piece_size
 
     @property
     def _group_size(self) -> int:
@@ -170,7 +175,7 @@ class TransformedSchedule(Schedule):
         input_plane, sums_plane = self._planes
         return lay_out(
             STACK_SCRATCH,  # for the repair
-            size * points * input_plane * ceil_div(self.nest.inputs, self.piece),
+            size * points * input_plane * ceil_div(self.nest.reduction[0], self.piece),
             size * points * sums_plane,
             size * self._piece_size * self.raw_weights,
             size * buffer,
@@ -185,8 +190,13 @@ class TransformedSchedule(Schedule):
         tiles = nest.groups * prod(grid) / blocks
         across = grid[3] / ceil_div(grid[3], self.block[3])
         chunks, panels = (ceil_div(nest.outputs, n) for n in (self.chunk, tile.width))
-        pieces, strip = ceil_div(nest.inputs, self.piece), prod(self._strip) * self.slice * size
-        inputs, sums = (points * tiles * channels * size for channels in (nest.inputs, self.chunk))
+        pieces, strip = (
+            ceil_div(nest.reduction[0], self.piece),
+            prod(self._strip) * self.slice * size,
+        )
+        inputs, sums = (
+            points * tiles * channels * size for channels in (nest.reduction[0], self.chunk)
+        )
         weights = self._group_size * size
         footprint = inputs + sums + (weights if weights < target.l2_bytes else weights / chunks)
 
@@ -196,7 +206,7 @@ class TransformedSchedule(Schedule):
         results = blocks * tiles * ceil_div(nest.outputs, tile.lanes)
         counts: Counts = {
             "fma_cycle": products
-            * nest.inputs
+            * nest.reduction[0]
             * tile.cycles(rows)
             * mixed_tile_penalty(transforms),
             "tile": products * pieces * (ceil_div(rows, tile.rows) + 1),
@@ -225,9 +235,9 @@ class TransformedSchedule(Schedule):
         else:
             add_weights(counts, target, blocks * weights, weights + inputs)
 
-        vectors = tiles * ceil_div(nest.inputs, tile.lanes)
+        vectors = tiles * ceil_div(nest.reduction[0], tile.lanes)
         window = (*self._strip[:-1], self._strip[-1] / self.block[3])
-        strips = tiles / across * ceil_div(nest.inputs, self.slice)
+        strips = tiles / across * ceil_div(nest.reduction[0], self.slice)
         per_block: Counts = {
             "transform": vectors * accesses(window, transforms.points),
             copy_kind(nest.x.channel, nest.x.axes[3] * gap): vectors * prod(window),
@@ -251,7 +261,9 @@ class TransformedSchedule(Schedule):
 
     def _weights_counts(self, target: Target) -> Counts:
         nest, tile = self.nest, self.tile
-        kernels = nest.groups * ceil_div(nest.outputs, tile.width) * tile.vectors * nest.inputs
+        kernels = (
+            nest.groups * ceil_div(nest.outputs, tile.width) * tile.vectors * nest.reduction[0]
+        )
         taps = nest.kernel[-self.transforms.rank :]
         counts: Counts = {
             weights_kind(nest, self.channel_major): kernels * prod(taps),

@@ -36,7 +36,7 @@ _ROOM = LARGEST_WORKSPACE * 7 // 8  # for the transformed tiles of a block
 
 
 def transformed_families(nest: Nest, request: Request, menu: Menu) -> list[Family]:
-    if request.strict:
+    if request.strict and not nest.quantized:
         raise UnsupportedError('numerics="strict" allows direct summation only')
     offers = list(
         (transforming_families if nest.kind == "wgrad" else _families)(nest, request, menu)
@@ -49,8 +49,9 @@ def transformed_families(nest: Nest, request: Request, menu: Menu) -> list[Famil
 def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
     tile, modes = thriftiest_tile(nest, request.target), packing_modes(request)
     channel_major = request.raw_weights and not request.deterministic and is_channel_major(nest)
-    piece = round_up(even_part(nest.inputs, _LONGEST_SUM), tile.width)
-    terms = min(piece, nest.inputs) + ceil_div(nest.inputs, piece)
+    inputs = nest.reduction[0]
+    piece = round_up(even_part(inputs, _LONGEST_SUM), tile.width)
+    terms = min(piece, inputs) + ceil_div(inputs, piece)
 
     def build(
         transforms: Transforms, tiles: int, across: str, panels: int, slices: int, packing: str
@@ -74,7 +75,7 @@ def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
     for tiling, promising in accurate_tilings(nest, menu, terms, request):
         transforms, likely = tiling.transforms, list[Setting]()
         tiles, points = prod(grid_of(nest, transforms)), prod(transforms.points)
-        tile_bytes = points * (round_up(nest.inputs, piece) + tile.width) * nest.dtype.itemsize
+        tile_bytes = points * (round_up(inputs, piece) + tile.width) * nest.dtype.itemsize
         fitting = [n for n in knobs["tiles"] if min(n, tiles) * tile_bytes <= _ROOM] or [6]
         # Weights are transformed anew for each block, unless there are enough to pay for a packing.
         if request.raw_weights and tiles <= _MOST_INLINE_TILES:
@@ -83,8 +84,7 @@ def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
             most, slices = (18, 2) if prod(nest.kernel) <= 4 else (30, 1)
             most = min(most, fitting[-1])
             spills = (
-                min(most, tiles) * tile_bytes > 4 * request.target.l2_bytes
-                and nest.inputs > 4 * piece
+                min(most, tiles) * tile_bytes > 4 * request.target.l2_bytes and inputs > 4 * piece
             )
             likely.append((most, "batch", *((4, 2) if spills else (1, slices)), "ahead"))
         # Small blocks stay in cache and no thread repeats another's, but each reads all weights.

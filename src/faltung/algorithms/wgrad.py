@@ -216,7 +216,7 @@ def summing_families(
     stagings: list[Staging] = ["block"]
     vectors_fit = nest.x.channel == 1 and not (depthwise and nest.outputs % tile.width)
     # In place, an arithmetic could fit a workspace limit that it does not fit for other strides.
-    if vectors_fit and not nest.padded and not request.deterministic:
+    if vectors_fit and not nest.needs_gathering and not request.deterministic:
         stagings.append("none")
     if unfold:
         stagings = ["tap"]

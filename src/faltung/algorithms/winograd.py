@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
+from faltung.algorithms.arithmetic import in_pairs
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.tilings import winograd_menu
 from faltung.algorithms.transformed_families import transformed_families
@@ -15,4 +17,6 @@ class Winograd:
     kinds: tuple[str, ...] = ("forward", "wgrad")
 
     def families(self, nest: Nest, request: Request) -> Iterable[Family]:
+        if nest.quantized:
+            return transformed_families(in_pairs(nest), request, partial(winograd_menu, whole=True))
         return transformed_families(nest, request, winograd_menu)

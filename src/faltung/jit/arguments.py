@@ -51,7 +51,7 @@ def _leaf(value: Any, leaves: list[Any]) -> Signature:
     elif kind is float or kind is Real:
         signature = (float,)
     elif kind is Pointer:
-        signature = Pointer, value.dtype
+        signature = Pointer, value.dtype, flatten(value.storage, leaves)
     else:
         return Static, kind, value
     leaves.append(value)
@@ -69,8 +69,10 @@ def _fields_of(kind: Any) -> Callable[[Any], tuple[Any, ...]] | None:
 def rebuild(signature: Any, next_leaf: Callable[..., Any]) -> Any:
     """The inverse of `flatten`: `next_leaf(kind, *details)` supplies each leaf in turn."""
     kind, *rest = signature
-    if kind in (int, float, Pointer):
-        return next_leaf(kind, *rest)
+    if kind in (int, float):
+        return next_leaf(kind)
+    if kind is Pointer:
+        return next_leaf(kind, rest[0], rebuild(rest[1], next_leaf))
     if kind is Static:
         return rest[1]
     children = [rebuild(child, next_leaf) for child in rest]

@@ -207,8 +207,10 @@ def _machine(target: Target) -> llvm.TargetMachine:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
+    # Unless told that it is fast, LLVM splits this instruction in two, and then spills.
+    features = target.features + ",+fast-dpwssd" * ("int16" in target.native_dots)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from faltung.jit.integers import FLAG, WORD, is_known, lift, lower
-from faltung.jit.vectors import INT32, Code, Mask, Vector, element_type
+from faltung.jit.storage import Storage
+from faltung.jit.vectors import INT32, Code, Mask, Vector, element_type, suffix
 
 ADDRESS = ir.PointerType()
 VOID = ir.VoidType()
@@ -19,7 +21,7 @@ BYTES = np.dtype(np.uint8)
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """Offsets count elements of `dtype`.
+    """To vectors of `dtype`, which memory may hold in another `storage`. Offsets count elements.
 
     A vector access may have a `stride` between its lanes and may stop after `count` of them,
     fewer than all. It then touches no other memory.
@@ -28,15 +30,20 @@ class Pointer:
     code: Code
     value: ir.Value
     dtype: np.dtype[Any]
+    storage: Storage | None = None
 
     def __add__(self, offset: int) -> Pointer:
         if is_known(offset, 0):
             return self
-        moved = self.code.gep(self.value, [lower(offset)], source_etype=element_type(self.dtype))
-        return Pointer(self.code, moved, self.dtype)
+        moved = self.code.gep(self.value, [lower(offset)], source_etype=self._element)
+        return replace(self, value=moved)
 
-    def cast(self, dtype: np.dtype[Any]) -> Pointer:
-        return Pointer(self.code, self.value, dtype)
+    def cast(self, dtype: np.dtype[Any], storage: Storage | None = None) -> Pointer:
+        return Pointer(self.code, self.value, dtype, storage)
+
+    @property
+    def itemsize(self) -> int:
+        return (self.storage.bits if self.storage else self.dtype).itemsize
 
     @property
     def address(self) -> int:
@@ -47,29 +54,29 @@ class Pointer:
         return self.code.target.lanes(self.dtype)
 
     def load(self, count: int | None = None, stride: int = 1) -> Vector:
-        zero = Vector.zero(self.code, self.dtype)
+        kind = ir.VectorType(self._element, self.lanes)
         if count is None and is_known(stride, 1):
-            return zero.holding(self.code.load(self.value, align=self._size, typ=zero.value.type))
-        name, operands = self._masked("load", "gather", zero, count, stride)
-        return zero.holding(self.code.external(name, zero.value.type, *operands, zero.value))
+            return self._decoded(self.code.load(self.value, align=self.itemsize, typ=kind))
+        name, operands = self._masked("load", "gather", kind, count, stride)
+        return self._decoded(self.code.external(name, kind, *operands, kind(None)))
 
     def store(self, vector: Vector, count: int | None = None, stride: int = 1) -> None:
+        code, stored = self.code, self.storage.encode(vector) if self.storage else vector.value
         if count is None and is_known(stride, 1):
-            self.code.store(vector.value, self.value, align=self._size)
-        elif count is not None and is_known(stride, 1) and self.code.target.isa != "avx512":
-            self._store_in_halves(vector, count)
-        elif count is None and self.code.target.isa != "avx512":
+            code.store(stored, self.value, align=self.itemsize)
+        elif count is not None and is_known(stride, 1) and code.target.isa != "avx512":
+            self._store_in_halves(stored, count)
+        elif count is None and code.target.isa != "avx512":
             # LLVM's stand-in for a scatter takes each address out of a vector too.
             for lane in range(self.lanes):
-                number = self.code.extract_element(vector.value, INT32(lane))
-                self.code.store(number, (self + lane * stride).value)
+                code.store(code.extract_element(stored, INT32(lane)), (self + lane * stride).value)
         else:
-            name, operands = self._masked("store", "scatter", vector, count, stride)
-            self.code.external(name, VOID, vector.value, *operands)
+            name, operands = self._masked("store", "scatter", stored.type, count, stride)
+            code.external(name, VOID, stored, *operands)
 
     def broadcast(self) -> Vector:
-        scalar = self.code.load(self.value, typ=element_type(self.dtype))
-        return Vector(self.code, self.code.splat(scalar, self.lanes), self.dtype)
+        scalar = self.code.load(self.value, align=1, typ=self._element)  # a word of bytes, too
+        return self._decoded(self.code.splat(scalar, self.lanes))
 
     def prefetch(self) -> None:
         """Start to read a cache line. Any address will do: this never faults."""
@@ -99,28 +106,39 @@ class Pointer:
         return lift(self.code, self.code.extract_value(outcome, 1))
 
     @property
-    def _size(self) -> int:
-        return self.dtype.itemsize
+    def _element(self) -> ir.Type:
+        return element_type(self.storage.bits if self.storage else self.dtype)
 
-    def _store_in_halves(self, vector: Vector, count: int) -> None:
+    def _decoded(self, stored: ir.Value) -> Vector:
+        if self.storage:
+            return self.storage.decode(self.code, stored, self.dtype)
+        return Vector(self.code, stored, self.dtype)
+
+    def _store_in_halves(self, stored: ir.Value, count: int) -> None:
         """One narrow store for each bit of `count`: AVX2's masked store is very slow on AMD."""
         code, place, lanes = self.code, self, self.lanes
+
+        def picked(order: Sequence[int]) -> ir.Value:
+            return code.shuffle_vector(
+                stored, stored, ir.VectorType(INT32, len(order))(list(order))
+            )
+
         for width in (lanes >> shift for shift in range(1, lanes.bit_length())):
             taken = count & width
             with code.if_then(lower(taken != 0, FLAG)):
-                code.store(vector.shuffle(vector, range(width)).value, place.value, self._size)
-            rest = vector.shuffle(vector, range(width, width + lanes))
-            vector, place = vector.where(Mask(lower(taken != 0, FLAG)), rest), place + taken
+                code.store(picked(range(width)), place.value, self.itemsize)
+            rest = picked(range(width, width + lanes))
+            stored, place = code.select(lower(taken != 0, FLAG), rest, stored), place + taken
 
     def _masked(
-        self, dense: str, strided: str, vector: Vector, count: int | None, stride: int
+        self, dense: str, strided: str, kind: ir.VectorType, count: int | None, stride: int
     ) -> tuple[str, list[ir.Value]]:
         code, lanes = self.code, self.lanes
-        rest = [INT32(self._size), Mask.first(code, count, lanes).value]
+        rest = [INT32(self.itemsize), Mask.first(code, count, lanes).value]
         if is_known(stride, 1):
-            return f"llvm.masked.{dense}.{vector.suffix}.p0", [self.value, *rest]
-        steps = ir.VectorType(WORD, lanes)([lane * self._size for lane in range(lanes)])
+            return f"llvm.masked.{dense}.{suffix(kind)}.p0", [self.value, *rest]
+        steps = ir.VectorType(WORD, lanes)([lane * self.itemsize for lane in range(lanes)])
         offsets = code.mul(code.splat(lower(stride), lanes), steps)
         addresses = code.add(code.splat(lower(self.address), lanes), offsets)
         pointers = code.inttoptr(addresses, ir.VectorType(ADDRESS, lanes))
-        return f"llvm.masked.{strided}.{vector.suffix}.v{lanes}p0", [pointers, *rest]
+        return f"llvm.masked.{strided}.{suffix(kind)}.v{lanes}p0", [pointers, *rest]

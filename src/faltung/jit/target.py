@@ -12,6 +12,7 @@ import numpy as np
 
 from faltung.problem.environment import read_variable
 from faltung.problem.fork import no_fork
+from faltung.problem.values import lazy
 
 CACHE_LINE = 64
 # The plainest CPU of each instruction set, the bytes in a vector register, and their number.
@@ -23,6 +24,12 @@ _ISAS = {
 }
 # Narrowest first. NEON stands beside SSE, so that no cap leaves Arm without a vector unit.
 _ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2}
+# The terms of the dot products that each extension of an instruction set brings.
+_DOTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "avx2": {"avxvnni": ("int16", "uint8")},
+    "avx512": {"avx512vnni": ("int16", "uint8"), "avx512bf16": ("bfloat16",)},
+    "neon": {"dotprod": ("int8",), "bf16": ("bfloat16",)},
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
+    emulated_dots: tuple[str, ...] = ()  # to run another target's kernels on this one
 
     @property
     def x86(self) -> bool:
@@ -47,6 +55,20 @@ class Target:
         """`vector_bytes` may be set higher, to run a wider target's kernels on this one."""
         return _ISAS[self.isa][1]
 
+    @property
+    def converts_float16(self) -> bool:
+        return self.isa != "sse" and "-f16c" not in self.features
+
+    @lazy
+    def native_dots(self) -> tuple[str, ...]:
+        """The terms whose dot product is added to a sum by one instruction."""
+        features, known = self.features.split(","), _DOTS.get(self.isa, {})
+        return tuple(terms for name in known if f"+{name}" in features for terms in known[name])
+
+    @property
+    def dots(self) -> tuple[str, ...]:
+        return self.native_dots + self.emulated_dots
+
     def with_usual_caches(self) -> Target:
         return replace(
             self, l1_bytes=Target.l1_bytes, l2_bytes=Target.l2_bytes, l3_bytes=Target.l3_bytes
@@ -56,7 +78,7 @@ class Target:
         return self.vector_bytes // dtype.itemsize
 
 
-def named_target(isa: str, triple: str, **caches: int) -> Target:
+def named_target(isa: str, triple: str, **caches: Any) -> Target:
     cpu, vector_bytes, registers = _ISAS[isa]
     return Target(isa, triple, cpu, "", vector_bytes, registers, isa != "sse", **caches)
 
@@ -77,8 +99,9 @@ def host_target() -> Target:
     cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, best)
     if _ISA_RANK[cap] < _ISA_RANK[best]:
         return named_target("sse" if cap == "neon" else cap, triple, **_cache_sizes())
-    native = {"cpu": cpu, "features": features.flatten()}
-    return Target(**vars(named_target(best, triple, **_cache_sizes())) | native)
+    return replace(
+        named_target(best, triple, **_cache_sizes()), cpu=cpu, features=features.flatten()
+    )
 
 
 def _parse_isa(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Run-time vectors of floating-point numbers, as wide as the target's registers."""
+"""Run-time vectors of floats or of wrapping integers, as wide as the target's registers."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from faltung.jit.integers import FLAG, Int, lift
 from faltung.jit.target import Target
 
 INT32 = ir.IntType(32)
+_ROUNDER = 1.5 * 2.0**23  # adding it to a float32 of under 2**22 leaves no bits for a fraction
 
 
 class Code(ir.IRBuilder):  # type: ignore[misc]
@@ -46,6 +47,11 @@ def vector_type(target: Target, dtype: np.dtype[Any]) -> ir.VectorType:
     return ir.VectorType(element_type(dtype), target.lanes(dtype))
 
 
+def suffix(kind: ir.VectorType) -> str:
+    """A type as the names of LLVM's intrinsics spell it."""
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
 @dataclass(frozen=True)
 class Real:
     """A run-time double that stands in for a Python float. Vectors take it as an operand."""
@@ -56,7 +62,8 @@ class Real:
 def _operator(name: str, flipped: bool = False) -> Callable[[Vector, Vector | float], Vector]:
     def apply(self: Vector, other: Vector | float) -> Vector:
         operands = self.value, self.like(other).value
-        return self.holding(getattr(self.code, name)(*operands[:: -1 if flipped else 1]))
+        emit = getattr(self.code, f"f{name}" if self.dtype.kind == "f" else name)
+        return self.holding(emit(*operands[:: -1 if flipped else 1]))
 
     return apply
 
@@ -69,10 +76,11 @@ class Vector:
     value: ir.Value
     dtype: np.dtype[Any]
 
-    __add__ = __radd__ = _operator("fadd")
-    __mul__ = __rmul__ = _operator("fmul")
-    __sub__, __rsub__ = _operator("fsub"), _operator("fsub", flipped=True)
-    __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", flipped=True)
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", flipped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", flipped=True)
+    __and__, __or__, __lshift__, __rshift__ = map(_operator, ("and_", "or_", "shl", "ashr"))
 
     @classmethod
     def zero(cls, code: Code, dtype: np.dtype[Any]) -> Vector:
@@ -82,11 +90,6 @@ class Vector:
     def lanes(self) -> int:
         return self.code.target.lanes(self.dtype)
 
-    @property
-    def suffix(self) -> str:
-        """This type as the names of LLVM's intrinsics spell it."""
-        return f"v{self.lanes}f{8 * self.dtype.itemsize}"
-
     def holding(self, value: ir.Value) -> Vector:
         return Vector(self.code, value, self.dtype)
 
@@ -94,10 +97,33 @@ class Vector:
         """`other` as a vector of this type."""
         if isinstance(other, Vector):
             return other
-        if isinstance(other, Real):
-            scalar = self.code.fptrunc(other.value, self.value.type.element)
-            return self.holding(self.code.splat(scalar, self.lanes))
-        return self.holding(self.value.type([float(other)] * self.lanes))
+        code, kind, floats = self.code, self.value.type, self.dtype.kind == "f"
+        if isinstance(other, Real | Int):
+            convert = (
+                code.fptrunc if isinstance(other, Real) else code.sitofp if floats else code.trunc
+            )
+            return self.holding(code.splat(convert(other.value, kind.element), self.lanes))
+        assert floats or other == int(other)
+        return self.holding(kind([float(other) if floats else int(other)] * self.lanes))
+
+    def converted(self, dtype: np.dtype[Any]) -> Vector:
+        """The same numbers in a type of the same size. Floats must be whole to become integers."""
+        if (dtype.kind == "f") == (self.dtype.kind == "f"):
+            return Vector(self.code, self.value, dtype)
+        convert = self.code.sitofp if dtype.kind == "f" else self.code.fptosi
+        return Vector(self.code, convert(self.value, vector_type(self.code.target, dtype)), dtype)
+
+    def as_bits_of(self, dtype: np.dtype[Any]) -> Vector:
+        code = self.code
+        return Vector(code, code.bitcast(self.value, vector_type(code.target, dtype)), dtype)
+
+    def rounded(self) -> Vector:
+        """Half to even, for float32 under 2**22."""
+        return self + _ROUNDER - _ROUNDER
+
+    def nearest_in_low_bits(self) -> Vector:
+        """Integers whose low 22 bits are those of `rounded`."""
+        return (self + _ROUNDER).as_bits_of(np.dtype(np.int32))
 
     def __neg__(self) -> Vector:
         return self.holding(self.code.fneg(self.value))
@@ -106,13 +132,13 @@ class Vector:
         return self._intrinsic("fabs")
 
     def __lt__(self, other: Vector | float) -> Mask:
-        return Mask(self.code.fcmp_ordered("<", self.value, self.like(other).value))
+        return self._compared("<", other)
 
     def __gt__(self, other: Vector | float) -> Mask:
-        return Mask(self.code.fcmp_ordered(">", self.value, self.like(other).value))
+        return self._compared(">", other)
 
     def equals(self, other: Vector | float) -> Mask:
-        return Mask(self.code.fcmp_ordered("==", self.value, self.like(other).value))
+        return self._compared("==", other)
 
     def is_nan(self) -> Mask:
         return Mask(self.code.fcmp_unordered("uno", self.value, self.value))
@@ -125,7 +151,7 @@ class Vector:
 
     def fma(self, factor: Vector | float, addend: Vector | float) -> Vector:
         """self * factor + addend, rounded once where the target can."""
-        if not self.code.target.fma:
+        if not (self.code.target.fma and self.dtype.kind == "f"):
             return self * factor + addend
         return self._intrinsic("fma", factor, addend)
 
@@ -140,22 +166,19 @@ class Vector:
     def at_most(self, bound: float) -> Vector:
         return self.where(self > bound, bound)
 
+    def clamped(self, low: float, high: float) -> Vector:
+        """A NaN becomes `low`."""
+        return self.like(low).where(self > low, self).at_most(high)
+
     def low_bits_as_exponent(self) -> Vector:
         """The number whose exponent field is the low bits of this one's mantissa."""
-        integers = ir.VectorType(ir.IntType(8 * self.dtype.itemsize), self.lanes)
-        shift = integers([np.finfo(self.dtype).nmant] * self.lanes)
-        shifted = self.code.shl(self.code.bitcast(self.value, integers), shift)
-        return self.holding(self.code.bitcast(shifted, self.value.type))
+        return (self._bits << np.finfo(self.dtype).nmant).as_bits_of(self.dtype)
 
     def split(self) -> tuple[Vector, Vector]:
         """(m, e) with m in [1, 2), for a normal, positive m * 2**e."""
-        code, info, kind = self.code, np.finfo(self.dtype), self.value.type
-        integers = ir.VectorType(ir.IntType(info.bits), self.lanes)
-        bits, bias = code.bitcast(self.value, integers), info.maxexp - 1
-        fraction = code.and_(bits, integers([(1 << info.nmant) - 1] * self.lanes))
-        mantissa = code.or_(fraction, integers([bias << info.nmant] * self.lanes))
-        exponent = code.sitofp(code.lshr(bits, integers([info.nmant] * self.lanes)), kind)
-        return self.holding(code.bitcast(mantissa, kind)), self.holding(exponent) - bias
+        places, bias = np.finfo(self.dtype).nmant, np.finfo(self.dtype).maxexp - 1
+        mantissa = self._bits & (1 << places) - 1 | bias << places
+        return mantissa.as_bits_of(self.dtype), (self._bits >> places).converted(self.dtype) - bias
 
     def pinned(self) -> Vector:
         """The same vector, computed before any later load. LLVM hoists loads until it spills."""
@@ -176,10 +199,18 @@ class Vector:
         order = ir.VectorType(INT32, len(lanes))(list(lanes))
         return self.holding(self.code.shuffle_vector(self.value, other.value, order))
 
+    @property
+    def _bits(self) -> Vector:
+        return self.as_bits_of(np.dtype(f"i{self.dtype.itemsize}"))
+
+    def _compared(self, symbol: str, other: Vector | float) -> Mask:
+        compare = self.code.fcmp_ordered if self.dtype.kind == "f" else self.code.icmp_signed
+        return Mask(compare(symbol, self.value, self.like(other).value))
+
     def _intrinsic(self, name: str, *others: Vector | float) -> Vector:
         operands = [self.like(operand).value for operand in (self, *others)]
         return self.holding(
-            self.code.external(f"llvm.{name}.{self.suffix}", self.value.type, *operands)
+            self.code.external(f"llvm.{name}.{suffix(self.value.type)}", self.value.type, *operands)
         )
 
 

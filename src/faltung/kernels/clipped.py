@@ -16,7 +16,7 @@ from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
-from faltung.kernels.window import Span, gather_window
+from faltung.kernels.window import Reading, Span, gather_window
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 
 
@@ -81,8 +81,7 @@ def clipped_kernel(builder: Builder, worker: Worker, nest: Nest, clipping: Clipp
                         source,
                         spans,
                         depth,
-                        "zeros",
-                        part.input_activation,
+                        Reading.of(part),
                         window,
                         by_pixel,
                     )

@@ -80,7 +80,8 @@ def copy_rows(
             (copy + column).store(activate(vector, activation))
 
 
-def fill_with_zeros(builder: Builder, target: Pointer, count: int) -> None:
-    """Whole vectors are stored, here too."""
+def fill_with_zeros(builder: Builder, target: Pointer, count: int, zero: int | None = None) -> None:
+    """Or with what stands for them. Whole vectors are stored, here too."""
+    vector = builder.zero(target.dtype).like(0 if zero is None else zero)
     for start in builder.range(count, step=target.lanes):
-        (target + start).store(builder.zero(target.dtype))
+        (target + start).store(vector)

@@ -12,8 +12,8 @@ from faltung.jit.integers import Const, ceil_div, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.epilogue import Output, store_block
-from faltung.kernels.operands import Operand, block_at
-from faltung.kernels.panels import Reduction, pack_piece
+from faltung.kernels.operands import Operand, block_at, input_zero
+from faltung.kernels.panels import RawWeights, Reduction
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
 from faltung.kernels.window import Source, first_input
@@ -157,15 +157,17 @@ class _Task:
         """One piece of the reduction, for every panel of the chunk."""
         blocks, layout, width = self.blocks, self.blocks.scratch, self.blocks.tile.width
         depth, panels = prod(summed.extents), ceil_div(part.outputs, width)
-        w = Operand.bind(self.builder, self.worker, part.w.moved(0, 0, summed.start), part.dtype)
         if blocks.raw_weights:
             first = following = self.buffer(layout.panel, part)
             distance = depth * width
-            for channel in self.builder.range(part.outputs, step=width):
-                raw, count = replace(w, start=w.at(channel)), minimum(width, part.outputs - channel)
-                panel = first + channel * depth
-                pack_piece(self.builder, raw, blocks.reduction, summed.extents, count, panel, width)
+            for k in self.builder.range(part.outputs, step=width):
+                raw = RawWeights.bind(self.builder, self.worker, part, 0, k, summed.start)
+                count, panel = minimum(width, part.outputs - k), first + k * depth
+                raw.pack(self.builder, blocks.reduction, summed.extents, count, panel, width)
         else:
+            w = Operand.bind(
+                self.builder, self.worker, part.w.moved(0, 0, summed.start), part.dtype
+            )
             first, distance = w.start, width * w.channel
             following = first + (depth * width + select(last, (panels - 1) * distance, 0))
         product = Product(
@@ -178,6 +180,7 @@ class _Task:
             sums=self.buffer(layout.sums, part),
             pitch=blocks.chunk,
             resume=resume,
+            zero=input_zero(part),
         )
         return product, Series(
             panels,

@@ -15,10 +15,24 @@ from faltung.kernels.activations import activate
 from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, block_at, runs
 from faltung.problem.activation import Activation
+from faltung.problem.dtypes import FLOAT32, INT32
 from faltung.problem.nest import Nest, Shape, View, dot
+from faltung.problem.quantization import Factor, rescales_first
 
 FILL_CHANNELS = 512
 _TRANSPOSED_RUN = 32  # pixels; the buffer for them comes out of the stack's small reserve
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Takes integer sums to real numbers. `table` has the factors that all channels share."""
+
+    channels: Operand
+    table: Pointer
+    sum_levels: tuple[int, int] | None
+
+    def factor(self, which: Factor) -> Vector:
+        return (self.table + which).broadcast()
 
 
 @dataclass(frozen=True)
@@ -27,14 +41,22 @@ class Output:
     bias: Operand | None
     residual: Operand | None
     activation: Activation | None
+    scaling: Scaling | None = None
 
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, nest: Nest) -> Output:
-        def operand(view: View) -> Operand:
-            return Operand.bind(builder, worker, view, nest.dtype)
+        dtype = nest.dtype if not nest.quantized else FLOAT32 if nest.scale else INT32
 
-        bias, residual = (operand(view) if view else None for view in (nest.bias, nest.residual))
-        return cls(operand(nest.y), bias, residual, nest.activation)
+        def operand(view: View) -> Operand:
+            return Operand.bind(builder, worker, view, dtype)
+
+        bias, scaling = nest.bias, None
+        if nest.scale:
+            table = worker.operand(builder, nest.scale.slot, dtype)
+            scaling = Scaling(operand(nest.scale), table, nest.sum_levels)
+            bias = bias and replace(bias, dtype="int32")
+        addends = (operand(view) if view else None for view in (bias, nest.residual))
+        return cls(operand(nest.y), next(addends), next(addends), nest.activation, scaling)
 
     def moved(self, pixel: Shape) -> Output:
         residual = self.residual and replace(self.residual, start=self.residual.at(pixel=pixel))
@@ -42,16 +64,27 @@ class Output:
 
     def finish(self, total: Vector, read: Callable[[Operand], Vector]) -> Vector:
         """`read` loads the lanes of an operand that belong with `total`."""
-        for addend in (self.bias, self.residual):
-            if addend:
-                total += read(addend)
-        return activate(total, self.activation)
+        total, scaling = total.converted(self.y.start.dtype), self.scaling
+        if self.bias:
+            total += read(self.bias)
+        if scaling:
+            total *= read(scaling.channels)
+        if scaling and scaling.sum_levels:
+            total = total.clamped(*scaling.sum_levels).rounded() * scaling.factor(Factor.SUM)
+        if self.residual and scaling:
+            total = read(self.residual).fma(scaling.factor(Factor.RESIDUAL), total)
+        elif self.residual:
+            total += read(self.residual)
+        total = activate(total, self.activation)
+        if scaling and not rescales_first(self.activation):
+            total *= scaling.factor(Factor.RESULT)
+        return total
 
     def store(self, total: Vector, channel: int, pixel: Shape, count: int | None = None) -> None:
         """Finish and store a vector of one pixel's channels."""
 
         def read(operand: Operand) -> Vector:
-            place = operand.at(channel) if operand is self.bias else operand.at(channel, pixel)
+            place = operand.at(channel, pixel) if operand is self.residual else operand.at(channel)
             return place.load(count, operand.channel)
 
         self.y.at(channel, pixel).store(self.finish(total, read), count, self.y.channel)
@@ -60,7 +93,7 @@ class Output:
         """Finish and store a vector of one channel's pixels."""
 
         def read(operand: Operand) -> Vector:
-            if operand is self.bias:
+            if operand is not self.residual:
                 return operand.at(channel).broadcast()
             return operand.at(channel, pixel).load(count, operand.axes[3])
 

@@ -12,6 +12,8 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import Const, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
+from faltung.jit.storage import Storage
+from faltung.problem.dtypes import BYTES
 from faltung.problem.nest import Box, Nest, Shape, View, dot
 from faltung.problem.values import changed
 
@@ -24,10 +26,35 @@ class Operand:
 
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, view: View, dtype: np.dtype[Any]) -> Operand:
-        return cls(worker.operand(builder, view.slot, dtype) + view.offset, view.channel, view.axes)
+        """It loads and stores vectors of `dtype`."""
+        storage = Storage(view.dtype, view.zero) if view.dtype else None
+        start = worker.operand(builder, view.slot, dtype).cast(dtype, storage)
+        return cls(start + view.offset, view.channel, view.axes)
 
     def at(self, channel: int = 0, pixel: Sequence[int] = (0, 0, 0, 0)) -> Pointer:
         return self.start + (channel * self.channel + dot(pixel, self.axes))
+
+
+def bind_input(builder: Builder, worker: Worker, nest: Nest, x: View) -> Operand:
+    """A view of x, which loads the factors of the nest's products.
+
+    A byte less its zero point would fit no byte. It stays as it is or, if it has the wrong
+    signedness, moves by 128, and `input_zero` is what then stands for zero.
+    """
+    if nest.terms == "bfloat16":
+        x = changed(x, dtype=None)
+    elif nest.terms in BYTES:
+        x = changed(x, zero=None if x.dtype == nest.terms else Const(-128))
+    return Operand.bind(builder, worker, x, nest.input_dtype)
+
+
+def input_zero(nest: Nest) -> int | None:
+    """As an unsigned byte, or None where it is known to be 0."""
+    if nest.terms not in BYTES:
+        return None
+    if nest.x.dtype == nest.terms:
+        return None if nest.x.zero is None else nest.x.zero & 0xFF
+    return 128 if nest.x.zero is None else (nest.x.zero + 128) & 0xFF
 
 
 def along_channels(view: View) -> View:
@@ -55,10 +82,9 @@ def specialise_images(nest: Nest) -> Nest:
     by_rows = nest.y.axes[3] == 1 and (nest.y.channel != 1 or nest.outputs == 1)
     along_output = along_axis if by_rows else along_channels
     return changed(
-        nest,
+        nest.with_channel_views(along_channels),
         x=along_either(nest.x),
         y=along_output(nest.y),
-        bias=nest.bias and along_channels(nest.bias),
         residual=nest.residual and along_output(nest.residual),
     )
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import prod
-from typing import Any
-
-import numpy as np
+from operator import or_
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
@@ -15,9 +14,12 @@ from faltung.jit.integers import Const, ceil_div, minimum, round_up, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.program import Step
 from faltung.jit.runner import Worker
+from faltung.jit.storage import Storage
 from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, along_axis, along_channels, block_at, runs
+from faltung.problem.dtypes import INT32, bit_dtype
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
+from faltung.problem.values import changed
 
 _PACKED_AT_ONCE = 2048
 
@@ -65,7 +67,7 @@ class Reduction:
 def is_channel_major(nest: Nest) -> bool:
     """Whether raw weights keep each input channel's taps together, as C order does."""
     taps = [abs(s) for s, n in zip(nest.w.axes[1:], nest.kernel[1:], strict=True) if n > 1]
-    return bool(taps) and nest.inputs > 1 and abs(nest.w.axes[0]) > min(taps)
+    return bool(taps) and not nest.terms and nest.inputs > 1 and abs(nest.w.axes[0]) > min(taps)
 
 
 def specialise_weights(nest: Nest, reduction: Reduction) -> View:
@@ -75,7 +77,7 @@ def specialise_weights(nest: Nest, reduction: Reduction) -> View:
     # An axis of length 1 has no stride to speak of, and must not break up a run.
     order = reduction.ordered(range(4))
     strides = list(nest.w.axes)
-    if reduction.extents[order[-1]] == 1:
+    if reduction.extents[order[-1]] == 1 and not nest.terms:
         strides[order[-1]] = next((strides[a] for a in order[::-1] if reduction.extents[a] > 1), 1)
     return along_axis(replace(nest.w, axes=tuple(strides)), order[-1])
 
@@ -91,50 +93,94 @@ def panels_view(nest: Nest, reduction: Reduction, width: int, slot: int, offset:
     return View(slot, round_up(nest.outputs, width) * depth, depth, strides, offset)
 
 
-def pack_piece(
-    builder: Builder,
-    w: Operand,
-    reduction: Reduction,
-    extents: Shape,
-    channels: int,
-    panel: Pointer,
-    width: int,
-) -> None:
-    """Pack the box of raw weights that starts at `w`. Channels past the last are harmless."""
-    source = replace(w, axes=reduction.ordered(w.axes))
-    _pack(builder, source, reduction.ordered(extents), channels, panel, Const(width))
+@dataclass(frozen=True)
+class RawWeights:
+    """From some output channel and place in the reduction on. `inputs` channels are left."""
+
+    w: Operand
+    zeros: Operand | None
+    inputs: int
+    terms: str | None
+
+    @classmethod
+    def bind(
+        cls, builder: Builder, worker: Worker, nest: Nest, group: int, output: int, start: Shape
+    ) -> RawWeights:
+        first, dtype = start[0] * nest.fold, INT32 if nest.terms else nest.dtype
+        w = nest.w.moved(group, output, (first, *start[1:]))
+        w = replace(w, dtype="uint16") if nest.terms == "bfloat16" else w
+        zeros = None
+        if nest.w_zero:
+            zeros = Operand.bind(builder, worker, nest.w_zero.moved(group, output), dtype)
+        return cls(Operand.bind(builder, worker, w, dtype), zeros, nest.inputs - first, nest.terms)
+
+    def pack(
+        self,
+        builder: Builder,
+        reduction: Reduction,
+        extents: Shape,
+        channels: int,
+        panel: Pointer,
+        width: int,
+    ) -> None:
+        """Pack a box of the reduction. Channels past the last are harmless."""
+        source = replace(self, w=replace(self.w, axes=reduction.ordered(self.w.axes)))
+        _pack(builder, source, reduction.ordered(extents), channels, panel, Const(width))
 
 
 @routine
 def _pack(
-    builder: Builder, w: Operand, extents: Shape, channels: int, panel: Pointer, width: int
+    builder: Builder, raw: RawWeights, extents: Shape, channels: int, panel: Pointer, width: int
 ) -> None:
-    with builder.when(channels < width):
+    """Terms first get a row each. Their input channels are the last of the `extents`."""
+    w, rows = raw.w, panel.cast(INT32, Storage(bit_dtype(raw.terms).name)) if raw.terms else panel
+    fold = panel.itemsize // rows.itemsize
+    strides = dense_strides((*extents[:3], extents[3] * fold), width)
+    real = (*extents[:3], minimum(extents[3] * fold, raw.inputs)) if raw.terms else extents
+    with builder.when((channels < width) | (prod(real) < prod(extents) * fold)):
         fill_with_zeros(builder, panel, prod(extents) * width)
-    strides = dense_strides(extents, width)
-    for first, length in runs(builder, extents, [w.axes]):
-        source, target = w.at(pixel=first), panel + dot(first, strides)
+    for first, length in runs(builder, real, [w.axes, strides]):
+        source, target = w.at(pixel=first), rows + dot(first, strides)
         copy_rows(builder, source, (w.axes[3], w.channel), target, width, (length, channels))
+        if raw.zeros:
+            _subtract(builder, raw.zeros, target, width, (length, channels))
+    if raw.terms:
+        for row in builder.range(prod(extents)):
+            _interleave(rows + row * fold * width, panel.cast(INT32) + row * width, width)
+
+
+def _subtract(
+    builder: Builder, zeros: Operand, rows: Pointer, pitch: int, shape: tuple[int, int]
+) -> None:
+    for k, count in builder.vectors(shape[1], rows.lanes):
+        zero = zeros.at(k).load(count, zeros.channel)
+        for row in builder.range(shape[0]):
+            place = rows + (row * pitch + k)
+            place.store(place.load() - zero)
+
+
+def _interleave(rows: Pointer, words: Pointer, width: int) -> None:
+    """Rows of terms become one row of words, in the same place."""
+    bits, starts = 8 * rows.itemsize, range(0, width, rows.lanes)
+    columns = [[(rows + (i * width + k)).load() for i in range(32 // bits)] for k in starts]
+    for k, terms in zip(starts, columns, strict=True):
+        placed = [(term & (1 << bits) - 1) << i * bits for i, term in enumerate(terms)]
+        (words + k).store(reduce(or_, placed))
 
 
 def packing_step(nest: Nest, channel_major: bool, width: int, slot: int, offset: int = 0) -> Step:
     reduction = Reduction.cut(nest.reduction, _PACKED_AT_ONCE, channel_major)
-    raw, packed = (
-        specialise_weights(nest, reduction),
-        panels_view(nest, reduction, width, slot, offset),
-    )
+    raw = changed(nest, w=specialise_weights(nest, reduction)).weights_only()
+    packed = panels_view(nest, reduction, width, slot, offset)
     grid = (nest.groups, ceil_div(nest.outputs, width), prod(reduction.counts))
-    arguments = (raw, packed, nest.dtype, nest.outputs, reduction, Const(width), grid)
-    return Step(packing_kernel, arguments, prod(grid))
+    return Step(packing_kernel, (raw, packed, reduction, Const(width), grid), prod(grid))
 
 
 def packing_kernel(
     builder: Builder,
     worker: Worker,
-    raw: View,
+    nest: Nest,
     packed: View,
-    dtype: np.dtype[Any],
-    outputs: int,
     reduction: Reduction,
     width: int,
     grid: Shape,
@@ -142,12 +188,10 @@ def packing_kernel(
     for task in worker.tasks(builder):
         group, panel, piece = unravel(task, grid)
         first, box = panel * width, reduction.box(piece)
-        source, target = (
-            Operand.bind(builder, worker, view.moved(group, first, box.start), dtype)
-            for view in (raw, packed)
-        )
-        channels = minimum(width, outputs - first)
-        pack_piece(builder, source, reduction, box.extents, channels, target.start, width)
+        raw = RawWeights.bind(builder, worker, nest, group, first, box.start)
+        target = Operand.bind(builder, worker, packed.moved(group, first, box.start), nest.dtype)
+        channels = minimum(width, nest.outputs - first)
+        raw.pack(builder, reduction, box.extents, channels, target.start, width)
 
 
 def bundling_kernel(builder: Builder, worker: Worker, nest: Nest, packed: View, width: int) -> None:

@@ -20,7 +20,7 @@ from faltung.jit.runner import Worker
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Product, Series, Tile, multiply
-from faltung.kernels.window import ONE_CHANNEL, Span, gather_window
+from faltung.kernels.window import ONE_CHANNEL, Reading, Span, gather_window
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 
 
@@ -115,8 +115,7 @@ def _gather(builder: Builder, worker: Worker, part: Nest, planes: Planes, window
             Operand(x.at(c), 1, x.axes),
             spans,
             ONE_CHANNEL,
-            part.padding_mode,
-            part.input_activation,
+            Reading.of(part),
             plane.value,
             strides,
         )

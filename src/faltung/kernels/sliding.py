@@ -158,7 +158,7 @@ class _Rows:
         That order is too scattered for the hardware's prefetcher, so the next rows of x and of y
         or dy are fetched meanwhile, front to back.
         """
-        axis, line = self.axis, CACHE_LINE // self.x.dtype.itemsize
+        axis, line = self.axis, CACHE_LINE // self.x.itemsize
         lines = ceil_div(strip.outputs * self.x.lanes, line)
         streams = [
             (builder.variable(self.unread), lines * strip.stride**2),

@@ -19,7 +19,7 @@ from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.direct import Blocks, convolve_alone
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
-from faltung.kernels.window import ONE_CHANNEL, Span, gather_window
+from faltung.kernels.window import ONE_CHANNEL, Reading, Span, gather_window
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 
 
@@ -204,8 +204,7 @@ class _Tiles:
                             x,
                             spans,
                             ONE_CHANNEL,
-                            nest.padding_mode,
-                            nest.input_activation,
+                            Reading.of(nest),
                             line,
                             (0, 0, 0, 1),
                         )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from faltung.jit.builder import Builder
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
+from faltung.jit.target import CACHE_LINE
 from faltung.kernels.operands import Operand
 from faltung.problem.nest import Nest, View
 
@@ -19,6 +20,10 @@ from faltung.problem.nest import Nest, View
 class Stream:
     start: Pointer
     length: int
+
+    @property
+    def line(self) -> int:
+        return CACHE_LINE // self.start.itemsize
 
     def part(self, index: int, parts: int) -> Stream:
         length = self.length // parts

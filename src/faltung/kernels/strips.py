@@ -15,8 +15,7 @@ from faltung.jit.integers import Const, ceil_div, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.kernels.operands import Operand
 from faltung.kernels.transforms import Array, Matrix, transform
-from faltung.kernels.window import Span, gather_window
-from faltung.problem.activation import Activation
+from faltung.kernels.window import Reading, Span, gather_window
 from faltung.problem.nest import Axis, Box, Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import lazy
 
@@ -59,11 +58,10 @@ class Tiles:
     """
 
     axes: tuple[Axis, ...]
-    padding_mode: str
+    reading: Reading
     size: Shape
     gaps: Shape
     box: Box
-    activation: Activation | None = None  # of the image
 
     def corner(self, strip: Shape) -> Shape:
         """A strip's first output pixel."""
@@ -130,7 +128,8 @@ def transform_tiles(
     buffers: list[Pointer],
     target: Planes,
 ) -> None:
-    """`slices` is how many channels there are, and how many are taken at once."""
+    """`slices` is how many channels there are, and how many elements are made at once."""
+    fold = buffers[0].itemsize // image.start.dtype.itemsize
     (channels, width), last, across = slices, matrices[-1], tiles.box.extents[3]
     rank, points = len(matrices), tuple(matrix.height for matrix in matrices)
     distance = tiles.size[3] * tiles.axes[3].stride
@@ -143,22 +142,21 @@ def transform_tiles(
             for start, axis, count, gap in zip(corner, tiles.axes, whole, tiles.gaps, strict=True)
         )
         first_tile = dot((*strip, 0), dense_strides(tiles.box.extents))
-        for c in builder.range(channels, step=width):
-            count, source = minimum(width, channels - c), replace(image, start=image.at(c))
+        for c in builder.range(channels, step=width * fold):
+            count, source = minimum(width * fold, channels - c), replace(image, start=image.at(c))
             strides = dense_strides(whole, width)
             gather_window(
                 builder,
                 source,
                 spans,
                 count,
-                tiles.padding_mode,
-                tiles.activation,
+                tiles.reading,
                 buffers[0],
                 strides,
             )
-            array = Array.dense(buffers[0], (*counts, 1), width)
+            array, count = Array.dense(buffers[0], (*counts, 1), width), ceil_div(count, fold)
             array = transform_outer_axes(builder, matrices, array, buffers, width, count)
-            place = target.channel(c) + first_tile * target.pitch
+            place = target.channel(c // fold) + first_tile * target.pitch
             result = Array(
                 place, (*points, across), (*dense_strides(points, target.plane), target.pitch)
             )

@@ -21,6 +21,7 @@ from itertools import product
 from faltung.jit.arguments import Static
 from faltung.jit.builder import Builder, Variable
 from faltung.jit.compiler import routine
+from faltung.jit.dot_products import add_dot
 from faltung.jit.integers import ceil_div, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.target import CACHE_LINE, Target
@@ -41,6 +42,7 @@ class Tile(Static):
     """With `depthwise`, x supplies a vector of channels in place of one number for all lanes.
 
     `group` is then the inputs and the outputs of each group. Its outputs share one input at a time.
+    With `terms`, each element of x and of w is a word of them, and each product a dot product.
     """
 
     rows: int
@@ -48,6 +50,8 @@ class Tile(Static):
     lanes: int
     depthwise: bool = False
     group: tuple[int, int] = (1, 1)
+    terms: str | None = None
+    pace: float = 1.0  # the time of a product, over an FMA's
 
     def inputs_of(self, outputs: int) -> int:
         """How many channels of x go with so many outputs of a depthwise tile."""
@@ -78,14 +82,23 @@ class Tile(Static):
         rows = max(rows, tiles * self.heights[-1])
         loads = rows * (self.vectors if self.depthwise else 1) + tiles * self.vectors
         shuffling = 1.5 if 1 < self.group[1] < self.lanes else 1.0
-        return max(rows * self.vectors, loads) / 2 * shuffling
+        return max(rows * self.vectors, loads) / 2 * shuffling * self.pace
 
 
-def tiles_for(target: Target, lanes: int, depthwise: bool = False) -> list[Tile]:
+def tiles_for(
+    target: Target, lanes: int, depthwise: bool = False, terms: str | None = None
+) -> list[Tile]:
     """The tallest tile of each width. Weights take a register a vector, and x takes one."""
-    spare = target.registers - (1 if target.fma else 2)
+    fused = terms in target.dots if terms else target.fma
+    split = bool(terms) and not (fused or target.x86)  # each term takes a register of its own
+    # A product waits in a register until it is added. Given 32, LLVM forms a row's at once.
+    waiting = 0 if fused else 4 if target.isa == "avx512" else 1
+    spare, pace = target.registers - 1 - waiting - split, 1.0 if fused or not terms else 1.3
     widths = range(1, 4 if target.registers <= 16 else 5)
-    return [Tile(min(_MOST_ROWS, spare // n - 1), n, lanes, depthwise) for n in reversed(widths)]
+    return [
+        Tile(min(_MOST_ROWS, spare // n - 1 - split), n, lanes, depthwise, (1, 1), terms, pace)
+        for n in reversed(widths)
+    ]
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,7 @@ class Product:
     pitch: Offsets
     resume: int
     panel_rows: Pointer | None = None  # a table of them, where w is not packed
+    zero: int | None = None  # the byte that stands for a zero in x
 
 
 @dataclass(frozen=True)
@@ -134,7 +148,10 @@ def multiply(
     # The next panel arrives from far memory bit by bit, while this one is in use.
     pace = minimum(ceil_div(_UNROLL * tile.width, tiles * _prefetches(tile, of)), _line(of))
     cursors = [
-        (builder.variable(stream.start), ceil_div(stream.length, series.count * tiles * _line(of)))
+        (
+            builder.variable(stream.start),
+            ceil_div(stream.length, series.count * tiles * stream.line),
+        )
         for stream in series.streams
     ]
     for repeat in builder.range(series.count):
@@ -144,7 +161,7 @@ def multiply(
         ahead = builder.variable(builder.pointer(next_panel, w.dtype))
         fetch_ahead = partial(_prefetch, ahead, _prefetches(tile, of), pace)
         x, sums = of.x + repeat * series.x, of.sums + repeat * series.sums
-        done = builder.variable(0)
+        done, offsets = builder.variable(0), _sums_of_zeros(builder, tile, of, w)
         for height in tile.heights:
             lowest = height == tile.heights[-1]
             count = select(usual == height, tiles - taller, select(usual + 1 == height, taller, 0))
@@ -153,7 +170,7 @@ def multiply(
             for first in builder.range(done.value, start, height):
                 for cursor, lines in cursors:
                     for _ in builder.range(lines):
-                        _prefetch(cursor, 1, _line(of))
+                        _prefetch(cursor, 1, CACHE_LINE // cursor.value.itemsize)
                 # Rows past the end repeat the last one, and store the same result again.
                 rows = [first + i for i in range(height)]
                 rows = [minimum(row, of.height - 1) for row in rows] if lowest else rows
@@ -161,6 +178,9 @@ def multiply(
                 totals = accumulate(
                     builder, tile, starts, of.steps, of.depth, w, fetch_ahead, of.panel_rows
                 )
+                if offsets:
+                    for i, total in enumerate(totals):
+                        total.value -= (offsets + i % tile.vectors * tile.lanes).load()
                 _finish(builder, tile, of, rows, totals, sums, store, repeat * tile.width)
 
 
@@ -177,7 +197,8 @@ def accumulate(
     """The sums of the rows that begin at `starts`, row by row."""
     totals = [builder.variable(builder.zero(w.dtype)) for _ in range(len(starts) * tile.vectors)]
     bundled = tile.group[1] > 1
-    pinned = bundled or not builder.target.x86  # for Arm, LLVM hoists loads until it spills
+    # LLVM would reorder sums of integers, and for Arm hoist loads, until it spills.
+    pinned = bundled or w.dtype.kind == "i" or not builder.target.x86
 
     def advance(first: int, count: int) -> None:
         values = [total.value for total in totals]
@@ -189,7 +210,12 @@ def accumulate(
                 scalar = None if tile.depthwise else place.broadcast()
                 for j, weight in enumerate(weights):
                     x = scalar or tile.load_inputs(place, j)
-                    value = x.fma(weight, values[i * tile.vectors + j])
+                    value = values[i * tile.vectors + j]
+                    value = (
+                        add_dot(value, x, weight, tile.terms)
+                        if tile.terms
+                        else x.fma(weight, value)
+                    )
                     values[i * tile.vectors + j] = value.pinned() if pinned else value
                     if bundled:  # else the sum takes x's register, and the sums go round and spill
                         x.pinned()
@@ -203,6 +229,18 @@ def accumulate(
     for first in builder.range(depth, unrolled):
         advance(first, 1)
     return totals
+
+
+def _sums_of_zeros(builder: Builder, tile: Tile, of: Product, w: Pointer) -> Pointer | None:
+    """What a row gives in which every byte stands for zero, and so every sum has too much."""
+    if of.zero is None:
+        return None
+    row, sums = builder.stack(1), builder.stack(tile.width, w.dtype)
+    row[0] = of.zero * 0x01010101
+    depth = select(of.zero == 0, 0, of.depth)
+    for j, total in enumerate(accumulate(builder, tile, [row.cast(w.dtype)], 0, depth, w)):
+        (sums + j * tile.lanes).store(total.value)
+    return sums
 
 
 def _finish(
@@ -232,7 +270,7 @@ def _finish(
         output = store.output
 
         def read(i: int, k: int, operand: Operand) -> Vector:
-            row = 0 if operand is output.bias else store.residual_rows[rows[i]]
+            row = store.residual_rows[rows[i]] if operand is output.residual else 0
             return (operand.at(channel) + row + k * operand.channel).load(stride=operand.channel)
 
         results = [

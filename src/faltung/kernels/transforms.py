@@ -8,6 +8,8 @@ from functools import reduce
 from itertools import combinations
 from operator import add
 
+import numpy as np
+
 from faltung.jit.arguments import Static
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
@@ -22,8 +24,12 @@ Row = Sequence[float]
 
 @dataclass(frozen=True)
 class Coefficients(Static):
+    """With `terms`, it acts on each of those in a word. Results are divided by `divisor`."""
+
     rows: tuple[tuple[float, ...], ...]
     circuit: Circuit | None = None  # a quicker way to the same product
+    terms: str | None = None
+    divisor: int = 1
 
     def __hash__(self) -> int:
         return hash(self.rows[-1]) + len(self.rows)  # enough to tell them apart, at every plan
@@ -111,21 +117,35 @@ def _transform(
     target: Pointer,
     writes: Shape,
 ) -> int:
+    checked = checked and source.dtype.kind == "f"
     checksum = builder.variable(builder.zero(source.dtype))
     for index in builder.grid(counts):
         first, copy = source + dot(index, reads[:-1]), target + dot(index, writes[:-1])
         for channel in builder.range(channels, step=source.lanes):
             values = [(first + channel + j * reads[-1]).load() for j in range(len(matrix.rows[0]))]
-            results = (
-                matrix.circuit.run(values, _combine)
-                if matrix.circuit
-                else apply(matrix.rows, values)
-            )
+            results = _product(matrix, values)
             for i, result in enumerate(results):
                 (copy + channel + i * writes[-1]).store(result)
             if checked:
                 checksum.value += reduce(add, results)
     return select((checksum.value * 0.0).any_nan(), 1, 0) if checked else 0
+
+
+def _product(matrix: Coefficients, values: list[Vector]) -> list[Vector]:
+    if matrix.circuit:
+        return matrix.circuit.run(values, _combine)
+    if matrix.terms:
+        terms = [value.as_bits_of(np.dtype(matrix.terms)) for value in values]
+        return [result.as_bits_of(values[0].dtype) for result in apply(matrix.rows, terms)]
+    return [_divided(result, matrix.divisor) for result in apply(matrix.rows, values)]
+
+
+def _divided(multiple: Vector, divisor: int) -> Vector:
+    """Modulo 2**32, an odd factor has an inverse. Each factor of two costs the result a bit."""
+    twos = (divisor & -divisor).bit_length() - 1
+    if divisor >> twos > 1:
+        multiple *= pow(divisor >> twos, -1, 1 << 32)
+    return multiple >> twos if twos else multiple
 
 
 def apply(rows: Sequence[Row], values: list[Vector]) -> list[Vector]:
@@ -142,7 +162,7 @@ def apply(rows: Sequence[Row], values: list[Vector]) -> list[Vector]:
         even = _combine([(p + q) / 2 for p, q in zip(rows[a], rows[b], strict=True)], values)
         odd = [(p - q) / 2 for p, q in zip(rows[a], rows[b], strict=True)]
         # One factor of the odd half rides on the final FMAs for free.
-        scale = next(c for c in reversed(odd) if c)
+        scale = next(c for c in reversed(odd) if c) if values[0].dtype.kind == "f" else 1
         half = _combine([c / scale for c in odd], values)
         results[a], results[b] = (_combine([1, s], [even, half]) for s in (scale, -scale))
     return [results.get(i) or _combine(row, values) for i, row in enumerate(rows)]

@@ -22,7 +22,7 @@ from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.panels import Reduction
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
-from faltung.kernels.window import Source, Span, first_input, gather_window
+from faltung.kernels.window import Reading, Source, Span, first_input, gather_window
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
 
 
@@ -156,8 +156,7 @@ class Summing:
                 dy,
                 spans,
                 channels,
-                "zeros",
-                None,
+                Reading(),
                 panel,
                 dense_strides(box.extents, width),
             )

@@ -12,7 +12,7 @@ from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, se
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import copy_rows, fill_with_zeros
-from faltung.kernels.operands import Operand
+from faltung.kernels.operands import Operand, bind_input, input_zero
 from faltung.problem.activation import Activation
 from faltung.problem.nest import Box, Nest, Shape, dot
 
@@ -66,23 +66,18 @@ class Source:
                 nest.axes, first_taps, taps, self.sampling, strict=True
             )
         )
-        x = Operand.bind(builder, worker, nest.x.moved(0, summed.start[0]), nest.dtype)
-        gather_window(
-            builder,
-            x,
-            spans,
-            channels,
-            nest.padding_mode,
-            nest.input_activation,
-            window,
-            self.strides,
-        )
+        first = summed.start[0] * nest.fold
+        if nest.terms:
+            channels = minimum(channels * nest.fold, nest.inputs - first)
+        x, form = bind_input(builder, worker, nest, nest.x.moved(0, first)), Reading.of(nest)
+        gather_window(builder, x, spans, channels, form, window, self.strides)
 
 
 def first_input(builder: Builder, worker: Worker, nest: Nest) -> Pointer:
     """What the first tap of the first pixel reads, in place."""
     corner = tuple(-axis.before for axis in nest.axes)
-    return Operand.bind(builder, worker, nest.x, nest.dtype).at(pixel=corner)
+    first = Operand.bind(builder, worker, nest.x, nest.dtype).at(pixel=corner)
+    return first.cast(nest.dtype) if nest.terms else first
 
 
 @dataclass(frozen=True)
@@ -95,21 +90,36 @@ class Span:
     size: int
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What lies around an image, and the activation that it is read through."""
+
+    padding_mode: str = "zeros"
+    activation: Activation | None = None
+    zero: int | None = None
+
+    @classmethod
+    def of(cls, nest: Nest) -> Reading:
+        return cls(nest.padding_mode, nest.input_activation, input_zero(nest))
+
+
 @routine
 def gather_window(
     builder: Builder,
     x: Operand,
     spans: tuple[Span, ...],
     channels: int,
-    padding_mode: str,
-    activation: Activation | None,
+    reading: Reading,
     window: Pointer,
     strides: Shape,
 ) -> None:
     """window[dot(i, strides) + c] = activation(x[c, coordinates of i]).
 
-    It may write one vector too far.
+    It may write one vector too far. The window's elements may be words of several channels.
     """
+    fold = window.itemsize // x.start.dtype.itemsize
+    window, strides = window.cast(x.start.dtype), tuple(stride * fold for stride in strides)
+    padding_mode, activation = reading.padding_mode, reading.activation
     *outer, row = spans
     pitch = strides[-1]
     for index in builder.grid([span.count for span in outer]):
@@ -129,7 +139,7 @@ def gather_window(
             length = minimum(_run_length(position, row, padding_mode), row.count - first)
             for copied in builder.branch(real & exists):
                 if not copied:
-                    fill_with_zeros(builder, copy + first * pitch, length * pitch)
+                    fill_with_zeros(builder, copy + first * pitch, length * pitch, reading.zero)
                     continue
                 source, along = line + column * x.axes[3], x.axes[3]
                 step = along if is_known(row.step, 1) else along * row.step

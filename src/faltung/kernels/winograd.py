@@ -20,8 +20,8 @@ from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.direct import Blocks, convolve_alone
 from faltung.kernels.epilogue import Output, store_block
-from faltung.kernels.operands import Operand, block_at
-from faltung.kernels.panels import Reduction, pack_piece
+from faltung.kernels.operands import Operand, bind_input, block_at
+from faltung.kernels.panels import RawWeights, Reduction
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.strips import (
     WEIGHT_SLICE,
@@ -35,6 +35,7 @@ from faltung.kernels.strips import (
 )
 from faltung.kernels.tile import Product, Series, Tile, multiply
 from faltung.kernels.transforms import Array, transform
+from faltung.kernels.window import Reading
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 
 
@@ -108,7 +109,7 @@ def weights_kernel(
 ) -> None:
     """Transform all weights, a piece of a panel for each task."""
     width, scratch = panels.tile.width, worker.scratch(builder).cast(nest.dtype)
-    grid = (nest.groups, ceil_div(nest.outputs, width), ceil_div(nest.inputs, panels.piece))
+    grid = (nest.groups, ceil_div(nest.outputs, width), ceil_div(nest.reduction[0], panels.piece))
     for task in worker.tasks(builder):
         group, panel, piece = unravel(task, grid)
         target = Operand.bind(builder, worker, packed, nest.dtype).start + task * panels.piece_size
@@ -131,12 +132,12 @@ def _transform_weights(
     group, first_output, first_input = where
     transforms, width = panels.transforms, panels.tile.width
     outputs = minimum(width, nest.outputs - first_output)
-    inputs = minimum(panels.piece, nest.inputs - first_input)
+    inputs = minimum(panels.piece, nest.reduction[0] - first_input)
     for c in builder.range(inputs, step=WEIGHT_SLICE):
         count = minimum(WEIGHT_SLICE, inputs - c)
-        view = nest.w.moved(group, first_output, (first_input + c, 0, 0, 0))
-        w, extents = Operand.bind(builder, worker, view, nest.dtype), (count, *nest.kernel[1:])
-        pack_piece(builder, w, panels.order, extents, outputs, buffers[0], width)
+        start, extents = (first_input + c, 0, 0, 0), (count, *nest.kernel[1:])
+        raw = RawWeights.bind(builder, worker, nest, group, first_output, start)
+        raw.pack(builder, panels.order, extents, outputs, buffers[0], width)
         by_channel, *by_tap = panels.order.strides(extents, width)
         taps = tuple(matrix.width for matrix in transforms.weights)
         array = Array(buffers[0], (*taps, count), (*by_tap[-transforms.rank :], by_channel))
@@ -158,7 +159,7 @@ class _Task:
         nest, tiling, piece = self.nest, self.tiling, self.tiling.panels.piece
         transform_tiles(
             self.builder,
-            Operand.bind(self.builder, self.worker, nest.x.moved(group), nest.dtype),
+            bind_input(self.builder, self.worker, nest, nest.x.moved(group)),
             self._tiles(tiles),
             tiling.panels.transforms.inputs,
             (nest.inputs, tiling.slice),
@@ -170,7 +171,7 @@ class _Task:
         self, group: int, first: int, channels: int, tiles: int, streams: list[Stream]
     ) -> None:
         builder, nest, tiling, panels = self.builder, self.nest, self.tiling, self.tiling.panels
-        width, pieces = panels.tile.width, ceil_div(nest.inputs, panels.piece)
+        width, pieces = panels.tile.width, ceil_div(nest.reduction[0], panels.piece)
         # A piece of the inputs stays in cache for all panels.
         for piece in builder.range(pieces):
             for k in builder.range(channels, step=width):
@@ -194,7 +195,7 @@ class _Task:
                     rows=panels.piece,
                     steps=Const(1),
                     height=tiles,
-                    depth=minimum(panels.piece, nest.inputs - c),
+                    depth=minimum(panels.piece, nest.reduction[0] - c),
                     w=w,
                     sums=self._scratch(tiling.sums) + k,
                     pitch=tiling.chunk,
@@ -240,13 +241,11 @@ class _Task:
 
     def _tiles(self, box: Box) -> Tiles:
         nest, size = self.nest, self.tiling.panels.transforms.tile
-        return Tiles(
-            nest.axes, nest.padding_mode, size, self.tiling.gaps, box, nest.input_activation
-        )
+        return Tiles(nest.axes, Reading.of(nest), size, self.tiling.gaps, box)
 
     def _store(self, part: Nest, results: Array, size: Shape, spoilt: int) -> None:
         builder = self.builder
-        for finite in builder.branch(spoilt == 0):
+        for finite in builder.branch(self.nest.quantized or spoilt == 0):
             if finite:
                 output = Output.bind(builder, self.worker, part)
                 strides = dense_strides(size, self.tiling.slice)

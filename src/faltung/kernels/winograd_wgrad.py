@@ -28,6 +28,7 @@ from faltung.kernels.strips import (
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transforms import Array, transform
 from faltung.kernels.wgrad import Share
+from faltung.kernels.window import Reading
 from faltung.problem.nest import Axis, Shape, dense_strides
 
 
@@ -64,12 +65,12 @@ class Transforming:
         grid = tile_grid(part.pixels, transforms.tile, self.gaps)
         adjoints = tuple(matrix.transposed for matrix in transforms.outputs)
         for earlier, box in share.blocks(builder, self.block, grid):
-            tiles = Tiles(part.axes, part.padding_mode, transforms.tile, self.gaps, box)
+            tiles = Tiles(part.axes, Reading.of(part), transforms.tile, self.gaps, box)
             transform_tiles(
                 builder, x, tiles, transforms.inputs, (part.inputs, width), buffers, planes(inputs)
             )
             tiles = Tiles(
-                tuple(Axis(n, n) for n in part.pixels), "zeros", transforms.tile, self.gaps, box
+                tuple(Axis(n, n) for n in part.pixels), Reading(), transforms.tile, self.gaps, box
             )
             transform_tiles(
                 builder, dy, tiles, adjoints, (part.outputs, width), buffers, planes(gradients)

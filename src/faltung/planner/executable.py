@@ -112,12 +112,14 @@ class Executable:
         )
         return replace(self, choices=choices)
 
-    def pack(self, w: int, packed: int) -> None:
-        self._packer(0, 0, w, packed)
+    def pack(self, w: int, packed: int, table: int = 0) -> None:
+        self._packer(0, 0, w, packed, 0, 0, table)
 
-    def run(self, x: int, w: int, y: int, bias: int, residual: int, workspace: int) -> None:
+    def run(
+        self, x: int, w: int, y: int, bias: int, residual: int, workspace: int, table: int = 0
+    ) -> None:
         """Takes addresses: 0 for an absent operand, and for a workspace from the pool."""
-        self.program(workspace, x, w, y, bias, residual)
+        self.program(workspace, x, w, y, bias, residual, table)
 
     @lazy
     def _packed_layout(self) -> tuple[tuple[int, ...], int]:

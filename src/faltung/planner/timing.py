@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from faltung.planner.executable import Executable
+from faltung.problem.dtypes import FLOAT32, numpy_dtype
 from faltung.problem.nest import Nest, Shape, Slot, View
+from faltung.problem.quantization import Factor
 
 _VALUE = 2.0**-6  # of every operand: sums stay finite, and none is denormal
 _SHORTEST_TURN = 3e-4  # seconds, as are the next two
@@ -33,11 +35,15 @@ class Testbed:
         self._memory: list[np.ndarray[Any, Any]] = []
         self._addresses = dict.fromkeys(Slot, 0)
         for view, extents in nest.operands():
-            self._addresses[Slot(view.slot)] = self._place(view, extents)
+            dtype = numpy_dtype(view.dtype) if view.dtype else nest.dtype
+            self._addresses[Slot(view.slot)] = self._place(view, extents, dtype)
+        if nest.quantized:
+            words = Factor.CHANNELS + 2 * nest.groups * max(nest.inputs, nest.outputs)
+            self._addresses[Slot.TABLE] = self._place(View(0, 1, 0, ()), (words, 1), FLOAT32)
 
     def race(self, executables: Sequence[Executable], packed: bool) -> list[float]:
         """The seconds that each takes."""
-        _, x, w, y, bias, residual = self._addresses.values()
+        _, x, w, y, bias, residual, table = self._addresses.values()
         workspace = _map(max(each.workspace_bytes for each in executables), np.dtype(np.uint8))
         scratch = workspace.ctypes.data
         size = max(each.packed_bytes for each in executables) if packed else 0
@@ -51,19 +57,19 @@ class Testbed:
         )
 
         def run(executable: Executable) -> None:
-            executable.run(x, next(starts), y, bias, residual, scratch)
+            executable.run(x, next(starts), y, bias, residual, scratch, table)
 
         return race([partial(run, executable) for executable in executables])
 
-    def _place(self, view: View, extents: Shape) -> int:
-        size = self._dtype.itemsize
+    def _place(self, view: View, extents: Shape, dtype: np.dtype[Any]) -> int:
+        size = dtype.itemsize
         strides = [stride * size for stride in (view.group, view.channel, *view.axes)]
         reaches = [max(n - 1, 0) * stride for n, stride in zip(extents, strides, strict=True)]
         origin = -sum(reach for reach in reaches if reach < 0)
-        memory = _map(sum(map(abs, reaches)) + size, self._dtype)
+        memory = _map(sum(map(abs, reaches)) + size, dtype)
         distinct = [n if stride else 1 for n, stride in zip(extents, strides, strict=True)]
         # Pages that were never written would all be one page of zeros, and flatter the caches.
-        np.ndarray(distinct, self._dtype, memory, origin, strides).fill(_VALUE)
+        np.ndarray(distinct, dtype, memory, origin, strides).fill(_VALUE)
         self._memory.append(memory)
         return int(memory.ctypes.data) + origin
 

@@ -60,6 +60,7 @@ def _key(offers: Offers) -> Key:
     nest, options = offers.nest, offers.options
     restrictions = {
         "activated_input": nest.input_activation,
+        f"w={nest.w.dtype} y={nest.y.dtype}": nest.quantized,
         "strict": options.numerics == "strict",
         "deterministic": options.deterministic,
         f"only={options.algorithm}": options.algorithm,
@@ -75,7 +76,7 @@ def _layer(offers: Offers) -> str:
     padding = nest.padding_mode if nest.padded else "none"
     w = ("cold" if offers.cold else "packed") if offers.packed else _innermost(nest.w)
     return (
-        f"{nest.kind} {nest.dtype.type.__name__} "
+        f"{nest.kind} {nest.x.dtype or nest.dtype.type.__name__} "
         f"{nest.groups}x{nest.inputs}>{nest.outputs} {axes} padding={padding} "
         f"x={_innermost(nest.x)} w={w} y={_innermost(nest.y)}"
     )

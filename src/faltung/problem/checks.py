@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from faltung.problem.dtypes import WIDE_FLOATS, dtype_among
+
 _FLAGS = bool, np.bool_
 
 
@@ -52,11 +54,4 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def float_dtype(name: str, value: Any) -> str:
-    """The name of a dtype that convolutions run in. PyTorch's dtypes are understood too."""
-    try:
-        text = "None" if value is None else np.dtype(value).type.__name__
-    except (TypeError, ValueError):
-        text = str(value).removeprefix("torch.")
-    if text not in ("float32", "float64"):
-        raise TypeError(f"{name} must be float32 or float64, got {text}")
-    return text
+    return dtype_among(name, value, WIDE_FLOATS)

@@ -20,7 +20,7 @@ methods here serve both.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import starmap
@@ -31,7 +31,8 @@ from typing import Any
 import numpy as np
 
 from faltung.problem.activation import Activation
-from faltung.problem.values import lazy
+from faltung.problem.dtypes import BYTES, bit_dtype
+from faltung.problem.values import changed, lazy
 
 Shape = tuple[int, ...]
 PIXEL_AXES = 4
@@ -47,6 +48,7 @@ class Slot(IntEnum):
     Y = 3
     BIAS = 4
     RESIDUAL = 5
+    TABLE = 6  # of a quantisation
 
 
 def dot(first: Sequence[int], second: Sequence[int]) -> int:
@@ -95,6 +97,8 @@ class View:
 
     `axes` are the pixel axes. For weights, `channel` is the output channel, and the input channel
     takes the place of the batch, so that `axes` are the four that are summed over.
+
+    `dtype` names its elements where they are not the nest's. Each has `zero` taken off.
     """
 
     slot: int
@@ -102,6 +106,8 @@ class View:
     channel: int
     axes: Shape
     offset: int = 0
+    dtype: str | None = None
+    zero: int | None = None
 
     def moved(self, group: int = 0, channel: int = 0, pixel: Shape = (0, 0, 0, 0)) -> View:
         distance = group * self.group + channel * self.channel + dot(pixel, self.axes)
@@ -118,6 +124,9 @@ class Box:
 
 @dataclass(frozen=True)
 class Nest:
+    """`dtype` is that of the sums. With `terms`, each product is a dot product over one word of
+    input channels, which are of that narrower type."""
+
     dtype: np.dtype[Any]
     groups: int
     inputs: int
@@ -132,6 +141,32 @@ class Nest:
     activation: Activation | None
     kind: str = "forward"
     input_activation: Activation | None = None  # of x, before it is padded; not for "wgrad"
+    terms: str | None = None
+    scale: View | None = None  # of integer sums, by output channel
+    w_zero: View | None = None  # by output channel, in place of `w.zero`
+    sum_levels: tuple[int, int] | None = None
+
+    @property
+    def fold(self) -> int:
+        """The input channels in one product."""
+        return self.dtype.itemsize // self.input_dtype.itemsize if self.terms else 1
+
+    @property
+    def input_dtype(self) -> np.dtype[Any]:
+        """What x is gathered as."""
+        return bit_dtype(self.terms) if self.terms else self.dtype
+
+    @property
+    def quantized(self) -> bool:
+        return self.x.dtype in BYTES
+
+    def itemsize(self, view: View) -> int:
+        return (bit_dtype(view.dtype) if view.dtype else self.dtype).itemsize
+
+    def with_channel_views(self, change: Callable[[View], View]) -> Nest:
+        """With a change to each view that has an entry for each output channel."""
+        views = {"bias": self.bias, "scale": self.scale, "w_zero": self.w_zero}
+        return changed(self, **{name: change(view) for name, view in views.items() if view})
 
     @lazy
     def pixels(self) -> Shape:
@@ -144,7 +179,7 @@ class Nest:
     @lazy
     def reduction(self) -> Shape:
         """The extents that are summed over, in the order of `w.axes`."""
-        return (self.inputs, *self.kernel[1:])
+        return ((self.inputs + (self.fold - 1)) // self.fold, *self.kernel[1:])
 
     @lazy
     def padded(self) -> bool:
@@ -153,7 +188,14 @@ class Nest:
     @property
     def needs_gathering(self) -> bool:
         """Whether the values that the taps read differ from what is in x."""
-        return self.padded or self.input_activation is not None
+        strides = (self.inputs, *self.x.axes) if self.terms else ()
+        in_words = all(stride % self.fold == 0 for stride in strides)
+        return (
+            self.padded
+            or self.input_activation is not None
+            or self.x.dtype != self.terms
+            or not in_words
+        )
 
     @property
     def multiplications(self) -> int:
@@ -174,7 +216,7 @@ class Nest:
         image = (self.groups, self.inputs, *(axis.size for axis in self.axes))
         extents = {
             "x": image,
-            "w": (self.groups, self.outputs, *self.reduction),
+            "w": (self.groups, self.outputs, self.inputs, *self.kernel[1:]),
             "y": (self.groups, self.outputs, *self.pixels),
         }
         first, second, result = (extents[role] for role in _ROLES[self.kind])
@@ -201,13 +243,12 @@ class Nest:
         else:
             part = self.within(box)
         return replace(
-            part,
+            part.with_channel_views(lambda view: view.moved(group, first_output)),
             groups=1,
             outputs=outputs,
             x=part.x.moved(group),
             w=self.w.moved(group, first_output),
             y=self.y.moved(group, first_output, box.start),
-            bias=self.bias and self.bias.moved(group, first_output),
             residual=self.residual and self.residual.moved(group, first_output, box.start),
         )
 
@@ -220,17 +261,25 @@ class Nest:
             residual=None,
             activation=None,
             input_activation=None,
+            scale=None,
+            sum_levels=None,
+            x=self.w,
+            y=self.w,
         )
 
     def plain(self) -> Nest:
         """The same sums in channels-last memory, with no epilogue and, if it can, one sample."""
 
-        def image(channels: int, extents: Shape) -> View:
-            return View(0, channels, 1, dense_strides(extents, self.groups * channels))
+        def laid_out(view: View, group: int, channel: int, axes: Shape) -> View:
+            return replace(view, slot=0, group=group, channel=channel, axes=axes, offset=0)
 
-        depth, taps = prod(self.reduction), dense_strides(self.kernel[1:], self.inputs)
-        x = image(self.inputs, tuple(axis.size for axis in self.axes))
-        w, y = View(0, self.outputs * depth, depth, (1, *taps)), image(self.outputs, self.pixels)
+        def image(view: View, channels: int, extents: Shape) -> View:
+            return laid_out(view, channels, 1, dense_strides(extents, self.groups * channels))
+
+        depth, taps = self.inputs * prod(self.kernel), dense_strides(self.kernel[1:], self.inputs)
+        x = image(self.x, self.inputs, tuple(axis.size for axis in self.axes))
+        w = laid_out(self.w, self.outputs * depth, depth, (1, *taps))
+        y = image(self.y, self.outputs, self.pixels)
         bare = replace(self, x=x, w=w, y=y, bias=None, residual=None, activation=None)
         return replace(bare, w=y, y=w) if self.kind == "wgrad" else bare.with_batch(1)
 

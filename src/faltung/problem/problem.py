@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from operator import mul
 from typing import Any
 
-import numpy as np
-
 from faltung.problem import layout
 from faltung.problem.activation import Activation, ActivationLike, resolve_activation
-from faltung.problem.checks import choice, flag, float_dtype, integer, integers
+from faltung.problem.checks import choice, flag, integer, integers
+from faltung.problem.dtypes import BYTES, FLOATS, HALVES, dtype_among, summing_dtype
 from faltung.problem.geometry import (
     SIZE_LIMIT,
     Padding,
@@ -22,6 +21,8 @@ from faltung.problem.geometry import (
     make_geometry,
 )
 from faltung.problem.nest import Nest, make_nest
+from faltung.problem.precision import in_bytes, in_halves
+from faltung.problem.quantization import Encoding, Quantization, encoding_of
 from faltung.problem.values import changed
 
 # What each direction calls its two inputs, and which of x, w and y its result stands for.
@@ -46,6 +47,9 @@ class Problem:
         the channels innermost. Weights and bias are in C order. A residual goes with the result.
     x_strides, w_strides, y_strides, residual_strides, bias_stride: any other layout, in elements.
         The residual's go with the shape of the result, and are zero where it is broadcast.
+    dtype: that of all arrays, or "uint8" or "int8" for that of x in a quantised convolution.
+    w_dtype, residual_dtype, quantization: for the latter. They default to "int8", the dtype of y,
+        and exact sums in int32. The problem keeps no scales: a plan is given them at each call.
     """
 
     x_shape: Shape
@@ -71,6 +75,9 @@ class Problem:
     y_strides: Shape | None
     residual_strides: Shape | None
     bias_stride: int
+    w_dtype: str | None
+    residual_dtype: str | None
+    quantization: Encoding | None
 
     def __init__(
         self,
@@ -97,6 +104,9 @@ class Problem:
         y_strides: Sequence[int] | None = None,
         residual_strides: Sequence[int] | None = None,
         bias_stride: int = 1,
+        w_dtype: Any = None,
+        residual_dtype: Any = None,
+        quantization: Quantization | Encoding | None = None,
     ) -> None:
         x_shape, w_shape = integers("x_shape", x_shape, 0), integers("w_shape", w_shape, 0)
         check_ranks("x", x_shape, w_shape)
@@ -106,7 +116,7 @@ class Problem:
             w_shape=w_shape,
             transposed=flag("transposed", transposed),
             direction=choice("direction", direction, INPUTS),
-            dtype=float_dtype("dtype", dtype),
+            dtype=dtype_among("dtype", dtype, FLOATS + BYTES),
             data_format=choice("data_format", data_format, layout.DATA_FORMATS),
             memory_format=choice("memory_format", memory_format, layout.MEMORY_FORMATS),
             bias=flag("bias", bias),
@@ -116,6 +126,8 @@ class Problem:
             bias_stride=integer("bias_stride", bias_stride),
         )
         self._check_direction()
+        encoding = quantization if isinstance(quantization, Encoding) else encoding_of(quantization)
+        store(self._byte_settings(w_dtype, residual_dtype, encoding))
         weights, image = self._as_weights(w_shape), self._as_image(x_shape, batch=1)
         geometry = make_geometry(
             weights, stride, padding, dilation, groups, padding_mode, transposed, output_padding
@@ -178,6 +190,14 @@ class Problem:
         operand = self.result if argument == "residual" else self.operand_of(argument)
         return {"x": self.x_shape, "w": self.w_shape, "y": self.y_shape}[operand]
 
+    def dtype_of(self, argument: str) -> str:
+        """The dtype of "x", "w", "y", "dy", "bias", "residual" or "out"."""
+        if self.quantization is None:
+            return self.dtype
+        y = self.quantization.y_dtype
+        dtypes = {"w": self.w_dtype, "y": y, "bias": "int32", "residual": self.residual_dtype or y}
+        return dtypes.get(self.operand_of(argument)) or self.dtype
+
     def strides_of(self, argument: str) -> Shape:
         """The strides of "x", "w", "y", "dy", "bias", "residual" or "out", in elements."""
         operand, shape = self.operand_of(argument), self.shape_of(argument)
@@ -205,8 +225,8 @@ class Problem:
         """The canonical form, which is all that algorithms see."""
         # A transposed convolution is the data gradient of the one that takes its y to its x.
         x, y = ("y", "x") if self.transposed else ("x", "y")
-        return make_nest(
-            dtype=np.dtype(self.dtype),
+        nest = make_nest(
+            dtype=summing_dtype(self.dtype),
             x_shape=self._as_image(self.shape_of(x), batch=1),
             w_shape=self._as_weights(self.w_shape),
             y_shape=self._as_image(self.shape_of(y), batch=1),
@@ -223,6 +243,28 @@ class Problem:
             residual_strides=self._ordered_steps("residual") if self.residual else None,
             direction="dgrad" if self.transposed else self.direction,
         )
+        if self.quantization:
+            return in_bytes(nest, self.quantization, *map(self.dtype_of, ("x", "w", "residual")))
+        return in_halves(nest, self.dtype) if self.dtype in HALVES else nest
+
+    def _byte_settings(self, w: Any, residual: Any, encoding: Encoding | None) -> dict[str, Any]:
+        if self.dtype not in BYTES:
+            settings = {"w_dtype": w, "residual_dtype": residual, "quantization": encoding}
+            for name in (name for name, value in settings.items() if value is not None):
+                raise TypeError(f"{name} is for uint8 and int8, but the dtype is {self.dtype}")
+            return settings
+        if self.direction != "forward":
+            raise TypeError(f"gradients take floating-point arrays, got {self.dtype}")
+        encoding = encoding or Encoding()
+        w = dtype_among(
+            f"the dtype of w, with x in {self.dtype},", "int8" if w is None else w, BYTES
+        )
+        if residual is None and self.residual:
+            residual = encoding.y_dtype or self.dtype
+        if residual is not None:
+            residual = encoding.checked_residual(residual)
+        encoding = encoding.checked(self.dtype, w, residual, self.activation)
+        return {"w_dtype": w, "residual_dtype": residual, "quantization": encoding}
 
     def _is_weights(self, operand: str) -> bool:
         return (self.result if operand == "residual" else operand) == "w"

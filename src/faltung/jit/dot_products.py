@@ -1,0 +1,77 @@
+"""Dot products within the lanes of a vector, each of which is a 32-bit word of several terms.
+
+    terms       x              w           sums
+    int16       2 x int16      the same    int32
+    uint8       4 x uint8      4 x int8    int32
+    int8        4 x int8       the same    int32
+    bfloat16    2 x bfloat16   the same    float32
+
+None saturates: integer sums are exact, modulo 2**32.
+"""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from faltung.jit.vectors import Vector
+from faltung.problem.dtypes import INT32, bit_dtype
+
+_INSTRUCTIONS = {  # by whether the target is x86
+    True: {
+        "int16": "x86.avx512.vpdpwssd.{bits}",
+        "uint8": "x86.avx512.vpdpbusd.{bits}",
+        "bfloat16": "x86.avx512bf16.dpbf16ps.{bits}",
+    },
+    False: {
+        "int8": "aarch64.neon.sdot.v4i32.v16i8",
+        "bfloat16": "aarch64.neon.bfdot.v4f32.v8bf16",
+    },
+}
+_PAIR_PRODUCTS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+
+
+class _Bfloat16(ir.Type):  # type: ignore[misc]
+    """llvmlite has none."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat16)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat16)
+
+
+def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
+    """total + Σ x * w, over the terms of each word."""
+    code, target, kind = total.code, total.code.target, total.value.type
+    fits = target.vector_bytes == target.register_bytes
+
+    def call(name: str, element: ir.Type, count: int, *sums: ir.Value) -> Vector:
+        split = ir.VectorType(element, count * total.lanes)
+        factors = (code.bitcast(factor.value, split) for factor in (x, w))
+        return total.holding(code.external(f"llvm.{name}", kind, *sums, *factors))
+
+    if fits and terms in target.native_dots:
+        name = _INSTRUCTIONS[target.x86][terms].format(bits=8 * target.vector_bytes)
+        if terms == "bfloat16":
+            return call(name, _Bfloat16(), 2, total.value)
+        # On x86 the factors go as words, which LLVM 22 still accepts and earlier releases require.
+        return call(name, *((kind.element, 1) if target.x86 else (ir.IntType(8), 4)), total.value)
+    if fits and terms == "int16" and target.x86:
+        pairs = call(f"x86.{_PAIR_PRODUCTS[target.vector_bytes]}", ir.IntType(16), 2)
+        total = (total + pairs).pinned()
+        pairs.pinned()  # else the sum takes its register, and the sums go round and spill
+        return total
+    for a, b in zip(_split(x, terms), _split(w, terms.removeprefix("u")), strict=True):
+        total = a.fma(b, total)
+    return total
+
+
+def _split(words: Vector, terms: str) -> list[Vector]:
+    bits, width = words.as_bits_of(INT32), 8 * bit_dtype(terms).itemsize
+    if terms == "bfloat16":
+        return [half.as_bits_of(words.dtype) for half in (bits << 16, bits & -(1 << 16))]
+    signed = [bits << 32 - end >> 32 - width for end in range(width, 33, width)]
+    return [term & 0xFF for term in signed] if terms == "uint8" else signed
