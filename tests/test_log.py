@@ -12,7 +12,7 @@ from math import inf
 import pytest
 from typer.testing import CliRunner
 
-from faltung import Clip, LeakyReLU, Problem
+from faltung import Clip, LeakyReLU, Problem, Quantization
 from faltung._log import log_call, log_plan, spell
 from faltung.cli import app
 from faltung.cli.notations.reading import WorkloadError
@@ -35,6 +35,13 @@ PROBLEMS = [
         y_strides=(16, 1, 4),
         residual_strides=(0, 1, 0),
         bias_stride=-2,
+    ),
+    Problem(
+        (2, 3, 6),
+        (2, 3, 3),
+        dtype="int8",
+        residual=True,
+        quantization=Quantization(x_scale=1, x_zero_point=-5, w_scale=1, w_zero_point=[1, 2]),
     ),
 ]
 SCRIPT = """

@@ -8,8 +8,11 @@ from typing import Any
 from faltung._log import MARKER
 from faltung.cli.notations.reading import Reading
 from faltung.problem.activation import ActivationLike, Clip, LeakyReLU
+from faltung.problem.checks import choice
+from faltung.problem.dtypes import BYTES
 from faltung.problem.environment import parse_flag
 from faltung.problem.problem import Problem
+from faltung.problem.quantization import Encoding
 
 # Up to the key that follows the problem, so that repeated calls give equal text.
 _ENTRY = re.compile(rf"{MARKER} (plan|call) (.*? (ms|origin)=|.*)")
@@ -42,12 +45,21 @@ def _padding(text: str) -> list[int | list[int]]:
     return [pair[0] if len(pair) == 1 else pair for pair in ends]
 
 
+def _encoding(text: str) -> Encoding:
+    x, w, y, residual, y_dtype, scaled_residual, _ = text.split(":")  # only graphs set the last
+    zeros = int(x), None if w == "None" else int(w), int(y), int(residual)
+    y_dtype = choice("its dtype", y_dtype, ["int32", "float32", *BYTES])
+    return Encoding(*zeros, y_dtype, parse_flag(scaled_residual))
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(["x_shape", "w_shape", "stride", "dilation", "output_padding"], _integers),
     **dict.fromkeys(["x_strides", "w_strides", "y_strides", "residual_strides"], _integers),
     **dict.fromkeys(["padding_mode", "direction", "dtype", "data_format", "memory_format"], str),
     **dict.fromkeys(["transposed", "bias", "residual", "packed"], parse_flag),
     **dict.fromkeys(["groups", "bias_stride"], int),
+    **dict.fromkeys(["w_dtype", "residual_dtype"], str),
+    "quantization": _encoding,
     "padding": _padding,
     "activation": parse_activation,
 }
@@ -68,5 +80,6 @@ def _add(reading: Reading, entry: str) -> None:
             raise ValueError(f"{key} is {value!r}: {error}") from None
     if missing := [key for key in ("x_shape", "w_shape") if key not in settings]:
         raise ValueError(f"the line lacks {' and '.join(missing)}")
-    settings["dtype"] = reading.dtype(settings.get("dtype", "float32"))
+    if "quantization" not in settings:
+        settings["dtype"] = reading.dtype(settings.get("dtype", "float32"))
     reading.add(Problem(**settings), count=int(event == "call"))
