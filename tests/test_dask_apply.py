@@ -41,6 +41,8 @@ def random_step(rng, g, x):
         "coordinates": rng.choice(["half_pixel", "half_pixel_symmetric", "asymmetric"]),
         "rounding": rng.choice(["floor", "ceil", "round_prefer_floor"]),
     }
+    if (resizing["mode"], resizing["coordinates"]) == ("nearest", "half_pixel_symmetric"):
+        resizing["scales"] = 2
     w, ceil_mode = weights(2, 2, taps), rng.random() < 0.5
     steps = [
         lambda: g.conv(x, w, dilation=rng.randint(1, 3), padding_mode=mode, **window),
@@ -74,6 +76,14 @@ def check_random_network(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_networks(seed):
     check_random_network(seed)
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric"])
+def test_a_cubic_resize_whose_outputs_partly_fall_on_inputs(coordinates):
+    model = compiled(
+        lambda g, x: g.resize(x, scales=3, mode="cubic", coordinates=coordinates), SIGNAL
+    )
+    assert_exact(model, normal((1, 2, 12)), (1, 2, 4))
 
 
 @pytest.mark.parametrize(("padding", "shape"), [(1, (2, 2, 48, 56)), (0, (2, 2, 62, 66))])
@@ -155,6 +165,9 @@ OBSTACLES = {
     "depends on the size of": lambda g, x: g.resize(x, 20, name="it"),
     "depends on the": lambda g, x: g.adaptive_max_pool(x, 4, name="it"),
     "no simple fraction": lambda g, x: g.resize(x, scales=0.7, name="it"),
+    "last bits": lambda g, x: g.resize(
+        x, scales=0.3125, coordinates="half_pixel_symmetric", name="it"
+    ),
     "reverses": lambda g, x: g.slice(x, 2, step=-1, name="it"),
     "concatenates along": lambda g, x: g.concat([x, x], 2, name="it"),
     "merges the axis": lambda g, x: g.flatten(x, name="it"),

@@ -90,7 +90,7 @@ class _Grid(Layer):  # type: ignore[misc]
         self._name, self._counts, self._task = name, counts, task
 
     def __contains__(self, key: Any) -> bool:
-        if type(key) is not tuple or key[0] != self._name or len(key) != 1 + len(self._counts):
+        if type(key) is not tuple or len(key) != 1 + len(self._counts) or key[0] != self._name:
             return False
         return all(0 <= i < count for i, count in zip(key[1:], self._counts, strict=True))
 

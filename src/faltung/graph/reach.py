@@ -223,6 +223,8 @@ def _resized(op: Resize, trace: Trace, size: int, outputs: int) -> Trace:
         raise NotLocalError("aligns the corners of the whole axis")
     if (period := ratio.denominator) > _LONGEST_PERIOD:
         raise NotLocalError(f"scales by {float(ratio)}, which is no simple fraction")
+    if (op.mode, op.coordinates) == ("nearest", "half_pixel_symmetric") and size * ratio != outputs:
+        raise NotLocalError("rounds places whose last bits depend on the size of the whole axis")
     margin = 4 * period  # more than a cubic reads beyond the ends
     right = range(margin + trace.wrong[0], margin + trace.wrong[0] + 2 * margin)
     short = right.stop + trace.wrong[1] + margin
@@ -233,7 +235,9 @@ def _resized(op: Resize, trace: Trace, size: int, outputs: int) -> Trace:
     lowest, highest = (
         end.reduceat(table.inputs, table.starts[:-1]) for end in (np.minimum, np.maximum)
     )
-    wrong = np.sum(lowest < right.start), np.sum(highest >= right.stop)
+    # Right outputs may lie among the wrong: one that falls on an input reads no other.
+    early, late = np.flatnonzero(lowest < right.start), np.flatnonzero(highest >= right.stop)
+    wrong = early[-1] + 1, count - late[0]
     first, last = (max(int(n) - int(margin * ratio), 0) for n in wrong)
     return Trace(trace.axis, trace.scale * ratio, (first, last), needed=2)  # one is a special case
 
