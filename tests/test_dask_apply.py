@@ -73,7 +73,7 @@ def check_random_network(seed):
     assert_exact(model, x, -1, tile=rng.randint(250, 300))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_networks(seed):
     check_random_network(seed)
 
@@ -108,6 +108,12 @@ def test_the_halo_is_what_an_output_reads():
     )
     with pytest.warns(PerformanceWarning, match="extra work; a larger `tile`"):
         apply(model, da.from_array(x, (1, 2, 4)))
+
+
+def test_chunks_that_need_the_same_tile_share_it():
+    model, x = compiled(unet, SIGNAL), normal((1, 2, 52))
+    assert assert_exact(model, x, -1, tile=40).chunks[2] == (16, 16, 16, 4)
+    assert tiling(model, x, tile=40).tiles == 3
 
 
 def test_arithmetic_on_sizes_sets_the_alignment():

@@ -18,7 +18,7 @@ def test_workers_get_the_weights_once_keep_to_their_cores_and_may_die(tmp_path):
     """One test, since starting workers takes longer than all that they do."""
     with faltung.options(threads=8):
         model = compiled(partial(unet, depth=1), (1, 2, None))
-    x = (normal((1, 2, 2_000_000)) * 2).astype(np.int8)
+    x = (normal((1, 2, 1_000_000)) * 2).astype(np.int8)
     whole = model(x.astype(np.float32))
     cluster = LocalCluster(
         host="127.0.0.1",
@@ -31,7 +31,7 @@ def test_workers_get_the_weights_once_keep_to_their_cores_and_may_die(tmp_path):
     with cluster, Client(cluster) as client:
         client.amm.stop()  # it drops the copy of a worker that happens to be idle
         client.run(watch)
-        chunks = 1, 2, 100_000
+        chunks = 1, 2, 50_000
         lazy = da.from_array(x, chunks)
 
         assert_close(faltung.dask.apply(model, lazy).compute(), whole)

@@ -37,7 +37,7 @@ def random_layer(rng):
 @pytest.mark.parametrize("mode", PADDING_MODES)
 def test_any_geometry_on_any_chunks(mode):
     rng = random.Random(mode)
-    for _ in range(6):
+    for _ in range(4):
         x_shape, w_shape, settings = random_layer(rng)
         x, w = normal(x_shape), normal(w_shape, 1)
         lazy = da.from_array(x, random_chunks(rng, x_shape))

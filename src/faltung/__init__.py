@@ -1,6 +1,7 @@
 """faltung: a convolution engine that generates its own vector kernels.
 
-The public interface is the names in `__all__`, and the submodules `onnx`, `signal` and `torch`.
+The public interface is the names in `__all__`, and the submodules `dask`, `onnx`, `signal` and
+`torch`.
 """
 
 from importlib import import_module
@@ -18,6 +19,7 @@ from faltung.problem.problem import Problem
 from faltung.problem.quantization import Quantization
 
 if TYPE_CHECKING:
+    from faltung import dask as dask
     from faltung import onnx as onnx
     from faltung import signal as signal
     from faltung import torch as torch
@@ -50,7 +52,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """`Graph` brings LLVM with it, and a front end its framework, so they load on first use."""
-    if name in ("onnx", "signal", "torch"):
+    if name in ("dask", "onnx", "signal", "torch"):
         return import_module(f"{__name__}.{name}")
     if name != "Graph":
         raise AttributeError(f"module 'faltung' has no attribute {name!r}")

@@ -21,8 +21,8 @@ from faltung.problem.errors import UnsupportedError
 from faltung.problem.geometry import PerAxis
 from faltung.problem.nest import Shape
 
-_MUCH_EXTRA_WORK = 7.0  # tiles of twice the chunks' size, in three axes
-_MULTIPLE_OF_STRIDES = 5040 * 64
+_MUCH_EXTRA_WORK = 4.0
+_PROBE = 5040 * 64  # what a tile is grown by, on paper; any usual stride divides it
 _USUAL_ALIGNMENTS = 2, 4, 8, 16, 32, 64, 128
 
 
@@ -231,31 +231,36 @@ class _Job:
                 growths = self._growths(shape, axis)
                 self._cuts[axis] = blended(axis, x.shape[axis], shape[axis], overlap, growths)
 
-    def _growths(self, shape: Shape, axis: int) -> list[Growth]:
-        """From a larger tile. Where none can be tried, outputs are taken to cover their tile."""
-        tile, growths = shape[axis], []
-        if self._model.network and self._declared[axis] is None:
-            larger = (*shape[:axis], tile + _MULTIPLE_OF_STRIDES, *shape[axis + 1 :])
-            for (small, _), (large, _) in zip(
-                self._outputs, self._model.outputs(larger), strict=True
-            ):
-                grown = [
-                    Growth(a, size, Fraction(large[a] - size, _MULTIPLE_OF_STRIDES))
-                    for a, size in enumerate(small)
-                    if large[a] != size
-                ]
-                growths.append(grown[0] if len(grown) == 1 else None)
-        else:
-            for small, _ in self._outputs:
-                size = small[axis] if len(small) == len(shape) else 0
-                fits = size > 0 and (size % tile == 0 or tile % size == 0)
-                growths.append(Growth(axis, size, Fraction(size, tile)) if fits else None)
-        if None in growths:
-            raise UnsupportedError(
-                f"tiles cannot be blended along axis {axis}: an output of shape "
-                f"{self._outputs[growths.index(None)].shape} is no map of a tile of shape {shape}"
-            )
-        return [growth for growth in growths if growth]
+    def _growths(self, tile: Shape, axis: int) -> list[Growth]:
+        shapes = [output.shape for output in self._outputs]
+        if self._model.network is None or self._declared[axis] is not None:
+            return [_covering(shape, tile, axis) for shape in shapes]
+        larger = self._model.outputs((*tile[:axis], tile[axis] + _PROBE, *tile[axis + 1 :]))
+        return [_grown(a, b.shape, axis) for a, b in zip(shapes, larger, strict=True)]
+
+
+def _grown(output: Shape, larger: Shape, axis: int) -> Growth:
+    """From what a larger tile gives, which tells a crop from a change of scale."""
+    grown = [a for a, size in enumerate(output) if larger[a] != size]
+    if len(grown) != 1:
+        raise _no_map(output, axis)
+    (own,) = grown
+    return Growth(own, output[own], Fraction(larger[own] - output[own], _PROBE))
+
+
+def _covering(output: Shape, tile: Shape, axis: int) -> Growth:
+    """Where no other size can be tried, an output is taken to cover its tile."""
+    scale = Fraction(output[axis], tile[axis]) if len(output) == len(tile) else Fraction(0)
+    if not scale or 1 not in scale.as_integer_ratio():
+        raise _no_map(output, axis)
+    return Growth(axis, output[axis], scale)
+
+
+def _no_map(output: Shape, axis: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"tiles cannot be blended along axis {axis}: an output of shape {output} "
+        "is no map of a tile"
+    )
 
 
 def _by(sizes: tuple[int | None, ...]) -> str:

@@ -105,13 +105,16 @@ class Exact:
         return floor(size) // self.alignment * self.alignment
 
     def _cut(self, reads: Sequence[range], chunks: Sequence[tuple[range, ...]]) -> Cut:
-        for size in set(map(len, reads)):
+        """Neighbouring chunks that would read the same share a tile."""
+        firsts = [i for i, read in enumerate(reads) if i == 0 or read != reads[i - 1]]
+        tiles, shares = tuple(reads[i] for i in firsts), []
+        for size in set(map(len, tiles)):
             self._reach.check(size)
-        shares = (
-            Share(trace.axis, tuple(int(read.start * trace.scale) for read in reads), kept, kept)
-            for trace, kept in zip(self._reach.outputs, chunks, strict=True)
-        )
-        return Cut(tuple(reads), tuple(shares))
+        for trace, own in zip(self._reach.outputs, chunks, strict=True):
+            origins = tuple(int(tile.start * trace.scale) for tile in tiles)
+            kept = ranges_between([*(own[i].start for i in firsts), own[-1].stop])
+            shares.append(Share(trace.axis, origins, kept, own))
+        return Cut(tiles, tuple(shares))
 
 
 def blended(axis: int, size: int, tile: int, overlap: int, growths: Sequence[Growth]) -> Cut:
