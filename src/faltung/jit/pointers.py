@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -57,6 +56,8 @@ class Pointer:
         kind = ir.VectorType(self._element, self.lanes)
         if count is None and is_known(stride, 1):
             return self._decoded(self.code.load(self.value, align=self.itemsize, typ=kind))
+        if is_known(stride, 1) and self.itemsize < 4 and self.code.target.isa != "avx512":
+            return self._decoded(self._load_in_halves(kind, cast(int, count)))
         name, operands = self._masked("load", "gather", kind, count, stride)
         return self._decoded(self.code.external(name, kind, *operands, kind(None)))
 
@@ -114,20 +115,32 @@ class Pointer:
             return self.storage.decode(self.code, stored, self.dtype)
         return Vector(self.code, stored, self.dtype)
 
+    def _load_in_halves(self, kind: ir.VectorType, count: int) -> ir.Value:
+        """One load for each bit of `count`, from the end on: LLVM would take one for each lane."""
+        code, lanes, loaded = self.code, self.lanes, kind(None)
+        for width in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            before = code.block
+            with code.if_then(lower(count & width != 0, FLAG)):
+                place, part = self + (count & -2 * width), ir.VectorType(kind.element, width)
+                front = code.load(place.value, align=self.itemsize, typ=part)
+                front = code.shuffle(front, front, [i % width for i in range(lanes)])
+                joined = code.shuffle(
+                    front, loaded, [*range(width), *range(lanes, 2 * lanes - width)]
+                )
+                outcomes = (loaded, before), (joined, code.block)
+            loaded = code.phi(kind)
+            for outcome in outcomes:
+                loaded.add_incoming(*outcome)
+        return loaded
+
     def _store_in_halves(self, stored: ir.Value, count: int) -> None:
         """One narrow store for each bit of `count`: AVX2's masked store is very slow on AMD."""
         code, place, lanes = self.code, self, self.lanes
-
-        def picked(order: Sequence[int]) -> ir.Value:
-            return code.shuffle_vector(
-                stored, stored, ir.VectorType(INT32, len(order))(list(order))
-            )
-
         for width in (lanes >> shift for shift in range(1, lanes.bit_length())):
             taken = count & width
             with code.if_then(lower(taken != 0, FLAG)):
-                code.store(picked(range(width)), place.value, self.itemsize)
-            rest = picked(range(width, width + lanes))
+                code.store(code.shuffle(stored, stored, range(width)), place.value, self.itemsize)
+            rest = code.shuffle(stored, stored, range(width, width + lanes))
             stored, place = code.select(lower(taken != 0, FLAG), rest, stored), place + taken
 
     def _masked(

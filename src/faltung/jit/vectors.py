@@ -31,6 +31,9 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
             function = ir.Function(self.module, signature, name)
         return self.call(function, arguments)
 
+    def shuffle(self, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        return self.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
+
     def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
         empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
         first = self.insert_element(empty, scalar, INT32(0))
@@ -196,8 +199,7 @@ class Vector:
 
     def shuffle(self, other: Vector, lanes: Sequence[int]) -> Vector:
         """Pick lanes of this vector and `other`, numbered consecutively."""
-        order = ir.VectorType(INT32, len(lanes))(list(lanes))
-        return self.holding(self.code.shuffle_vector(self.value, other.value, order))
+        return self.holding(self.code.shuffle(self.value, other.value, lanes))
 
     @property
     def _bits(self) -> Vector:

@@ -91,9 +91,9 @@ def tiles_for(
     """The tallest tile of each width. Weights take a register a vector, and x takes one."""
     fused = terms in target.dots if terms else target.fma
     split = bool(terms) and not (fused or target.x86)  # each term takes a register of its own
-    # A product waits in a register until it is added. Given 32, LLVM forms a row's at once.
-    waiting = 0 if fused else 4 if target.isa == "avx512" else 1
-    spare, pace = target.registers - 1 - waiting - split, 1.0 if fused or not terms else 1.3
+    waiting = 0 if fused else 4 if target.isa == "avx512" else 1  # products, until they are added
+    spare = target.registers - 1 - waiting - split
+    pace = 1.0 if fused or not terms else 1.4  # measured on a Zen 3
     widths = range(1, 4 if target.registers <= 16 else 5)
     return [
         Tile(min(_MOST_ROWS, spare // n - 1 - split), n, lanes, depthwise, (1, 1), terms, pace)
