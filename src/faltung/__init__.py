@@ -17,6 +17,7 @@ from faltung.problem.fork import no_fork
 from faltung.problem.options import configure, options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Quantization
+from faltung.problem.thread_limit import register_with_threadpoolctl
 
 if TYPE_CHECKING:
     from faltung import dask as dask
@@ -48,6 +49,8 @@ __all__ = [
     "options",
     "plan",
 ]
+
+register_with_threadpoolctl()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from contextlib import suppress
 
 from faltung.problem.options import MAX_THREADS, default_options
 
@@ -15,10 +14,13 @@ class _Unlimited(int):
     """The default count. threadpoolctl hands it back to restore it, which must lift the limit."""
 
 
-def _register_with_threadpoolctl() -> None:
-    import threadpoolctl
+def register_with_threadpoolctl() -> None:
+    try:
+        from threadpoolctl import LibController, register
+    except ImportError:  # absent, or older than custom controllers
+        return
 
-    class FaltungController(threadpoolctl.LibController):  # type: ignore[misc]
+    class FaltungController(LibController):  # type: ignore[misc]
         user_api = internal_api = "faltung"
         # A controller is found by way of a loaded library. We have none, so NumPy's stands in.
         filename_prefixes = ("_multiarray_umath",)
@@ -34,8 +36,4 @@ def _register_with_threadpoolctl() -> None:
         def get_version(self) -> str | None:
             return None  # that would be the library's
 
-    threadpoolctl.register(FaltungController)
-
-
-with suppress(ImportError, AttributeError):  # absent, or older than custom controllers
-    _register_with_threadpoolctl()
+    register(FaltungController)
