@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
-.PHONY: demo test lint format example clean
+.PHONY: demo test soak giants lint format example clean
 
 demo: .venv/runtime.stamp
 	$(BIN)/faltung bench resnet18 --verify --no-peers
@@ -10,6 +10,13 @@ demo: .venv/runtime.stamp
 # Two processes share the cores, so their idle OpenMP workers must not spin.
 test: .venv/dev.stamp
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
+
+# Random cases for ten minutes. SOAK="--help" lists the options.
+soak: .venv/dev.stamp
+	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK)
+
+giants: .venv/dev.stamp
+	PYTHONPATH=tests $(BIN)/python -m soak.giants
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """faltung in its process: imports, threads, fork, signals and instruction sets."""
 
+import pickle
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from harness import Case, assert_close, normal, run_python
 
 import faltung
 from faltung._reference import reference_conv
+from faltung.planner.cache import plan_cache
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -34,11 +36,16 @@ PREAMBLE = """
 
         def count_threads():
             return len(os.listdir("/proc/self/task"))
+
+        def nanoseconds_of_other_threads():
+            others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            files = [open(f"/proc/self/task/{thread}/schedstat") for thread in others]
+            return sum(int(file.read().split()[0]) for file in files)
 """
 
 
 def run(script, **environment):
-    return run_python(PREAMBLE + script, **environment)
+    return run_python(PREAMBLE + script, OPENBLAS_NUM_THREADS="1", **environment)
 
 
 def test_importing_and_calling_load_nothing_heavy():
@@ -67,22 +74,87 @@ def test_any_number_of_threads(family, threads):
         case.check()
 
 
-def test_threads_share_layers_and_plans():
-    w = normal((32, 32, 3, 3), 1)
+def test_eight_threads_share_layers_graphs_and_four_plans(monkeypatch):
+    monkeypatch.setattr(plan_cache, "limit", 4)
+    w, graph = normal((32, 32, 3, 3), 1), faltung.Graph()
     layer = faltung.Conv(w, padding=1)
+    compiled = graph.compile(graph.conv(graph.input("x", (1, 32, None, None)), w, padding=1))
+    ways = [layer, layer, compiled, layer, lambda x: faltung.conv(x, w, padding=1)]
     images = [normal((1, 32, size, size), size) for size in (4, 9, 30, 45)]
     expected = [reference_conv(x, w, padding=1) for x in images]
 
     def work(turn):
-        x = images[turn % 4]
         with faltung.options(algorithm=["direct", "winograd", None][turn % 3]):
-            y = layer(x) if turn % 5 else faltung.conv(x, w, padding=1)
+            y = ways[turn % 5](images[turn % 4])
         if turn % 50 == 0:
             faltung.cache_clear()
         assert_close(y, expected[turn % 4])
 
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(work, range(300)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(180)))
+
+
+@linux_only
+def test_passing_threads_leave_nothing_and_idle_workers_sleep():
+    run("""
+        import time
+
+        def resident_after(threads):
+            for _ in range(threads // 4):
+                callers = [threading.Thread(target=convolve) for _ in range(4)]
+                [caller.start() for caller in callers], [caller.join() for caller in callers]
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+        settled = resident_after(100)
+        assert resident_after(300) < settled + (8 << 20)
+        time.sleep(0.2)
+        assert count_threads() == 2
+        before = nanoseconds_of_other_threads()
+        time.sleep(0.3)
+        assert nanoseconds_of_other_threads() - before < 1e6
+    """)
+
+
+@linux_only
+def test_one_allowed_core():
+    run("""
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        sys.modules["threadpoolctl"] = None  # which faltung can do without
+        import faltung
+
+        with faltung.options() as options:
+            assert options.threads == 1
+        for _ in range(20):
+            convolve()  # its two threads take turns
+    """)
+
+
+@linux_only
+def test_threadpoolctl_sees_and_limits_our_threads():
+    run("""
+        import time
+        from threadpoolctl import threadpool_info, threadpool_limits
+        import faltung
+
+        def seen():
+            return [i["num_threads"] for i in threadpool_info() if i["user_api"] == "faltung"]
+
+        faltung.configure(threads=3, algorithm="direct")
+        assert seen() == [3]
+        x, w = np.ones((1, 32, 130, 130), "f"), np.ones((32, 32, 3, 3), "f")
+        with faltung.options(threads=4):
+            plan = faltung.plan(faltung.Problem(x.shape, w.shape))
+        for limit in (1, 2):
+            with threadpool_limits(limit, "faltung"):
+                assert (plan(x, w) == 288).all() and seen() == [limit] == [count_threads()]
+        assert (plan(x, w) == 288).all() and seen() == [3] and count_threads() == 4
+
+        time.sleep(0.1)
+        before = nanoseconds_of_other_threads()
+        with threadpool_limits(1):
+            assert all((plan(x, w) == 288).all() for _ in range(5))
+        assert nanoseconds_of_other_threads() - before < 1e6
+    """)
 
 
 def test_our_own_workers_under_many_short_calls():
@@ -104,6 +176,33 @@ def test_fork():
         in_a_child(lambda: (convolve(), convolve(activation="relu"), in_a_child(convolve)))
         convolve()
     """)
+
+
+def test_fork_and_exit_during_another_threads_call():
+    run("""
+        def for_ever():
+            while True:
+                convolve()
+
+        convolve()
+        threading.Thread(target=for_ever, daemon=True).start()
+        for _ in range(10):
+            in_a_child(convolve)
+    """)
+
+
+def test_a_new_process_takes_a_layer_and_gives_the_same_deterministic_bits(tmp_path):
+    x, layer = normal((3, 24, 20, 21)), faltung.Conv(normal((24, 24, 3, 3), 1), padding=1)
+    with faltung.options(deterministic=True, threads=3):
+        (tmp_path / "work").write_bytes(pickle.dumps((layer, x[1:2], layer(x)[1:2])))
+    script = f"""
+        import multiprocessing, pickle
+
+        layer, x, expected = pickle.load(open({str(tmp_path / "work")!r}, "rb"))
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            assert np.array_equal(pool.apply(layer, [x]), expected)
+    """
+    run(script, FALTUNG_DETERMINISTIC="1", FALTUNG_NUM_THREADS="1")
 
 
 def test_fork_while_another_thread_compiles():
@@ -150,6 +249,25 @@ def test_beside_pytorch_we_use_its_team_except_after_a_fork(torch):
 
         assert team.on_openmp and count_threads() == before and torch.get_num_threads() == 2
         in_a_child(convolve)
+        settings = dict(num_workers=2, collate_fn=lambda _: convolve())
+        assert len(list(torch.utils.data.DataLoader(range(6), **settings))) == 6
+    """)
+
+
+@pytest.mark.parametrize("we_are_first", [True, False])
+def test_beside_numba_and_onnx_runtime(we_are_first):
+    run(f"""
+        if {we_are_first}:
+            convolve()
+        import numba
+        from onnx_models import Builder, reference
+
+        builder = Builder()
+        session = reference(builder.model(builder.Neg(builder.input("x", [1]))))
+        double = numba.njit(lambda n: 2 * n)
+        assert double(2) == 4
+        convolve(activation="relu")
+        assert double(0.5) == 1 and session.run(None, dict(x=np.ones(1, "f")))[0] == -1
     """)
 
 
@@ -167,6 +285,13 @@ def test_denormals_are_restored_on_pytorchs_threads(torch):
     faltung.conv(normal((1, 32, 64, 64)), normal((32, 32, 3, 3)))
     tiny = torch.ones(1 << 20, dtype=torch.int32).view(torch.float32)
     assert ((tiny * 2).view(torch.int32) == 2).all()
+
+
+def test_every_worker_flushes_denormals():
+    x, w = np.ones((1, 32, 200, 200), "float32"), np.full((32, 32, 3, 3), 1e-42, "float32")
+    with faltung.options(threads=3):
+        assert not faltung.conv(x, w).any()
+    assert (w + w).all()
 
 
 def test_ctrl_c_ends_a_long_call_and_the_next_one_works():

@@ -1,0 +1,22 @@
+"""Run random convolutions, damaged workloads and damaged tuning exports for a while."""
+
+import argparse
+import os
+import sys
+from functools import partial
+
+from soak.campaign import work
+from soak.supervisor import supervise
+
+parser = argparse.ArgumentParser(prog="soak", description=__doc__)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+parser.add_argument("--cases", type=int, default=10**12, help="stop after so many; 1 prints it")
+parser.add_argument("--seconds", type=float, default=600, help="stop after so long")
+parser.add_argument("--cache", default="build/soak", help="keeps the kernels between runs")
+given = parser.parse_args()
+
+os.environ["FALTUNG_CACHE_DIR"] = given.cache  # never the user's, whose tuning would be cleared
+numbers = range(given.first, given.first + given.cases)
+failures = supervise(partial(work, verbose=given.cases == 1), given.seed, numbers, given.seconds)
+sys.exit(bool(failures))

@@ -1,0 +1,44 @@
+"""Which case each number stands for. A seed and a number are all that it takes to run one again."""
+
+import faulthandler
+import random
+import signal
+import time
+import warnings
+from functools import partial
+
+from faltung.planner.database import tuning_database
+from soak import convolutions, parsers
+
+ROUND = 400  # cases
+CONVOLUTIONS, _TUNINGS = 130, 10  # of a round, on one theme; the rest are workloads
+_LONGEST_CASE = 120  # seconds
+
+
+def _nothing(*_):
+    pass
+
+
+def run_case(seed, number, say=_nothing):
+    """Raises if the case fails. Returns its kind, and then its features."""
+    draw, (round_, place) = random.Random(f"{seed} case {number}"), divmod(number, ROUND)
+    if place < CONVOLUTIONS:
+        theme = convolutions.Theme.draw(random.Random(f"{seed} theme {round_}"))
+        return ["convolutions", *convolutions.check(theme, draw, say)]
+    if place < CONVOLUTIONS + _TUNINGS:
+        return ["tuning exports", *parsers.check_tuning(draw, say)]
+    return ["workloads", *parsers.check_workload(draw.choice(list(parsers.WORKLOADS)), draw, say)]
+
+
+def work(seed, numbers, deadline, results, verbose):
+    """The life of a child process, which ends at its first failure."""
+    faulthandler.enable()
+    faulthandler.register(signal.SIGALRM, chain=True)
+    warnings.simplefilter("error")
+    tuning_database.clear()
+    say = partial(print, sep="\n", flush=True) if verbose else _nothing
+    for number in numbers:
+        if time.time() > deadline:
+            return
+        signal.alarm(_LONGEST_CASE)
+        results.send(run_case(seed, number, say))
