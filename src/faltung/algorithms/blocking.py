@@ -22,7 +22,7 @@ from faltung.jit.integers import ceil_div
 from faltung.jit.memory import lay_out
 from faltung.jit.program import Step
 from faltung.jit.records import STACK_SCRATCH
-from faltung.jit.target import Target
+from faltung.jit.target import CACHE_LINE, Target
 from faltung.kernels.direct import Blocks, Scratch, direct_kernel
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import (
@@ -183,6 +183,8 @@ class DirectSchedule(Schedule):
             add_traffic(counts, target, 2 * stored, stored)
         if tile.depthwise and chunks > 1:  # each task takes a piece of every pixel, twice
             add(counts, "line", 4 * blocks * chunks * pixels)
+        elif chunks > 1 and prod(nest.pixels) * nest.outputs * size > target.l3_bytes // 4:
+            add(counts, "line", blocks * pixels * nest.outputs * size / CACHE_LINE)  # out of order
         if self.raw_weights:
             kind = weights_kind(nest, self.reduction.channel_major)
             add(counts, kind, blocks * panels * depth * tile.vectors)

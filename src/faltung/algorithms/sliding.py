@@ -26,6 +26,7 @@ from faltung.problem.nest import Nest, Shape
 # The sliding kernel is specialised on these, so they bound the number of its forms.
 _SLIDING_TAPS, _SLIDING_STRIDE, _STRIP_OUTPUTS = 7, 2, (7, 8)
 _MOST_TAPS, _MOST_ROWS = 4096, 1024  # one running sum has them all, and a table the rows
+_LONGEST_ROW = 512  # of a task
 _LONGEST_RUNNING_SUM = 1 << 14  # strips; its relative error is about 2e-6
 
 
@@ -44,8 +45,13 @@ def can_slide(nest: Nest, target: Target) -> bool:
         and row.stride <= min(row.taps, _SLIDING_STRIDE)
         and prod(nest.kernel) <= _MOST_TAPS
         and prod(nest.kernel[:3]) <= _MOST_ROWS
-        and row.outputs <= 1 << 16  # a task takes whole rows
+        and (row.outputs <= 1 << 16 or _cuts_rows(nest))
     )
+
+
+def _cuts_rows(nest: Nest) -> bool:
+    """Otherwise a task takes whole ones."""
+    return nest.kind != "wgrad" and nest.axes[3].dilation == 1
 
 
 def _strip(nest: Nest, lanes: int) -> Strip:
@@ -70,15 +76,10 @@ def _sliding_counts(nest: Nest, chunk: int, target: Target) -> Counts:
     }
     # Each input takes a line. Those of a long kernel, or in few sets, do not stay in L1.
     pitch = abs(nest.x.axes[3]) * gap * nest.itemsize(nest.x)
-    crowded = (
-        strip.rest is not None
-        or strip.inputs * rows * min(pitch & -pitch, 4096) > 2 * target.l1_bytes
-    )
-    add(
-        counts,
-        "line",
-        real * vectors * strip.inputs * rows * crowded * (1.4 if strip.rest is not None else 1),
-    )
+    crowded = strip.inputs * rows * min(pitch & -pitch, 4096) > 2 * target.l1_bytes
+    # Whole pages apart, they crowd L2 as well.
+    misses = 1.4 if strip.rest is not None else crowded * (1 if pitch % 4096 else 2.5)
+    add(counts, "line", real * vectors * strip.inputs * rows * misses)
     inputs = real * vectors * strip.inputs * rows * target.vector_bytes
     add_traffic(
         counts,
@@ -93,9 +94,12 @@ def sliding_family(nest: Nest, target: Target) -> Family:
     lanes = target.lanes(nest.dtype)
 
     def build(rows: int, vectors: int) -> SlidingSchedule:
-        block = (1, 1, even_part(nest.pixels[2], rows), nest.pixels[3])
+        strip, width = _strip(nest, lanes), nest.pixels[3]
+        if _cuts_rows(nest):
+            width = even_chunk(width, strip.outputs, _LONGEST_ROW)
+        block = (1, 1, even_part(nest.pixels[2], rows), width)
         chunk = lanes * even_part(ceil_div(nest.outputs, lanes), vectors)
-        return SlidingSchedule(nest, lanes, _strip(nest, lanes), block, chunk)
+        return SlidingSchedule(nest, lanes, strip, block, chunk)
 
     knobs = {"rows": (1, 2, 4, 8), "vectors": (8, 32, 128)}
     likely = [(1, 128), (4, 128), (8, 32)] if nest.kernel[3] <= _SLIDING_TAPS else [(8, 8), (2, 8)]

@@ -58,7 +58,7 @@ def sliding_grid(nest: Nest, block: Shape, chunk: int) -> Shape:
 def sliding_kernel(
     builder: Builder, worker: Worker, nest: Nest, strip: Strip, block: Shape, chunk: int
 ) -> None:
-    """A task is a block of whole rows times a chunk of channels. Panels are one vector wide."""
+    """A task is a block of rows times a chunk of channels. Panels are one vector wide."""
     chunks, *blocks = sliding_grid(nest, block, chunk)
     for task in worker.tasks(builder):
         *position, index = unravel(task, (*blocks, chunks))

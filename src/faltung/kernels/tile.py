@@ -91,7 +91,7 @@ def tiles_for(
     """The tallest tile of each width. Weights take a register a vector, and x takes one."""
     fused = terms in target.dots if terms else target.fma
     split = bool(terms) and not (fused or target.x86)  # each term takes a register of its own
-    waiting = 0 if fused else 4 if target.isa == "avx512" else 1  # products, until they are added
+    waiting = 0 if fused else 5 if target.isa == "avx512" else 1  # products, until they are added
     spare = target.registers - 1 - waiting - split
     pace = 1.0 if fused or not terms else 1.4  # measured on a Zen 3
     widths = range(1, 4 if target.registers <= 16 else 5)
