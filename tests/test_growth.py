@@ -92,6 +92,7 @@ def test_memory_levels_off_over_a_stream_of_lengths(monkeypatch):
         for length in lengths:
             layer(x[..., :length])
         gc.collect()
+        sys._clear_type_cache()  # it holds on to the names that were looked up last
         return sys.getallocatedblocks()
 
     with faltung.options(algorithm="pointwise"):
