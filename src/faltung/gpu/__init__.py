@@ -1,0 +1,1 @@
+"""Algorithms for GPUs: Triton kernels, and the vendor's library through PyTorch."""

@@ -1,0 +1,10 @@
+"""One algorithm a file. A line here registers it with the planner and the shared tests."""
+
+from typing import Any
+
+from faltung.gpu.depthwise import Depthwise
+from faltung.gpu.direct import Direct
+from faltung.gpu.vendor import Vendor
+
+# Of two equal estimates, the earlier algorithm wins.
+ALGORITHMS: tuple[Any, ...] = (Vendor(), Depthwise(), Direct())

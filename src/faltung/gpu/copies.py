@@ -1,0 +1,70 @@
+"""Launches that move a whole operand, and the dense views that they move it to."""
+
+from __future__ import annotations
+
+from math import prod
+
+from faltung.gpu.arguments import Box, Form, hinted, is_wide, parameters_of, reach, six_strides
+from faltung.gpu.kernels.copies import add_up
+from faltung.gpu.launch import Launch, Pointer
+from faltung.jit.integers import ceil_div
+from faltung.problem.layout import significant, strides_in_order
+from faltung.problem.nest import Nest, Shape, View
+
+_TILE = 1024  # elements
+
+
+def dense(extents: Shape, order: Shape, slot: int, offset: int, dtype: str | None) -> View:
+    """A view whose groups (0), channels (1) and four axes lie in this order, outermost first."""
+    group, channel, *axes = significant(extents, strides_in_order(extents, order))
+    return View(slot, group, channel, tuple(axes), offset, dtype)
+
+
+def moved(
+    extents: Shape,
+    x: View,
+    y: View,
+    shares: int = 1,
+    share_stride: int = 0,
+    epilogue: Nest | None = None,
+) -> Launch:
+    """y = the sum of so many views like x, and the epilogue of a nest. Of none, y is cleared."""
+    bias, residual, activation = (
+        (epilogue.bias, epilogue.residual, epilogue.activation) if epilogue else (None,) * 3
+    )
+    order = _order(extents, six_strides(x), six_strides(y))
+
+    def strides(view: View) -> Shape:
+        return tuple(hinted(six_strides(view)[axis]) for axis in order)
+
+    sizes = tuple(hinted(extents[axis]) for axis in order)
+    box = Box(
+        sizes,
+        strides(x),
+        strides(y),
+        strides(bias) if bias else None,
+        strides(residual) if residual else None,
+        parameters_of(activation),
+        shares,
+        hinted(share_stride),
+    )
+    views = x, y, bias, residual
+    furthest = max(reach(six_strides(view), extents) for view in views if view)
+    rows = 4 if sizes[0] <= 8 else 32
+    form = Form(
+        rows,
+        _TILE // rows,
+        wide=is_wide(furthest + shares * share_stride),
+        bias=bool(bias),
+        residual=bool(residual),
+        activation=activation.kind if activation else "none",
+    )
+    tasks = ceil_div(sizes[0], rows) * ceil_div(prod(sizes[1:]), form.columns)
+    return Launch(add_up, tasks, tuple(map(Pointer.to, views)), box, form, warps=4)
+
+
+def _order(extents: Shape, x: Shape, y: Shape) -> list[int]:
+    """The innermost axis of x, then the others as they lie in y: reads and writes both coalesce."""
+    axes = [axis for axis, extent in enumerate(extents) if extent > 1] or [0]
+    first = min(axes, key=lambda axis: abs(x[axis]))
+    return [first, *sorted(set(axes) - {first}, key=lambda axis: abs(y[axis]))]

@@ -1,0 +1,125 @@
+"""Calling the vendor's library through PyTorch, and the epilogue that it does not fuse."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from faltung.gpu.launch import dtype_of
+from faltung.gpu.vendor import LibraryCall
+from faltung.problem.layout import significant, strides_in_order
+from faltung.problem.nest import Shape, Slot, View
+
+_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "relu": Tensor.relu_,
+    "clip": Tensor.clamp_,
+    "leaky_relu": functional.leaky_relu_,
+    "hardswish": torch.ops.aten.hardswish_,
+    "sigmoid": Tensor.sigmoid_,
+    "silu": torch.ops.aten.silu_,
+    "tanh": Tensor.tanh_,
+    "gelu": torch.ops.aten.gelu_,
+}
+_changing_flags = threading.Lock()
+
+
+class Library:
+    """Runs a `LibraryCall` on operands by slot, and returns the tensor that starts with the result.
+
+    That is y. If there is none, it is PyTorch's own result, provided that it has y's strides.
+    """
+
+    def __init__(self, call: LibraryCall) -> None:
+        self._call, nest = call, call.nest
+        self._dtype = getattr(torch, dtype_of(nest.x))
+        operands = nest.operands()
+        self._layouts = {view.slot: self._layout(view, extents) for view, extents in operands}
+        self._transposed = nest.kind == "dgrad"
+        self._geometry = (
+            call.stride,
+            call.padding,
+            call.dilation,
+            self._transposed,
+            call.output_padding,
+            nest.groups,
+        )
+
+    def __call__(self, operands: Sequence[Tensor | None], allocate: Callable[[], Tensor]) -> Tensor:
+        if torch.is_autocast_enabled("cuda"):  # it would change the dtype of the result
+            with torch.autocast("cuda", enabled=False):
+                return self(operands, allocate)
+        nest = self._call.nest
+        x, w = self._operand(operands[Slot.X], Slot.X), self._operand(operands[Slot.W], Slot.W)
+        result = self._wgrad(x, w) if nest.kind == "wgrad" else self._convolve(x, w)
+        for slot in (Slot.BIAS, Slot.RESIDUAL):
+            if slot in self._layouts:
+                result.add_(self._operand(operands[slot], slot))
+        if nest.activation:
+            _ACTIVATIONS[nest.activation.kind](result, *nest.activation.parameters)
+        y, (shape, strides) = operands[Slot.Y], self._layouts[Slot.Y]
+        if y is None and significant(shape, result.stride()) == significant(shape, strides):
+            return result
+        y = allocate() if y is None else y
+        self._operand(y, Slot.Y).copy_(result)
+        return y
+
+    def _convolve(self, x: Tensor, w: Tensor) -> Tensor:
+        """Unlike `torch.convolution`, this takes its flags as arguments."""
+        call, cudnn = self._call, torch.backends.cudnn
+        benchmark = call.benchmark or cudnn.benchmark
+        flags = benchmark, cudnn.deterministic, cudnn.enabled, call.tf32
+        return torch._convolution(x, w, None, *self._geometry, *flags)
+
+    def _wgrad(self, x: Tensor, dy: Tensor) -> Tensor:
+        w = x.new_empty(0).new_empty_strided(*self._layouts[Slot.Y])  # only its layout is read
+        with _flags(self._call.benchmark, self._call.tf32 if x.dtype is torch.float32 else None):
+            wanted = False, True, False
+            return torch.ops.aten.convolution_backward(dy, x, w, None, *self._geometry, wanted)[1]
+
+    def _operand(self, tensor: Tensor, slot: int) -> Tensor:
+        shape, strides = self._layouts[slot]
+        if tensor.dtype is not self._dtype:  # packed weights are bytes
+            tensor = tensor.view(self._dtype)
+        return tensor.as_strided(shape, strides)
+
+    def _layout(self, view: View, extents: Shape) -> tuple[Shape, Shape]:
+        """PyTorch reads the memory format from every stride, even of an axis of one element."""
+        rank, nest = len(self._call.stride), self._call.nest
+        groups, channels, outer, *sizes = extents
+        channel = view.channel if channels > 1 else view.group
+        shape = [outer, groups * channels, *sizes[-rank:]]
+        strides = [view.axes[0], channel, *view.axes[-rank:]]
+        if view.slot in ((Slot.Y, Slot.RESIDUAL) if nest.kind == "wgrad" else (Slot.W,)):
+            shape[:2], strides[:2] = shape[1::-1], strides[1::-1]
+        plain, last = range(rank + 2), (0, *range(2, rank + 2), 1)
+        taken = significant(tuple(shape), strides)
+        for order in (last, plain) if self._call.channels_last else (plain, last):
+            if significant(tuple(shape), usual := strides_in_order(tuple(shape), order)) == taken:
+                return tuple(shape), usual
+        return tuple(shape), taken
+
+
+@contextmanager
+def _flags(benchmark: bool, tf32: bool | None) -> Iterator[None]:
+    """The weight gradient reads the process's flags, so they change for the length of the call."""
+    cudnn = torch.backends.cudnn
+    with _changing_flags:
+        before = cudnn.benchmark, cudnn.conv.fp32_precision
+        switches = tf32 is not None and tf32 != (before[1] == "tf32")
+        try:
+            if benchmark and not before[0]:
+                torch._C._set_cudnn_benchmark(True)  # the attribute may be frozen
+            if switches:
+                cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
+            yield
+        finally:
+            if benchmark and not before[0]:
+                torch._C._set_cudnn_benchmark(False)
+            if switches:
+                cudnn.conv.fp32_precision = before[1]

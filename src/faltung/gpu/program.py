@@ -1,0 +1,74 @@
+"""A schedule's steps, ready to be enqueued."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from faltung.gpu.launch import ALIGNMENT, Launch
+from faltung.gpu.library import Library
+from faltung.gpu.vendor import LibraryCall
+from faltung.problem.errors import WorkspaceError
+from faltung.problem.nest import Slot
+
+if TYPE_CHECKING:
+    from faltung.gpu.cuda import Gpu, Launcher
+
+_LINE = 64  # bytes: a workspace is booked with room to start on one
+
+
+class GpuProgram:
+    """It allocates from PyTorch alone and never waits, so a CUDA graph can capture a warm call."""
+
+    def __init__(self, gpu: Gpu, steps: Sequence[Any], workspace_bytes: int = 0) -> None:
+        self._gpu, self._workspace_bytes = gpu, workspace_bytes
+        self.launches: list[Launch] = [step for step in steps if isinstance(step, Launch)]
+        self._library = next((Library(s) for s in steps if isinstance(s, LibraryCall)), None)
+        self._launchers: dict[tuple[int, bool], Launcher] = {}
+
+    def __call__(
+        self,
+        x: Tensor | None,
+        w: Tensor,
+        y: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        workspace: int,
+        allocate: Callable[[], Tensor],
+    ) -> Tensor:
+        """The tensor that starts with the result: y, if there is one. It runs on the current GPU.
+
+        `workspace` is an address, or 0. If none can be had, nothing has been written.
+        """
+        if self._library is not None:
+            try:
+                return self._library((None, x, w, y, bias, residual), allocate)
+            except torch.OutOfMemoryError as error:
+                reason = str(error)
+            if y is None:  # with no room for a result, no other plan would do better
+                allocate()
+            raise WorkspaceError(f"the vendor's library ran out of memory: {reason}")
+        y = allocate() if y is None else y
+        if self._workspace_bytes and not workspace:
+            held = self._workspace()  # the allocator keeps it for this stream once it is dropped
+            workspace = held.data_ptr()
+        operands = [0 if t is None else t.data_ptr() for t in (None, x, w, y, bias, residual)]
+        operands[Slot.WORKSPACE] = workspace + -workspace % _LINE
+        for index, launch in enumerate(self.launches):
+            addresses = launch.addresses(operands)
+            aligned = not any(address % ALIGNMENT for address in addresses if address)
+            launcher = self._launchers.get((index, aligned))
+            if launcher is None:
+                launcher = self._launchers[index, aligned] = self._gpu.launcher(launch, aligned)
+            launcher(addresses)
+        return y
+
+    def _workspace(self) -> Tensor:
+        size = self._workspace_bytes
+        try:
+            return torch.empty(size, dtype=torch.uint8, device=self._gpu.device)
+        except torch.OutOfMemoryError as error:
+            raise WorkspaceError(f"cannot allocate a workspace of {size} bytes: {error}") from None
