@@ -6,18 +6,46 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("gpu_harness", "harness")
 # Set before the test modules are imported, since some of them plan as they are collected.
 CACHE_FOLDER = os.environ["FALTUNG_CACHE_DIR"] = tempfile.mkdtemp(prefix="faltung-tests-")
 
 import harness  # noqa: E402
 from harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
 
+import faltung  # noqa: E402
 from faltung.planner.cache import plan_cache  # noqa: E402
 from faltung.planner.database import tuning_database  # noqa: E402
 
 # Scripts inherit none of our variables.
 harness.run_python = partial(harness.run_python, FALTUNG_CACHE_DIR=CACHE_FOLDER)
+
+
+# Tests with one of these markers run only under the option of the same name.
+OPTIONAL = {
+    "gpu": "run the GPU tests on a real one, with those that the interpreter cannot run",
+    "gpu_sweep": "run and compile many more GPU cases",
+}
+
+
+def pytest_addoption(parser):
+    for marker, purpose in OPTIONAL.items():
+        parser.addoption(f"--{marker.replace('_', '-')}", action="store_true", help=purpose)
+
+
+def pytest_configure(config):
+    for marker, purpose in OPTIONAL.items():
+        config.addinivalue_line("markers", f"{marker}: {purpose}")
+    # Triton reads this as it is imported, which PyTorch may do in any test.
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = [marker for marker in OPTIONAL if not config.getoption(marker)]
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_unconfigure():
@@ -51,6 +79,16 @@ def family(request):
 def gradient(request):
     """The direction of each gradient."""
     return request.param
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """With --gpu, the first one. Otherwise the interpreter, and every tensor counts as on it."""
+    from gpu_harness import install
+
+    faltung.cache_clear()
+    yield install(monkeypatch, real=request.config.getoption("--gpu"))
+    faltung.cache_clear()
 
 
 @pytest.fixture

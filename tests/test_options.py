@@ -88,8 +88,9 @@ def test_the_environment_sets_the_defaults():
         FALTUNG_DETERMINISTIC="1",
         FALTUNG_WORKSPACE_LIMIT="4096",
         FALTUNG_NUM_THREADS="3",
+        FALTUNG_ALLOW_TF32="1",
     )
-    assert printed == "heuristic strict True 4096 None 3"
+    assert printed == "heuristic strict True 4096 None 3 True"
 
 
 def test_an_invalid_variable_warns_once(monkeypatch):

@@ -1,14 +1,22 @@
-"""Other people's arrays, seen as NumPy arrays without a copy. PyTorch is never imported."""
+"""Other people's arrays, seen as NumPy arrays without a copy. PyTorch is never imported.
+
+Callers that serve GPUs ask for arrays `anywhere`. They may then get a `GpuArray`, which passes for
+an `Array` in all the checks, but which has no `address`.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
+from faltung.gpu import devices
 from faltung.problem.dtypes import numpy_dtype
+from faltung.problem.fork import no_fork
 from faltung.problem.geometry import Shape
 from faltung.problem.layout import may_overlap_itself, significant
 from faltung.problem.outputs import output_memory
@@ -26,12 +34,20 @@ def address(array: Array) -> int:
     return _word_at(id(array) + _HEADER_BYTES).value
 
 
-def view(name: str, value: Any) -> Array:
+def start_of(array: Any) -> int:
+    """As `address`, on any device."""
+    return address(array) if type(array) is np.ndarray else int(array.address)
+
+
+def view(name: str, value: Any, anywhere: bool = False) -> Array:
     """A NumPy array over the memory of an array, a PyTorch tensor or a DLPack exporter."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if _is_tensor(value):
-        return _tensor_view(name, value)
+        on_gpu = anywhere and devices.device_of(value)
+        return _gpu_view()(name, value) if on_gpu else _tensor_view(name, value)
+    if anywhere and devices.exports_gpu_memory(value):
+        return _gpu_view()(name, value)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(
             f"{name} must be a NumPy array, a PyTorch tensor or support DLPack, "
@@ -45,17 +61,17 @@ def view(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must be an array of real numbers on the CPU: {error}") from error
 
 
-def readable(name: str, value: Any) -> Array:
+def readable(name: str, value: Any, anywhere: bool = False) -> Array:
     """A view that kernels can read, or a copy if the array is unaligned or byte-swapped."""
-    array = value if type(value) is np.ndarray else view(name, value)
+    array = value if type(value) is np.ndarray else view(name, value, anywhere)
     if array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="))
 
 
-def writable(out: Any) -> Array:
+def writable(out: Any, anywhere: bool = False) -> Array:
     """A view that kernels can write, or else a stand-in, which `deliver` copies to `out`."""
-    array = out if type(out) is np.ndarray else view("out", out)
+    array = out if type(out) is np.ndarray else view("out", out, anywhere)
     flags = array.flags
     if not flags.forc and may_overlap_itself(array.shape, array.strides, array.itemsize):
         raise ValueError(
@@ -73,7 +89,9 @@ def deliver(y: Array, x: Any, out: Any) -> Any:
     """What a call returns: `out`, filled with y, or else y with the array type of x."""
     if out is None:
         return y if type(x) is np.ndarray else _like(x, y)
-    if y is not out:
+    if type(y) is not np.ndarray:
+        cast(Any, y).deliver_to(out)
+    elif y is not out:
         destination = view("out", out)
         if address(destination) != address(y):
             np.copyto(destination, y)
@@ -86,9 +104,9 @@ def as_workspace(buffer: Any) -> Array:
     """A view of any writable, contiguous buffer."""
     try:
         is_array = hasattr(buffer, "__dlpack__")
-        array = view("workspace", buffer) if is_array else np.asarray(memoryview(buffer))
+        array = view("workspace", buffer, True) if is_array else np.asarray(memoryview(buffer))
     except TypeError as error:
-        raise TypeError(f"workspace must be an array or a buffer on the CPU: {error}") from error
+        raise TypeError(f"workspace must be an array, or a buffer on the CPU: {error}") from error
     if array.dtype.hasobject:
         raise TypeError("workspace must hold plain bytes or numbers, got Python objects")
     if not (array.flags.writeable and array.flags.forc):
@@ -103,7 +121,7 @@ def overlap(first: Array | None, second: Array) -> bool:
 def coincide(first: Array, second: Array) -> bool:
     """Whether two views have each element at the same address."""
     return first is second or (
-        address(first) == address(second)
+        start_of(first) == start_of(second)
         and first.shape == second.shape
         and significant(first.shape, first.strides) == significant(second.shape, second.strides)
     )
@@ -132,6 +150,15 @@ class Allocator:
 
 def _is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+@cache
+def _gpu_view() -> Callable[[str, Any], Array]:
+    devices.require_extra()
+    with no_fork:  # a child would wait for ever on the half-done import
+        from faltung.gpu.arrays import GpuArray
+
+    return cast(Any, GpuArray.of)  # type: ignore[no-any-return]
 
 
 def _is_host_bfloat16(value: Any) -> bool:
@@ -163,6 +190,8 @@ def _tensor_view(name: str, tensor: Any) -> Array:
 
 
 def _like(x: Any, y: Array) -> Any:
+    if type(y) is not np.ndarray:
+        return cast(Any, y).like(x)
     foreign = y.dtype.kind == "V"  # bfloat16
     if _is_tensor(x):
         torch = sys.modules["torch"]

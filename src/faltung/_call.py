@@ -54,7 +54,19 @@ class Call:
         executable = planner_for(problem, options).choose()
         if is_verbose():
             log_plan(problem, executable.description, executable.origin)
-        return cls(problem, options, executable, assumption)
+        return cls.of(problem, options, executable, assumption)
+
+    @staticmethod
+    def of(
+        problem: Problem, options: Options, executable: Executable, assumption: str | None = None
+    ) -> Call:
+        """Of the class that serves the problem's device."""
+        if problem.device == "cpu":
+            return Call(problem, options, executable, assumption)
+        with no_fork:
+            from faltung._gpu_call import GpuCall
+
+        return GpuCall(problem, options, executable, assumption)
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +77,8 @@ class Call:
     def packing(self) -> Hashable:
         """Equal for two calls if they can share packed weights."""
         problem = self.problem
-        weights = problem.w_shape, problem.data_format, problem.groups, problem.dtype_of("w")
+        stored = problem.dtype_of("w"), problem.device
+        weights = problem.w_shape, problem.data_format, problem.groups, stored
         return weights, (nest := problem.nest()).phasing, nest.w.zero, self.executable.packing
 
     def table(self, quantization: Quantization | None) -> Array | None:
@@ -88,7 +101,7 @@ class Call:
         table: Array | None = None,
     ) -> Array:
         """Compute in `out`, unless there is none or writing it would change an input."""
-        if out is None or _would_clobber(out, first, second, bias, residual):
+        if out is None or would_clobber(out, first, second, bias, residual):
             out = self._output.empty()
         self.launch(
             address(first),
@@ -138,13 +151,13 @@ class Call:
 
 
 def planner_for(problem: Problem, options: Options) -> Planner:
-    planner: Planner = _planning().Planner(problem.nest(), options, problem.packed)
+    planner: Planner = _planning().Planner.of(problem, options)
     return planner
 
 
 def signature(array: Array | None) -> Hashable:
     """All that checking and planning read of an array."""
-    return None if array is None else (array.shape, array.strides, array.dtype)
+    return None if array is None else (array.shape, array.strides, array.dtype, array.device)
 
 
 def describe(
@@ -164,7 +177,7 @@ def describe(
         settings |= {"w_dtype": second.dtype, "residual_dtype": getattr(residual, "dtype", None)}
     x_shape = gradient_shape if direction == "dgrad" else first.shape
     w_shape = gradient_shape if direction == "wgrad" else second.shape
-    dense = Problem(x_shape, w_shape, **settings)
+    dense = Problem(x_shape, w_shape, device=first.device, **settings)
     names = (*dense.inputs, "bias", "residual", "out")
     strides = {
         dense.operand_of(name): checked_strides(name, array, dense)
@@ -178,6 +191,7 @@ def describe(
 def checked_strides(name: str, array: Array, problem: Problem) -> Shape:
     """The significant strides of an argument, whose dtype and shape must be the problem's."""
     shape = problem.shape_of(name)
+    check_device(name, array, problem)
     if array.dtype != numpy_dtype(dtype := problem.dtype_of(name)):
         if problem.quantization:
             raise TypeError(
@@ -197,6 +211,14 @@ def checked_strides(name: str, array: Array, problem: Problem) -> Shape:
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     return layout.significant(shape, element_strides(array))
+
+
+def check_device(name: str, array: Array, problem: Problem) -> None:
+    if array.device != problem.device:
+        raise ValueError(
+            f"{name} is on {array.device}, but the convolution is on {problem.device}; "
+            "all arrays must be on the same device"
+        )
 
 
 @cache
@@ -219,7 +241,7 @@ def _strides_following(image: Array, problem: Problem) -> Shape:
     return layout.strides_in_order(shape, order)
 
 
-def _would_clobber(
+def would_clobber(
     out: Array, first: Array, second: Array, bias: Array | None, residual: Array | None
 ) -> bool:
     if overlap(first, out) or overlap(second, out) or overlap(bias, out):

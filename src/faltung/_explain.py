@@ -47,7 +47,7 @@ def explain(problem: Problem) -> Explanation:
     planner = planner_for(checked_problem(problem), options)
     executable = planner.choose()
     parts = tuple(map(_part, planner.parts, executable.choices))
-    return Explanation(Plan(Call(problem, options, executable)), parts)
+    return Explanation(Plan(Call.of(problem, options, executable)), parts)
 
 
 def _part(offers: Offers, chosen: Choice) -> Part:
@@ -70,6 +70,7 @@ def _candidate(choice: Choice) -> Candidate:
     steps = (
         f"{step.kernel.__name__.strip('_').removesuffix('_kernel')}: {step.tasks} tasks"
         for step in choice.stage(0).steps
+        if hasattr(step, "kernel")  # a call of the vendor's library has none
     )
     return Candidate(
         choice.algorithm,

@@ -177,9 +177,9 @@ def conv_bgrad(
 
     Returns `out`, or a new (K,) with the array type of dy. A forced algorithm does not bind it.
     """
-    image = readable("dy", dy)
-    residual = None if residual is None else readable("residual", residual)
-    target = None if out is None else writable(out)
+    image = readable("dy", dy, True)
+    residual = None if residual is None else readable("residual", residual, True)
+    target = None if out is None else writable(out, True)
     options = current_options()
     form = choice("data_format", data_format, layout.DATA_FORMATS), flag("batched", batched)
     key = "bgrad", signature(image), signature(residual), signature(target), form, options
@@ -189,7 +189,7 @@ def conv_bgrad(
         call = plan_cache.build(
             key, partial(Call.choose, problem, options._replace(algorithm=None))
         )
-    total: Array = call.run(_one(image.dtype), image, None, residual, target)
+    total: Array = call.run(_one_like(image), image, None, residual, target)
     return deliver(total if total is target else total.reshape(-1), dy, out)
 
 
@@ -206,10 +206,10 @@ def _compute(
 ) -> Any:
     """`settings` go by `_SETTINGS`. `extra` is the output padding, or the gradient's shape."""
     names = _INPUTS[kind]
-    image, second = readable(names[0], first), readable(names[1], second)
-    bias = None if bias is None else readable("bias", bias)
-    residual = None if residual is None else readable("residual", residual)
-    target = None if out is None else writable(out)
+    image, second = readable(names[0], first, True), readable(names[1], second, True)
+    bias = None if bias is None else readable("bias", bias, True)
+    residual = None if residual is None else readable("residual", residual, True)
+    target = None if out is None else writable(out, True)
     stride, padding, dilation, groups, padding_mode, activation, data_format = settings
     options, encoding = (
         current_options(),
@@ -291,8 +291,12 @@ def _sum_as_wgrad(
         raise ValueError(f"residual must broadcast to {(channels,)}, got {residual.shape}")
     unit = (1,) * (1 + rank)
     residual, out = (None if a is None else a.reshape(-1, *unit) for a in (residual, out))
-    ones = np.broadcast_to(_one(dy.dtype), (batch, 1, *sizes))
+    ones = np.broadcast_to(_one_like(dy), (batch, 1, *sizes))
     return describe(ones, dy, None, residual, out, (channels, *unit), direction="wgrad")
+
+
+def _one_like(array: Any) -> Any:
+    return _one(array.dtype) if array.device == "cpu" else array.ones()
 
 
 @cache

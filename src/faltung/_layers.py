@@ -6,8 +6,6 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from faltung._arrays import Array, deliver, readable, writable
 from faltung._call import Call, describe, signature
 from faltung._plan import Plan
@@ -35,8 +33,8 @@ class _Layer:
         quantization: Quantization | None,
         **sliding: Any,
     ) -> None:
-        self._w = np.array(readable("w", w), order="C")
-        self._bias = None if bias is None else np.array(readable("bias", bias))
+        self._w = readable("w", w, True).copy(order="C")
+        self._bias = None if bias is None else readable("bias", bias, True).copy()
         dtype = dtype_among("the dtype of w", self._w.dtype, FLOATS + BYTES)
         check_weight_shape(self._w.shape)
         choice("data_format", data_format, layout.DATA_FORMATS)
@@ -46,6 +44,9 @@ class _Layer:
             dtype_among(f"the dtype of bias, with w in {dtype},", self._bias.dtype, ["int32"])
         elif self._bias is not None and self._bias.dtype != dtype:
             raise TypeError(f"bias must have the dtype of w, {dtype}, got {self._bias.dtype}")
+        device = self._w.device
+        if self._bias is not None and self._bias.device != device:
+            raise ValueError(f"bias must be on the device of w, {device}, got {self._bias.device}")
         if self._bias is not None and self._bias.shape != bias_shape:
             raise ValueError(f"bias must have shape {bias_shape}, got {self._bias.shape}")
         self._settings = {
@@ -62,22 +63,26 @@ class _Layer:
         # Layers that differ in values alone share plans by this text, which hashes only once.
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
         self._text = f"w={dtype}{list(self._w.shape)}, bias={bias is not None}, {settings}"
+        if device != "cpu":
+            self._text += f", device={device}"
+        # A GPU's kernels read weights in one of a few orders, and a CUDA graph may hold any.
+        self._most_packings = _MOST_PACKINGS if device == "cpu" else None
         self._packings: tuple[tuple[Hashable, Array], ...] = ()
 
     def __call__(self, x: Any, residual: Any = None, out: Any = None) -> Any:
         """activation(conv(x, w) + bias + residual): (N, C, *spatial) to (N, K, *spatial)."""
-        image = readable("x", x)
-        residual = None if residual is None else readable("residual", residual)
-        target = None if out is None else writable(out)
+        image = readable("x", x, True)
+        residual = None if residual is None else readable("residual", residual, True)
+        target = None if out is None else writable(out, True)
         call = self._call_for(image, residual, target)
         y = call.run(image, self._packed(call), self._bias, residual, target, 0, self._table)
         return deliver(y, x, out)
 
     def plan(self, x: Any, residual: Any = None, out: Any = None) -> Plan:
         """The plan that a call with these arrays runs under the current options."""
-        residual = None if residual is None else readable("residual", residual)
-        target = None if out is None else writable(out)
-        return Plan(self._call_for(readable("x", x), residual, target))
+        residual = None if residual is None else readable("residual", residual, True)
+        target = None if out is None else writable(out, True)
+        return Plan(self._call_for(readable("x", x, True), residual, target))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._text})"
@@ -105,7 +110,7 @@ class _Layer:
             if packing is wanted or packing == wanted:
                 return packed
         packed = call.pack(self._w, self._table)
-        self._packings = ((wanted, packed), *self._packings)[:_MOST_PACKINGS]
+        self._packings = ((wanted, packed), *self._packings)[: self._most_packings]
         return packed
 
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any, NoReturn
 
-from faltung._arrays import Array, address, as_workspace, deliver, overlap, readable, writable
-from faltung._call import Call, checked_strides, planner_for, signature
+from faltung._arrays import Array, as_workspace, deliver, overlap, readable, start_of, writable
+from faltung._call import Call, check_device, checked_strides, planner_for, signature
 from faltung.planner.cache import plan_cache
 from faltung.problem.layout import significant
 from faltung.problem.options import current_options
@@ -39,13 +39,13 @@ def find(problem: Problem) -> list[Plan]:
 def timed_plans(problem: Problem, store: bool = False) -> list[Plan]:
     options = current_options()
     timed = planner_for(checked_problem(problem), options).find(store)
-    return [Plan(Call(problem, options, executable), seconds) for executable, seconds in timed]
+    return [Plan(Call.of(problem, options, executable), seconds) for executable, seconds in timed]
 
 
 def untuned_plan(problem: Problem) -> Plan:
     """The cost model's choice, whatever the tuning database holds."""
     options = current_options()
-    return Plan(Call(problem, options, planner_for(problem, options).estimate()))
+    return Plan(Call.of(problem, options, planner_for(problem, options).estimate()))
 
 
 def checked_problem(problem: object) -> Problem:
@@ -96,7 +96,8 @@ class Plan:
 
     @property
     def math(self) -> str:
-        """How products are formed. "ieee" is at the full precision of the dtype."""
+        """How products are formed. "ieee" is at the full precision of the dtype. A GPU also has
+        "tf32", and "half" for exact products of halves that are summed in float32."""
         return self._call.executable.math
 
     @property
@@ -142,7 +143,7 @@ class Plan:
         """
         if self.problem.direction == "wgrad":
             raise ValueError("a plan with direction='wgrad' reads no weights, so it packs none")
-        w = readable("w", w)
+        w = readable("w", w, True)
         self._check_layout("w", w)
         encoding = self.problem.quantization
         needed = quantization is not None or (encoding and encoding.w_zero is None)
@@ -170,18 +171,18 @@ class Plan:
         Returns `out`, or a new array of shape `problem.result_shape`.
         """
         names = self._inputs
-        image = readable(names[0], x)
+        image = readable(names[0], x, True)
         packed = isinstance(w, PackedWeights) and names[1] == "w"
-        raw = None if packed else readable(names[1], w)
-        bias = None if bias is None else readable("bias", bias)
-        residual = None if residual is None else readable("residual", residual)
-        target = None if out is None else writable(out)
+        raw = None if packed else readable(names[1], w, True)
+        bias = None if bias is None else readable("bias", bias, True)
+        residual = None if residual is None else readable("residual", residual, True)
+        target = None if out is None else writable(out, True)
         arrays = {names[0]: image, names[1]: raw, "bias": bias, "residual": residual, "out": target}
         self._check(arrays)
         table = self._table(quantization)
         call, weights = self._with_weights(w if raw is None else raw, workspace is not None, table)
         scratch = None if workspace is None else _checked_workspace(workspace, call, arrays)
-        start = 0 if scratch is None else address(scratch)
+        start = 0 if scratch is None else start_of(scratch)
         return deliver(call.run(image, weights, bias, residual, target, start, table), x, out)
 
     def __repr__(self) -> str:
@@ -193,7 +194,7 @@ class Plan:
         if self.problem.packed:
             return self._call
         problem = changed(self.problem, packed=True)
-        return Call(problem, self._call.options, self._call.executable.with_packed_weights())
+        return Call.of(problem, self._call.options, self._call.executable.with_packed_weights())
 
     def _with_weights(
         self, w: Array | PackedWeights, own_workspace: bool, table: Array | None
@@ -249,6 +250,7 @@ class Plan:
 
 def _checked_workspace(workspace: Any, call: Call, arrays: dict[str, Array | None]) -> Array:
     scratch, needed = as_workspace(workspace), call.executable.workspace_bytes
+    check_device("workspace", scratch, call.problem)
     if scratch.nbytes < needed:
         raise ValueError(f"workspace must have at least {needed} bytes, got {scratch.nbytes}")
     for name, array in arrays.items():

@@ -8,10 +8,9 @@ from functools import lru_cache
 from itertools import product
 from operator import attrgetter, contains
 
-from faltung.algorithms import ALGORITHMS
-from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Schedule, Setting
+from faltung.algorithms.base import Family, Request, Schedule, Setting
 from faltung.jit.program import threads_within
-from faltung.jit.target import Target
+from faltung.planner.backends import AnyTarget, backend_of
 from faltung.planner.executable import Choice
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
@@ -26,10 +25,10 @@ class Offers:
     """A configuration is a family's name and then its knobs, as in "sliding rows=4 vectors=32"."""
 
     def __init__(
-        self, nest: Nest, options: Options, packed: bool, target: Target, cold: bool = False
+        self, nest: Nest, options: Options, packed: bool, target: AnyTarget, cold: bool = False
     ) -> None:
         self.nest, self.options, self.packed, self.target = nest, options, packed, target
-        self.cold = cold
+        self.cold, self._backend = cold, backend_of(target)
         self._refusals: dict[str, str] = {}
 
     def best(self) -> Choice:
@@ -84,7 +83,7 @@ class Offers:
         with suppress(LookupError):
             family, setting = self._parse(choice.algorithm, choice.configuration)
             schedule = family.build(*setting)
-            if schedule and max(schedule.scratch_bytes, schedule.shared_bytes) <= LARGEST_WORKSPACE:
+            if schedule and self._is_bounded(schedule):
                 return changed(choice, schedule=schedule)
         return None
 
@@ -117,8 +116,10 @@ class Offers:
             bool(forced),
             thorough,
             family,
+            options.allow_tf32 and not strict,
+            options.workspace_limit is not None,
         )
-        for algorithm in ALGORITHMS:
+        for algorithm in self._backend.algorithms:
             name = algorithm.name
             if forced not in (None, name):
                 self._refusals[name] = f"algorithm={forced!r} is forced"
@@ -160,7 +161,7 @@ class Offers:
     ) -> Choice | None:
         """If it fits the workspace: on the given threads, or else on one or as many as help."""
         scratch, ahead = schedule.scratch_bytes, not self.packed and schedule.reads_packing
-        if max(scratch, schedule.shared_bytes) > LARGEST_WORKSPACE:
+        if not self._is_bounded(schedule):
             return None
         work = [schedule.work(self.target)]
         if ahead:
@@ -176,6 +177,9 @@ class Offers:
             cycles += work[0].cold_cycles(threads)
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
 
+    def _is_bounded(self, schedule: Schedule) -> bool:
+        return max(schedule.scratch_bytes, schedule.shared_bytes) <= self._backend.largest_workspace
+
     def _sums_as_required(self, algorithm: str, schedule: Schedule) -> bool:
         return self._arithmetic in (None, (algorithm, schedule.arithmetic))
 
@@ -189,7 +193,7 @@ class Offers:
             other = "deterministic=True fixes another order of summation"
         else:
             other = f"it needs too much workspace, with workspace_limit={options.workspace_limit}"
-        names = (algorithm.name for algorithm in ALGORITHMS if algorithm.name not in served)
+        names = (each.name for each in self._backend.algorithms if each.name not in served)
         return {name: self._refusals.get(name, other) for name in names}
 
 
@@ -202,7 +206,7 @@ def _read(configuration: str) -> tuple[str, dict[str, int | str]]:
     }
 
 
-def deterministic_arithmetic(nest: Nest, options: Options, target: Target) -> object:
+def deterministic_arithmetic(nest: Nest, options: Options, target: AnyTarget) -> object:
     """Decided on a problem that knows nothing of batch, strides, threads, caches or tuning."""
     nominal = options._replace(threads=_NOMINAL_THREADS, deterministic=True)
     offers = Offers(nest.plain(), nominal, False, target.with_usual_caches())

@@ -5,49 +5,52 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from faltung.algorithms import ALGORITHMS
-from faltung.algorithms.parts import parts_of
-from faltung.jit.target import Target, host_target
+from faltung.planner.backends import AnyTarget, Backend, backend_of, target_of
 from faltung.planner.executable import Choice, Executable
 from faltung.planner.offers import Offers
 from faltung.planner.search import search
 from faltung.planner.shortages import shortages, within
-from faltung.planner.timing import Testbed
 from faltung.planner.tuning import recall, remember
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
 from faltung.problem.options import Options
+from faltung.problem.problem import Problem
 from faltung.problem.values import lazy
 
 _RETREAT = 4  # short of memory, the next plan books this many times less
-_NAMES = sorted(algorithm.name for algorithm in ALGORITHMS)
 
 
 class Planner:
     """For one nest. `packed` says whether its weights come packed, and `cold` whether other layers
-    will have pushed them out of the caches."""
+    will have pushed them out of the caches. The target is the host, unless it is given."""
 
     def __init__(
         self,
         nest: Nest,
         options: Options,
         packed: bool,
-        target: Target | None = None,
+        target: AnyTarget = None,
         cold: bool = False,
     ) -> None:
-        if options.algorithm not in (None, *_NAMES):
-            raise ValueError(
-                f"algorithm={options.algorithm!r} is unknown: "
-                f"expected None or one of {', '.join(map(repr, _NAMES))}"
-            )
-        self._nest, self._packed, self._target = nest, packed, target or host_target()
+        self._nest, self._packed = nest, packed
+        self._target: AnyTarget = target or target_of("cpu")
+        self._backend = backend = backend_of(self._target)
+        if options.algorithm is not None:
+            _check_known(options.algorithm, backend)
+        if not backend.has_threads:
+            options = options._replace(threads=1)
         self._cold = cold = cold and packed
-        self._options = options = shortages.restrict(nest, options)
-        parts = parts_of(nest, may_depend_on_strides=not options.deterministic)
+        self._options = options = shortages.restrict(nest, self._target, options)
+        parts = backend.parts(nest, not options.deterministic)
         self.parts = [Offers(part, options, packed, self._target, cold) for part in parts]
         served = self._unforce_refused_parts() if options.algorithm else range(len(parts))
         self._leading = max(served, key=lambda index: _size(parts[index]), default=None)
+
+    @classmethod
+    def of(cls, problem: Problem, options: Options) -> Planner:
+        return cls(problem.nest(), options, problem.packed, target_of(problem.device))
 
     def choose(self) -> Executable:
         """What a call runs."""
@@ -109,7 +112,8 @@ class Planner:
     def _search(self, part: Offers, store: bool, every_algorithm: bool = False) -> list[Choice]:
         def race(choices: Sequence[Choice]) -> list[float]:
             alone = [self._executable([choice], named=False) for choice in choices]
-            return self._testbed.race(alone, self._packed)
+            seconds: list[float] = self._testbed.race(alone, self._packed)
+            return seconds
 
         timed = search(part, race, every_algorithm)
         if store:
@@ -117,13 +121,14 @@ class Planner:
         return timed
 
     @lazy
-    def _testbed(self) -> Testbed:
-        return Testbed(self._nest, self._cold)
+    def _testbed(self) -> Any:
+        return self._backend.testbed(self._nest, self._cold, self._target)
 
     def _executable(self, choices: list[Choice], named: bool = True) -> Executable:
         leading = choices[self._leading] if named and self._leading is not None else None
         strict = self._options.numerics == "strict"
-        return Executable(tuple(choices), leading, self._nest.dtype.itemsize, self._target, strict)
+        itemsize = self._nest.dtype.itemsize
+        return self._backend.executable(tuple(choices), leading, itemsize, self._target, strict)
 
     def _unforce_refused_parts(self) -> Sequence[int]:
         """A forced algorithm must serve some part. The others get the best of the rest."""
@@ -155,11 +160,20 @@ def with_less_workspace(
             return None
     else:
         try:
-            smaller = Planner(nest, within(options, limit), packed).choose()
+            smaller = Planner(nest, within(options, limit), packed, failed.target).choose()
         except UnsupportedError:
             return None
-    shortages.note(nest, options, limit)
+    shortages.note(nest, failed.target, options, limit)
     return smaller
+
+
+def _check_known(algorithm: str, backend: Backend) -> None:
+    names = sorted(each.name for each in backend.algorithms)
+    if algorithm not in names:
+        raise ValueError(
+            f"algorithm={algorithm!r} is unknown on {backend.kind}: "
+            f"expected None or one of {', '.join(map(repr, names))}"
+        )
 
 
 def _size(part: Nest) -> int:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import inf
 from operator import attrgetter
 
 from faltung.planner.executable import Choice
 from faltung.planner.offers import Offers
+from faltung.problem.errors import UnsupportedError
 
 Race = Callable[[Sequence[Choice]], list[float]]
 
@@ -28,7 +30,10 @@ def search(offers: Offers, race: Race, every_algorithm: bool = False) -> list[Ch
     heat = _timed(_distinct(field), race)
     leaders = [choice for choice in heat[:3] if _seconds(choice) <= _CLOSE * _seconds(heat[0])]
     tried = set(map(_identity, heat))
-    others = [c for c in offers.neighbours(heat[0]) if _identity(c) not in tried]
+    untried = (
+        [c for c in offers.neighbours(each) if _identity(c) not in tried] for each in leaders
+    )
+    others = next(filter(None, untried), None)  # a library has no knobs, but its rival may
     if not others:
         return heat
     others = _affordable(sorted(_distinct(others), key=attrgetter("cycles")))
@@ -65,7 +70,9 @@ def _affordable(choices: list[Choice]) -> list[Choice]:
 
 
 def _timed(choices: list[Choice], race: Race) -> list[Choice]:
-    timed = zip(choices, race(choices), strict=True)
+    timed = [(c, s) for c, s in zip(choices, race(choices), strict=True) if s < inf]
+    if not timed:
+        raise UnsupportedError("none of the candidates could run")
     return sorted((replace(c, origin="measured", seconds=s) for c, s in timed), key=_seconds)
 
 

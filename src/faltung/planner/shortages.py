@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import suppress
 
 from faltung.problem.nest import Nest
@@ -12,16 +13,16 @@ _MOST_ENTRIES = 1024
 
 class Shortages:
     def __init__(self) -> None:
-        self._limits: dict[tuple[Nest, str | None], int] = {}
+        self._limits: dict[tuple[Nest, Hashable, str | None], int] = {}
 
-    def note(self, nest: Nest, options: Options, limit: int) -> None:
-        self._limits[nest, options.algorithm] = limit
+    def note(self, nest: Nest, target: Hashable, options: Options, limit: int) -> None:
+        self._limits[nest, target, options.algorithm] = limit
         if len(self._limits) > _MOST_ENTRIES:
             with suppress(KeyError, RuntimeError):  # another thread came between
                 del self._limits[next(iter(self._limits))]
 
-    def restrict(self, nest: Nest, options: Options) -> Options:
-        limit = self._limits.get((nest, options.algorithm)) if self._limits else None
+    def restrict(self, nest: Nest, target: Hashable, options: Options) -> Options:
+        limit = self._limits.get((nest, target, options.algorithm)) if self._limits else None
         return options if limit is None or options.deterministic else within(options, limit)
 
     def clear(self) -> None:

@@ -17,6 +17,9 @@ from faltung.problem.dtypes import FLOAT32, numpy_dtype
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.quantization import Factor
 
+Runner = Callable[[], object]
+Clock = Callable[[Runner], float]  # the seconds of one call
+
 _VALUE = 2.0**-6  # of every operand: sums stay finite, and none is denormal
 _SHORTEST_TURN = 3e-4  # seconds, as are the next two
 _LONGEST_WARM_UP = 0.02
@@ -74,18 +77,19 @@ class Testbed:
         return int(memory.ctypes.data) + origin
 
 
-def race(runners: Sequence[Callable[[], object]]) -> list[float]:
+def race(runners: Sequence[Runner], clock: Clock | None = None) -> list[float]:
     """The seconds that each call takes. All take turns, and the hopeless drop out early.
 
     A core's speed drifts, so a time counts only relative to the others of its round.
     """
-    first_calls = [_seconds(run) for run in runners]  # they compile, and touch new pages
+    clock = clock or _seconds
+    first_calls = [clock(run) for run in runners]  # they compile, and touch new pages
     live = {index: list[float]() for index in range(len(runners))}
     relative, began = [1.0] * len(runners), perf_counter()
     for done, margin in enumerate(_MARGINS, start=1):
         for index in sorted(live, reverse=done % 2 == 0):
             times = live[index]
-            times.append(_turn(runners[index], times[-1] if times else first_calls[index]))
+            times.append(_turn(runners[index], times[-1] if times else first_calls[index], clock))
         typical = np.median(list(live.values()), axis=0)
         scores = {i: _low_median(np.divide(times, typical)) for i, times in live.items()}
         for index, score in scores.items():
@@ -97,17 +101,17 @@ def race(runners: Sequence[Callable[[], object]]) -> list[float]:
     return [best * ratio for ratio in relative]
 
 
-def _turn(run: Callable[[], object], expected: float) -> float:
+def _turn(run: Runner, expected: float, clock: Clock) -> float:
     """The best of a few calls. The first pays for the previous runner's use of the caches."""
-    times = [_seconds(run)]
+    times = [clock(run)]
     if min(expected, times[0]) < _LONGEST_WARM_UP:
-        times.append(_seconds(run))
+        times.append(clock(run))
     while sum(times) < _SHORTEST_TURN:
-        times.append(_seconds(run))
+        times.append(clock(run))
     return min(times)
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def _seconds(run: Runner) -> float:
     began = perf_counter()
     run()
     return perf_counter() - began

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 from math import inf, log2, prod
+from typing import Any
 
 from faltung.algorithms import KERNEL_VERSION
+from faltung.gpu.target import GpuTarget
 from faltung.jit.target import Target, host_target
 from faltung.planner.database import Decision, Key, Record, tuning_database
 from faltung.planner.executable import Choice
@@ -49,8 +51,10 @@ def remember(offers: Offers, choice: Choice) -> None:
 
 
 @cache
-def machine_name(target: Target | None = None) -> str:
+def machine_name(target: Target | GpuTarget | None = None) -> str:
     """Machines that agree in this share their tuning."""
+    if isinstance(target, GpuTarget):
+        return target.machine
     target = target or host_target()
     caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
     return f"{target.cpu} {target.isa} {caches}"
@@ -65,8 +69,21 @@ def _key(offers: Offers) -> Key:
         "deterministic": options.deterministic,
         f"only={options.algorithm}": options.algorithm,
     }
+    if isinstance(offers.target, GpuTarget):
+        restrictions |= _on_a_gpu(offers)
     words = [_layer(offers), *filter(restrictions.get, restrictions)]
     return Key(" ".join(words), machine_name(offers.target), options.threads, KERNEL_VERSION)
+
+
+def _on_a_gpu(offers: Offers) -> dict[str, Any]:
+    """There the epilogue matters: our kernels fuse it, and the vendor's library does not."""
+    nest, options = offers.nest, offers.options
+    return {
+        "bias": nest.bias,
+        "residual": nest.residual,
+        nest.activation.kind if nest.activation else "": nest.activation,
+        "tf32": options.allow_tf32 and not nest.x.dtype,
+    }
 
 
 def _layer(offers: Offers) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -51,6 +52,15 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
         return value
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def device_name(value: object) -> str:
+    """ "cpu", or a GPU with its index. PyTorch's devices are understood too."""
+    if value == "cpu":
+        return "cpu"
+    if name := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", str(value)):
+        return "cpu" if name[0] == "cpu" else f"cuda:{int(name[1] or 0)}"
+    raise ValueError(f"device must be 'cpu', 'cuda' or one such as 'cuda:1', got {value!r}")
 
 
 def float_dtype(name: str, value: Any) -> str:

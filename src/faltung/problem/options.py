@@ -23,6 +23,7 @@ class Options(NamedTuple):
     workspace_limit: int | None = None
     algorithm: str | None = None
     threads: int = 1
+    allow_tf32: bool = False
 
 
 class Changes(TypedDict, total=False):
@@ -32,6 +33,7 @@ class Changes(TypedDict, total=False):
     workspace_limit: int | None
     algorithm: str | None
     threads: int | None
+    allow_tf32: bool
 
 
 @contextmanager
@@ -44,6 +46,7 @@ def options(**changes: Unpack[Changes]) -> Iterator[Options]:
     workspace_limit: the most scratch memory that a plan may book, in bytes; None for no limit.
     algorithm: a name to force; a call raises where it does not apply. None lets the planner pick.
     threads: how many to run on; None for all usable cores.
+    allow_tf32: a GPU may cut float32 operands to 11 significant bits, for its tensor cores.
     """
     outer = _scope.get()
     token = _scope.set(_Scope((outer.changes if outer else {}) | _checked(changes)))
@@ -109,6 +112,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "workspace_limit": _workspace_limit,
     "algorithm": _algorithm,
     "threads": _threads,
+    "allow_tf32": lambda value: flag("allow_tf32", value),
 }
 
 
@@ -130,6 +134,7 @@ def _from_environment() -> Options:
         deterministic=read("FALTUNG_DETERMINISTIC", "deterministic", parse_flag),
         workspace_limit=read("FALTUNG_WORKSPACE_LIMIT", "workspace_limit", int),
         threads=_threads(threads),
+        allow_tf32=read("FALTUNG_ALLOW_TF32", "allow_tf32", parse_flag),
     )
 
 

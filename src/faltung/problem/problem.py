@@ -9,7 +9,7 @@ from typing import Any
 
 from faltung.problem import layout
 from faltung.problem.activation import Activation, ActivationLike, resolve_activation
-from faltung.problem.checks import choice, flag, integer, integers
+from faltung.problem.checks import choice, device_name, flag, integer, integers
 from faltung.problem.dtypes import BYTES, FLOATS, HALVES, dtype_among, summing_dtype
 from faltung.problem.geometry import (
     SIZE_LIMIT,
@@ -50,6 +50,7 @@ class Problem:
     dtype: that of all arrays, or "uint8" or "int8" for that of x in a quantised convolution.
     w_dtype, residual_dtype, quantization: for the latter. They default to "int8", the dtype of y,
         and exact sums in int32. The problem keeps no scales: a plan is given them at each call.
+    device: where the arrays are: "cpu", or a GPU such as "cuda:1". "cuda" is the first.
     """
 
     x_shape: Shape
@@ -78,6 +79,7 @@ class Problem:
     w_dtype: str | None
     residual_dtype: str | None
     quantization: Encoding | None
+    device: str
 
     def __init__(
         self,
@@ -107,6 +109,7 @@ class Problem:
         w_dtype: Any = None,
         residual_dtype: Any = None,
         quantization: Quantization | Encoding | None = None,
+        device: Any = "cpu",
     ) -> None:
         x_shape, w_shape = integers("x_shape", x_shape, 0), integers("w_shape", w_shape, 0)
         check_ranks("x", x_shape, w_shape)
@@ -124,7 +127,10 @@ class Problem:
             activation=resolve_activation(activation),
             packed=flag("packed", packed),
             bias_stride=integer("bias_stride", bias_stride),
+            device=device_name(device),
         )
+        if self.device != "cpu":
+            dtype_among(f"the dtype, on {self.device},", self.dtype, ("float32", *HALVES))
         self._check_direction()
         encoding = quantization if isinstance(quantization, Encoding) else encoding_of(quantization)
         store(self._byte_settings(w_dtype, residual_dtype, encoding))
@@ -305,6 +311,8 @@ class Problem:
             if not (given or (backwards and operand in ("x", "y"))):
                 continue  # the geometry has checked dense sizes
             steps, extents = self._steps(operand), self._extents(operand)
+            if self.device != "cpu" and min(steps) < 0:
+                raise ValueError(f"the strides of {operand} must not be negative on a GPU: {steps}")
             if sum(map(mul, extents, map(abs, steps))) > SIZE_LIMIT:
                 raise ValueError(
                     f"the strides of {operand} are too large for 64-bit offsets: {steps}"

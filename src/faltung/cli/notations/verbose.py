@@ -58,7 +58,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(["padding_mode", "direction", "dtype", "data_format", "memory_format"], str),
     **dict.fromkeys(["transposed", "bias", "residual", "packed"], parse_flag),
     **dict.fromkeys(["groups", "bias_stride"], int),
-    **dict.fromkeys(["w_dtype", "residual_dtype"], str),
+    **dict.fromkeys(["w_dtype", "residual_dtype", "device"], str),
     "quantization": _encoding,
     "padding": _padding,
     "activation": parse_activation,

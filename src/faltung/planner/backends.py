@@ -1,0 +1,56 @@
+"""What the planner needs of a kind of device. It ranks, measures and remembers alike on all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from faltung.algorithms import ALGORITHMS
+from faltung.algorithms.base import LARGEST_WORKSPACE, Algorithm
+from faltung.algorithms.parts import parts_of
+from faltung.gpu import devices
+from faltung.gpu.target import GpuTarget
+from faltung.jit.target import Target, host_target
+from faltung.planner.executable import Executable
+from faltung.planner.timing import Testbed
+from faltung.problem.fork import no_fork
+from faltung.problem.nest import Nest
+
+AnyTarget = Any  # a Target or a GpuTarget. Each backend's algorithms know which they are given.
+
+
+class Backend(NamedTuple):
+    """`parts` splits a nest into those that are planned apart, and is told whether it may look at
+    the strides. A `testbed` races executables."""
+
+    kind: str
+    has_threads: bool
+    algorithms: Sequence[Algorithm]
+    largest_workspace: int
+    parts: Callable[[Nest, bool], list[Nest]]
+    executable: type[Executable]
+    testbed: Callable[[Nest, bool, AnyTarget], Any]
+
+
+_CPU = Backend(
+    "the CPU",
+    True,
+    ALGORITHMS,
+    LARGEST_WORKSPACE,
+    parts_of,
+    Executable,
+    lambda nest, cold, _: Testbed(nest, cold),
+)
+
+
+def target_of(device: str) -> Target | GpuTarget:
+    return host_target() if device == "cpu" else devices.gpu(device).target
+
+
+def backend_of(target: Target | GpuTarget) -> Backend:
+    if isinstance(target, Target):
+        return _CPU
+    with no_fork:  # a child would wait for ever on the half-done import
+        from faltung.planner.gpu import BACKEND
+
+    return BACKEND
