@@ -25,6 +25,7 @@ PROBLEMS = [
     Problem((2, 5, 6, 3), (2, 2, 3, 4), data_format="channels_last", direction="wgrad"),
     Problem((0, 2, 5), (2, 2, 1), activation=LeakyReLU(1e-7), memory_format="channels_last"),
     Problem((1, 2, 3, 4, 5), (2, 2, 1, 2, 3), direction="dgrad", dtype="float64", residual=True),
+    Problem((1, 2, 5), (2, 2, 1), device="cuda:1"),
     Problem(
         (2, 3, 6),
         (2, 3, 3),
@@ -72,7 +73,9 @@ def test_replay_is_faithful(problem, caplog):
     (layer,) = load_workload(json.dumps({"message": caplog.messages[0]}).split()).layers
     assert (layer.problem, layer.count) == (problem, 1)
     arguments = ["bench", "-", "--verify", "--no-peers", "--rounds", "1"]
-    assert CliRunner().invoke(app, arguments, caplog.text, catch_exceptions=False).exit_code == 0
+    if problem.device == "cpu":
+        result = CliRunner().invoke(app, arguments, caplog.text, catch_exceptions=False)
+        assert result.exit_code == 0
 
 
 def logged(value):
