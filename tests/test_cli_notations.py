@@ -125,17 +125,17 @@ def test_log_counts_repeats_and_skips_the_rest():
         verbose().replace(",exec,", ",create:cache_miss,"),
         verbose(ms=1.5),
         "epoch 1, loss 0.3",
-        verbose(dtype="bf16"),
+        verbose(dtype="f8_e5m2"),
         verbose(kind="reorder"),
         verbose(ms=2.5, tag="aBcd8b"),
-        verbose(dtype="bf16", pass_="backward_data"),
+        verbose(dtype="f8_e5m2", pass_="backward_data"),
         verbose(pass_="backward_data", tag="abcd"),
     ]
     workload = load_workload(["\n".join(log)])
     found = [(row.direction, row.problem.memory_format, row.count) for row in workload.layers]
     assert found == [("forward", "channels_last", 2), ("dgrad", "contiguous", 1)]
     (note,) = workload.notes
-    assert re.search("line 5 and 1 more: .* no bfloat16 yet", note)
+    assert re.search("line 5 and 1 more: .* no f8_e5m2;", note)
     assert sum(layer.count for layer in layers("\n".join(log), dtype="float32")) == 5
 
 
@@ -213,14 +213,14 @@ def test_miopen_log():
         f"{LOGGED.replace('LogCmd', 'LogCmdFind')} conv -n 1 -z same -u 2 -F 1",
         *[f"{LOGGED} conv -n 1 -z same -u 2 -F 1"] * 2,
         f"{LOGGED} bnorm -n 1 -c 3",
-        f"{LOGGED} convfp16 -n 1",
+        f"{LOGGED} convfp8 -n 1",
         f"{LOGGED} conv --batchsize 1 --forw 6 | tee times",
     ]
     workload = load_workload(["\n".join(log)])
     counts = [(layer.direction, layer.count) for layer in workload.layers]
     assert counts == [("forward", 2), ("dgrad", 1), ("wgrad", 1)]
     assert workload.layers[0].problem.y_shape == (1, 32, 16, 32)
-    assert re.search("line 5: .* no float16 yet", workload.notes[0])
+    assert re.search("line 5: .* no fp8;", workload.notes[0])
 
 
 # Errors
@@ -264,5 +264,5 @@ def test_error_names_line_and_cause(good, bad, cause):
 
 
 def test_nothing_but_a_missing_dtype():
-    with pytest.raises(WorkloadError, match=r"line 1: .* no uint8 with int8 .*--dtype float32"):
-        layers("--cfg=u8s8u8 ic1iw4oc1kw1")
+    with pytest.raises(WorkloadError, match=r"line 1: .* no uint8 with s4; --dtype float32"):
+        layers("--cfg=u8s4u8 ic1iw4oc1kw1")

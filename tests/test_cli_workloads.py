@@ -76,7 +76,7 @@ def test_as_spreadsheets_save_it(load, form):
 
 def test_optional_columns(load):
     header = "size,kernel,in_channels,out_channels,batch,padding,direction,dtype,layout,activation"
-    rows = "8x9,3,2,4,5,0:1x2,dgrad,float64,contiguous,\n8,2,2,4,,same,,,,relu\n8,1,1,1,,,,bf16,,"
+    rows = "8x9,3,2,4,5,0:1x2,dgrad,float64,contiguous,\n8,2,2,4,,same,,,,relu\n8,1,1,1,,,,int4,,"
     workload = load(f"{header}\n{rows}")
     first, second = workload.layers
     assert first.name == "2to4_8x9_k3"
@@ -86,7 +86,7 @@ def test_optional_columns(load):
     assert second.problem == Problem(
         (1, 2, 8), (4, 2, 2), padding="same", activation="relu", **AS_CONV
     )
-    assert re.search("line 4: .* no bfloat16 yet", workload.notes[0])
+    assert re.search("line 4: .* no int4;", workload.notes[0])
 
 
 def test_short_row_takes_defaults_and_says_so(load):

@@ -9,17 +9,25 @@ from typer import Option
 
 from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, fail, print_json, show
-from faltung.cli.measure import TOLERANCES, Measured, Settings, measure
+from faltung.cli.measure import Measured, Settings, measure
 from faltung.cli.models import load_model, names_model
 from faltung.cli.peers import PACKAGES, chosen_peers, installed_peers
 from faltung.cli.plot import check_plot, draw
 from faltung.cli.regret import Regret, measure_regret, regret_json, regret_panel, regret_table
-from faltung.cli.report import listed, results_json, results_panel, results_table, spread_line
+from faltung.cli.report import (
+    inexact_lines,
+    listed,
+    results_json,
+    results_panel,
+    results_table,
+    spread_line,
+)
 from faltung.cli.selection import report_skipped, run_each, select
 from faltung.cli.summaries import by_direction, heading, run_json
-from faltung.cli.whole_model import model_workload, time_model, times_line
+from faltung.cli.whole_model import Race, model_workload, race, race_json, race_lines
 from faltung.cli.workloads import Workload
 from faltung.planner.peak import measure_peak_flops
+from faltung.problem.dtypes import BYTES
 from faltung.problem.options import Options
 
 
@@ -67,7 +75,7 @@ def bench(
     if plot:
         check_plot(plot)
     with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
-        model = load_model(source, batch) if names_model(source) else None
+        model = load_model(source, batch, dtype) if names_model(source) else None
         layers = model_workload(model, dtype and str(dtype)) if model else source
         batch = None if model else batch  # A model's layers have it already.
         workload = select(layers, patterns, directions, batch, layout, packed, plain, dtype)
@@ -75,12 +83,18 @@ def bench(
             _against_the_search(workload, opts, rounds, plot, as_json)
         else:
             problems = [row.problem for row in workload.layers]
-            peers = {} if no_peers else chosen_peers(peer) if peer else installed_peers(problems)
+            peers = (
+                {}
+                if no_peers
+                else chosen_peers(peer, problems)
+                if peer
+                else installed_peers(problems)
+            )
             if worst and not peers:
                 fail("--worst needs a peer, and none is installed for these layers", USAGE_STATUS)
-            with_runtime = "onnxruntime" in peer if peer else not no_peers
+            packages = peer or ([] if no_peers else list(PACKAGES))
             settings = Settings(opts.threads, rounds, verify, peers)
-            whole = time_model(model, opts.threads, rounds, with_runtime) if model else {}
+            whole = race(model, opts.threads, rounds, packages) if model else None
             _against_peers(workload, opts, settings, whole, worst, plot, as_json)
 
 
@@ -88,36 +102,36 @@ def _against_peers(
     workload: Workload,
     options: Options,
     settings: Settings,
-    whole: dict[str, float],
+    whole: Race | None,
     worst: int | None,
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """`whole` has the seconds of the model that the layers come from, if they do."""
+    """`whole` has the times of the model that the layers come from, if they do."""
     peak_flops = measure_peak_flops(options.threads)
     results = run_each(workload.layers, partial(measure, settings=settings))
     measured = [result for result in results if isinstance(result, Measured)]
     if as_json:
         start = run_json(workload, options, results) | {"peak_flops": peak_flops}
-        print_json(
-            start | results_json(measured, worst) | ({"model_seconds": whole} if whole else {})
-        )
+        print_json(start | results_json(measured, worst) | (race_json(whole) if whole else {}))
     else:
         for group in by_direction(results).values():
             title = heading(workload.name, group, options)
             typer.echo(f"{title}; measured peak {peak_flops / 1e9:.0f} GFLOP/s")
             show(results_table(group, settings, peak_flops, worst))
-            if worst:
-                typer.echo(spread_line(group))
-        if whole:
-            typer.echo(times_line(whole))
+            for line in [*inexact_lines(group), *([spread_line(group)] if worst else [])]:
+                typer.echo(line)
+        for line in race_lines(whole, workload) if whole else ():
+            typer.echo(line)
     report_skipped(results)
     if plot and (groups := by_direction(listed(measured, worst)).values()):
         draw([results_panel(heading(workload.name, g, options), g) for g in groups], plot)
-    if wrong := [result.layer for result in measured if result.wrong]:
-        tolerance = TOLERANCES[wrong[0].problem.dtype]
-        names = ", ".join(f"{layer.name} ({layer.direction})" for layer in wrong)
-        fail(f"relative error above {tolerance:.0e} in {names}")
+    if wrong := [result for result in measured if result.wrong]:
+        names = ", ".join(f"{result.layer.name} ({result.layer.direction})" for result in wrong)
+        kind = (
+            "error in steps" if wrong[0].layer.problem.dtype_of("y") in BYTES else "relative error"
+        )
+        fail(f"{kind} above {wrong[0].tolerance:.0e} in {names}")
 
 
 def _against_the_search(

@@ -74,7 +74,7 @@ def explain(
                 dtype=dtype,
             )
             with faltung.options(search="measure" if measure else opts.search):
-                describe_model(load_model(source, batch), opts, as_json)
+                describe_model(load_model(source, batch, dtype), opts, as_json)
             return
         workload = select(source, patterns, directions, batch, layout, packed, plain, dtype)
         results = run_each(workload.layers, partial(_explained, measure=measure))

@@ -32,6 +32,9 @@ class LayoutChoice(StrEnum):
 class DtypeChoice(StrEnum):
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    INT8 = "int8"
 
 
 class NumericsChoice(StrEnum):

@@ -1,16 +1,19 @@
 """Run one layer on faltung and its peers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 import faltung
-from faltung.cli.cases import Case
+from faltung.cli.cases import Case, QuantizedCase
 from faltung.cli.console import warn
 from faltung.cli.layers import Layer
 from faltung.cli.peers import Peer
+from faltung.cli.precision import TOLERANCES, Types, in_types, is_narrow
 from faltung.cli.timing import Call, time_interleaved
 
-TOLERANCES = {"float32": 1e-5, "float64": 1e-12}  # The accuracy that the engine promises.
+BASELINE = "float32"  # faltung's own, beside a narrower type.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Measured:
     seconds: float
     peer_seconds: Mapping[str, float]  # Only the peers that can run the layer.
     error: float | None
+    float32_seconds: float | None = None
+    peer_errors: Mapping[str, float] = field(default_factory=dict)  # In int8, where sums saturate.
 
     @property
     def speed_up(self) -> float:
@@ -35,9 +40,12 @@ class Measured:
         return min(self.peer_seconds.values()) / self.seconds
 
     @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.layer.problem.dtype_of("out")]
+
+    @property
     def wrong(self) -> bool:
-        tolerance = TOLERANCES[self.layer.problem.dtype]
-        return self.error is not None and not self.error <= tolerance  # NaN is wrong too.
+        return self.error is not None and not self.error <= self.tolerance  # NaN is wrong too.
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Total:
     flops: float
     peer_seconds: dict[str, float]
     speed_up: float | None  # Over whichever peer is fastest on each layer.
+    float32_seconds: float | None = None
 
     @classmethod
     def of(cls, results: Sequence[Measured], weighted: bool = True) -> "Total":
@@ -63,18 +72,41 @@ class Total:
         if all(result.peer_seconds for result in results):
             speed_up = sum(count * min(r.peer_seconds.values()) for count, r in terms) / seconds
         flops = sum(count * result.layer.flop for count, result in terms) / seconds
-        return cls(sum(count for count, _ in terms), seconds, flops, peer_seconds, speed_up)
+        wide = [count * r.float32_seconds for count, r in terms if r.float32_seconds is not None]
+        baseline = sum(wide) if len(wide) == len(terms) else None
+        return cls(sum(n for n, _ in terms), seconds, flops, peer_seconds, speed_up, baseline)
 
 
 def measure(layer: Layer, settings: Settings) -> Measured:
-    plan, case = faltung.plan(layer.problem), Case(layer.problem)
+    plan, case = faltung.plan(layer.problem), Case.of(layer.problem)
     call = case.call(plan)
     peers = {
         name: calls for name in settings.peers if (calls := _ways(name, layer, case, settings))
     }
-    seconds = time_interleaved({"faltung": [call], **peers}, settings.rounds, pause=bool(peers))
+    engines: dict[str, list[Call]] = {"faltung": [call], **_baseline(layer.problem), **peers}
+    seconds = time_interleaved(engines, settings.rounds, pause=bool(peers))
+    ours, baseline = seconds.pop("faltung"), seconds.pop(BASELINE, None)
     error = case.error_of(call()) if settings.verify else None
-    return Measured(layer, plan, seconds.pop("faltung"), seconds, error)
+    return Measured(layer, plan, ours, seconds, error, baseline, _peer_errors(case, peers))
+
+
+def _baseline(problem: faltung.Problem) -> dict[str, list[Call]]:
+    if not is_narrow(problem):
+        return {}
+    wide = in_types(problem, Types.named(BASELINE))
+    try:
+        return {BASELINE: [Case(wide).call(faltung.plan(wide))]}
+    except faltung.UnsupportedError:  # A forced algorithm may serve the one type alone.
+        return {}
+
+
+def _peer_errors(case: Case, peers: Mapping[str, list[Call]]) -> dict[str, float]:
+    if not isinstance(case, QuantizedCase):
+        return {}
+    return {
+        name: max(case.peer_error_of(np.asarray(call())) for call in calls)
+        for name, calls in peers.items()
+    }
 
 
 def _ways(peer: str, layer: Layer, case: Case, settings: Settings) -> list[Call]:

@@ -27,26 +27,42 @@ class Loaded:
     session: "InferenceSession"
     feeds: dict[str, Any]
     outputs: dict[str, Any]
+    content: str | bytes  # What the session was made from.
+    is_quantized: bool
+    original: "InferenceSession | None"  # In floating point, if it was quantised here.
 
 
 def names_model(words: Sequence[str]) -> bool:
     return words[0].lower().endswith(".onnx")
 
 
-def load_model(words: Sequence[str], batch: int | None = None, invents: bool = True) -> Loaded:
-    """The words are a path and then inputs. If it `invents`, those left out are random."""
+def load_model(
+    words: Sequence[str], batch: int | None = None, dtype: str | None = None, invents: bool = True
+) -> Loaded:
+    """The words are a path and then inputs. If it `invents`, those left out are random.
+
+    A `dtype` of int8 quantises it for those inputs. Any other leaves it as it is.
+    """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read if that library loads.
     path, *inputs = words
     with _usage_errors():
+        from faltung.cli.quantizing import is_quantized, quantize
         from faltung.onnx import InferenceSession
 
-        session = InferenceSession(path)
+        session, original = InferenceSession(path), None
         feeds = _feeds(session._inputs, inputs, batch, invents)
+        content: str | bytes = path
+        if not (quantized := is_quantized(path)) and dtype == "int8":
+            content, quantized = quantize(path, feeds), True
+            session, original = InferenceSession(content), session
         names = [output.name for output in session.get_outputs()]
-        return Loaded(path, session, feeds, dict(zip(names, session.run(None, feeds), strict=True)))
+        outputs = dict(zip(names, session.run(None, feeds), strict=True))
+        return Loaded(path, session, feeds, outputs, content, quantized, original)
 
 
-def reject_layer_flags(command: str, **given: object) -> None:
+def reject_layer_flags(command: str, dtype: str | None, **given: object) -> None:
+    if dtype not in (None, "int8"):
+        fail(f"{command} takes a model as a whole, and so no --dtype but int8", USAGE_STATUS)
     if names := [f"--{name}" for name, value in given.items() if value is not None]:
         fail(f"{command} takes a model as a whole, and so no {' or '.join(names)}", USAGE_STATUS)
 

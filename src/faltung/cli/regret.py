@@ -48,7 +48,7 @@ class Regret:
 def measure_regret(layer: Layer, rounds: int) -> Regret:
     """The two are timed afresh, since the least of a search's many noisy times is too low."""
     model, measured = untuned_plan(layer.problem), timed_plans(layer.problem)[0]
-    case = Case(layer.problem)
+    case = Case.of(layer.problem)
     rivals = {"model": [case.call(model)]}
     if not is_same(model, measured):
         rivals["measured"] = [case.call(measured)]

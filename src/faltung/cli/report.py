@@ -1,6 +1,6 @@
 """The measurements of `faltung bench`, as a table, as JSON and as a chart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import geometric_mean
 
@@ -9,12 +9,13 @@ from rich.text import Text
 
 from faltung._log import spell
 from faltung.cli.console import counted, milliseconds, new_table
-from faltung.cli.measure import Measured, Settings, Total
+from faltung.cli.measure import BASELINE, Measured, Settings, Total
 from faltung.cli.plot import Panel
 from faltung.cli.selection import Skipped
 from faltung.cli.summaries import Json, by_direction, headline, layer_json, plan_json
 
 ABSENT = Text("-", style="dim")
+_INEXACT = 1.5  # Steps. More than another way of rounding explains.
 _CLIFF = 0.9  # A speed-up that noise does not explain.
 
 
@@ -37,6 +38,8 @@ def results_table(
     peers = _peers_in(measured)
     headings = ["layer", ">count", "algorithm", ">ms", ">GFLOP/s", ">of peak"]
     headings += [">error"] * settings.verify
+    has_baseline = any(result.float32_seconds for result in measured)
+    headings += [f">{BASELINE}\nms", f">speed-up\nover {BASELINE}"] * has_baseline
     headings += [*(f">{peer}\nms" for peer in peers), *[">speed-up\nover best"] * bool(peers)]
     table = new_table(*headings, *["problem"] * bool(worst))
 
@@ -49,8 +52,17 @@ def results_table(
         if settings.verify:
             furthest = max(terms, key=lambda term: (term.wrong, term.error))
             cells += [Text(f"{furthest.error:.1e}", style="red" if furthest.wrong else "")]
+        if wide := total.float32_seconds:
+            cells += [milliseconds(wide), _speed_up(wide / total.seconds)]
+        elif has_baseline:
+            cells += [ABSENT, ABSENT]
         times = total.peer_seconds
-        cells += [milliseconds(times[peer]) if peer in times else ABSENT for peer in peers]
+        cells += [
+            "*" * bool(_inexact(terms, peer)) + milliseconds(times[peer])
+            if peer in times
+            else ABSENT
+            for peer in peers
+        ]
         return cells + [_speed_up(total.speed_up)] * bool(peers)
 
     for result in listed(measured, worst) if worst else results:
@@ -69,6 +81,16 @@ def results_table(
     return table
 
 
+def inexact_lines(results: Sequence[Measured | Skipped]) -> Iterator[str]:
+    """The footnotes of the table, on peers whose int8 is wrong."""
+    measured = [result for result in results if isinstance(result, Measured)]
+    for peer in _peers_in(measured):
+        if errors := _inexact(measured, peer):
+            steps, name = max(errors)
+            ran = counted(sum(peer in result.peer_errors for result in measured), "layer")
+            yield f"* {peer} is inexact on {len(errors)} of {ran}: {steps:.0f} steps off in {name}"
+
+
 def spread_line(results: Sequence[Measured | Skipped]) -> str:
     """What a list of the worst layers does not show of the rest."""
     ratios = [r.speed_up for r in results if isinstance(r, Measured) and r.peer_seconds]
@@ -85,6 +107,7 @@ def results_json(results: Sequence[Measured], worst: int | None = None) -> Json:
     def row(result: Measured) -> Json:
         figures = asdict(Total.of([result], weighted=False))
         outcome = {"plan": plan_json(result.plan), "error": result.error}
+        outcome |= {"peer_errors": dict(result.peer_errors)}
         return figures | layer_json(result.layer) | outcome
 
     totals = {name: asdict(Total.of(group)) for name, group in by_direction(results).items()}
@@ -95,7 +118,8 @@ def results_panel(title: str, results: Sequence[Measured]) -> Panel:
     """Rates rather than times, so that layers of any size fit one scale."""
 
     def rates(result: Measured) -> dict[str, float]:
-        times = {"faltung": result.seconds, **result.peer_seconds}
+        wide = {f"faltung in {BASELINE}": result.float32_seconds} if result.float32_seconds else {}
+        times = {"faltung": result.seconds, **wide, **result.peer_seconds}
         return {engine: result.layer.flop / seconds / 1e9 for engine, seconds in times.items()}
 
     return Panel(title, "GFLOP/s", [(result.layer.name, rates(result)) for result in results])
@@ -103,6 +127,11 @@ def results_panel(title: str, results: Sequence[Measured]) -> Panel:
 
 def _peers_in(results: Sequence[Measured]) -> list[str]:
     return list(dict.fromkeys(peer for result in results for peer in result.peer_seconds))
+
+
+def _inexact(results: Sequence[Measured], peer: str) -> list[tuple[float, str]]:
+    errors = [(result.peer_errors.get(peer, 0), result.layer.name) for result in results]
+    return [(steps, name) for steps, name in errors if steps > _INEXACT]
 
 
 def _speed_up(ratio: float | None) -> Text:

@@ -9,6 +9,7 @@ import faltung
 from faltung.cli.console import USAGE_STATUS, fail, warn, with_progress
 from faltung.cli.layers import DIRECTIONS, Layer
 from faltung.cli.notations.reading import WorkloadError
+from faltung.cli.precision import NO_GRADIENTS
 from faltung.cli.workloads import Workload, load_workload
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def select(
     layers = _matching(workload, patterns)
     asked = directions or [layer.direction for layer in layers]
     try:
-        layers = [
+        chosen = [
             layer.but(batch, layout and str(layout), packed)
             for direction in DIRECTIONS
             if direction in asked or "all" in asked
@@ -53,7 +54,11 @@ def select(
         ]
     except ValueError as error:
         fail(f"{workload.name}: {error}", USAGE_STATUS)
-    return replace(workload, layers=layers)
+    if not chosen:
+        fail(f"{NO_GRADIENTS}; use --direction forward, or a floating-point --dtype", USAGE_STATUS)
+    if set(directions or ()) - {"forward"} and any(layer.problem.quantization for layer in layers):
+        warn(f"{NO_GRADIENTS}, so its layers run forward only")
+    return replace(workload, layers=chosen)
 
 
 def run_each(layers: Sequence[Layer], work: Callable[[Layer], T]) -> list[T | Skipped]:
@@ -97,4 +102,8 @@ def _towards(layers: list[Layer], direction: str) -> list[Layer]:
     """Those written in this direction. If none are, those of the first direction that has some."""
     written = {layer.direction for layer in layers}
     origin = next(other for other in (direction, *DIRECTIONS) if other in written)
-    return [layer.towards(direction) for layer in layers if layer.direction == origin]
+    return [
+        layer.towards(direction)
+        for layer in layers
+        if layer.direction == origin and (direction == "forward" or not layer.problem.quantization)
+    ]

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from faltung import Plan
 from faltung.cli.console import byte_size, counted
 from faltung.cli.layers import Layer, image_shape, memory_format_of
+from faltung.cli.precision import dtype_name
 from faltung.cli.selection import Skipped
 from faltung.cli.workloads import Workload
 from faltung.planner.tuning import machine_name
@@ -44,7 +45,7 @@ def heading(name: str, results: Sequence[Result], options: Options) -> str:
     limit = options.workspace_limit
     words = [
         direction,
-        either(problem.dtype for problem in problems),
+        either(map(dtype_name, problems)),
         f"batch {batches[0]}" + f" to {batches[-1]}" * (len(batches) > 1),
         either(memory_format_of(problem).replace("_", "-") for problem in problems),
         f"{packing} weights" * (direction != "wgrad"),

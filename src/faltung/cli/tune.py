@@ -62,7 +62,7 @@ def tune(
                 plain=plain or None,
                 dtype=dtype,
             )
-            _tune_model(source, batch, as_json)
+            _tune_model(source, batch, dtype, as_json)
             return
         workload = select(source, patterns, directions, batch, layout, packed, plain, dtype)
         began = perf_counter()
@@ -85,11 +85,11 @@ def tune(
         typer.echo(f"Tuned {counted(len(tuned), 'layer')} in {seconds:.1f} s, into {path}")
 
 
-def _tune_model(source: Sequence[str], batch: int | None, as_json: bool) -> None:
+def _tune_model(source: Sequence[str], batch: int | None, dtype: str | None, as_json: bool) -> None:
     """Its layers have keys of their own, so they are tuned as they run."""
     began = perf_counter()
     with faltung.options(search="measure") as options:
-        model = load_model(source, batch)
+        model = load_model(source, batch, dtype)
     seconds, path, stored = perf_counter() - began, tuning_database.path, _is_stored()
     describe_model(model, options, as_json, database=str(path), stored=stored, seconds=seconds)
     if not stored:

@@ -1,15 +1,21 @@
 """What the subcommands do with an ONNX model, as opposed to a list of layers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import typer
 
-from faltung.cli.console import USAGE_STATUS, counted, fail, milliseconds, print_json
+from faltung._arrays import Array
+from faltung.cli.cases import relative_error
+from faltung.cli.console import USAGE_STATUS, counted, fail, milliseconds, print_json, warn
+from faltung.cli.measure import BASELINE
 from faltung.cli.models import Loaded
 from faltung.cli.notations.reading import Reading
+from faltung.cli.peers import PACKAGES, WHOLE_MODEL_PEERS, adapter
 from faltung.cli.summaries import Json
 from faltung.cli.timing import Call, time_interleaved
 from faltung.cli.workloads import Workload
@@ -18,37 +24,63 @@ from faltung.problem.options import Options
 from faltung.problem.problem import Problem
 from faltung.problem.text import plain
 
-_PEER = "ONNX Runtime"
+
+@dataclass(frozen=True)
+class Race:
+    """A whole model's calls, by engine."""
+
+    is_quantized: bool
+    seconds: dict[str, float]
+    errors: dict[str, float]  # Of a quantised model's outputs: from float32, or else from ours.
 
 
 def model_workload(model: Loaded, dtype: str | None) -> Workload:
     """The convolutions that run on faltung, each with its bias, residual and activation."""
-    reading = Reading(model.path)
-    for problem in _problems(model, dtype):
+    reading = Reading(model.path, dtype=dtype)
+    for problem in _problems(model):
         reading.add(problem)
     if not reading.layers:
         fail(f"{model.path}: no convolution runs on faltung", USAGE_STATUS)
     return Workload(model.path, reading.layers, [])
 
 
-def time_model(model: Loaded, threads: int, rounds: int, with_peer: bool) -> dict[str, float]:
-    """Seconds for a whole call, by engine."""
-    engines: dict[str, list[Call]] = {"faltung": [lambda: model.session.run(None, model.feeds)]}
-    if with_peer and find_spec("onnxruntime"):
-        from faltung.cli.peers.with_onnxruntime import model_calls
+def race(model: Loaded, threads: int, rounds: int, packages: Collection[str]) -> Race:
+    """Beside those of these peers that are installed and read ONNX."""
+    sessions = {"faltung": model.session, BASELINE: model.original}
+    calls: dict[str, Call] = {
+        name: partial(session.run, None, model.feeds)
+        for name, session in sessions.items()
+        if session
+    }
+    for package, name in PACKAGES.items():
+        if name in WHOLE_MODEL_PEERS and package in packages and find_spec(package):
+            calls |= _peer_call(name, model, threads)
+    seconds = time_interleaved({name: [call] for name, call in calls.items()}, rounds)
+    if not model.is_quantized:
+        return Race(False, seconds, {})
+    outputs = {name: _numbers(call()) for name, call in calls.items()}
+    standard = outputs.pop(BASELINE if model.original else "faltung")
+    return Race(True, seconds, {name: relative_error(y, standard) for name, y in outputs.items()})
 
-        engines |= (
-            {_PEER: calls} if (calls := model_calls(model.path, model.feeds, threads)) else {}
-        )
-    return time_interleaved(engines, rounds)
+
+def race_lines(race: Race, workload: Workload) -> Iterator[str]:
+    ours = race.seconds["faltung"]
+    rivals = [
+        f"{seconds / ours:.2f}x {name} ({milliseconds(seconds)} ms)"
+        for name, seconds in race.seconds.items()
+        if name != "faltung"
+    ]
+    converted = any(layer.problem.dtype != "float32" for layer in workload.layers)
+    kind = " in int8" if race.is_quantized else " as it is stored" * converted
+    yield ", ".join([f"The whole model{kind}: {milliseconds(ours)} ms", *rivals])
+    if race.errors:
+        standard = "the float32 model's" if BASELINE in race.seconds else "faltung's"
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in race.errors.items())
+        yield f"Relative L2 distance of its outputs from {standard}: {errors}"
 
 
-def times_line(seconds: dict[str, float]) -> str:
-    line = f"The whole model: {milliseconds(seconds['faltung'])} ms"
-    if _PEER not in seconds:
-        return line
-    ratio = seconds[_PEER] / seconds["faltung"]
-    return f"{line}, {ratio:.2f}x {_PEER} ({milliseconds(seconds[_PEER])} ms)"
+def race_json(race: Race) -> Json:
+    return {"model_seconds": race.seconds} | ({"model_errors": race.errors} if race.errors else {})
 
 
 def describe_model(model: Loaded, options: Options, as_json: bool, **more: Any) -> None:
@@ -90,8 +122,26 @@ def spelled(value: Any) -> str:
     return f"{value.dtype}[{'x'.join(map(str, value.shape))}]"
 
 
-def _problems(model: Loaded, dtype: str | None) -> Iterator[Problem]:
-    for graph in model.session.report().graphs:
+def _peer_call(name: str, model: Loaded, threads: int) -> dict[str, Call]:
+    try:
+        call = adapter(name).model_call(model.content, model.feeds, threads)
+        call()
+    except Exception as error:  # Each engine has exceptions of its own for what it cannot run.
+        warn(f"{name} is left out of the whole model's timing: {error}")
+        return {}
+    return {name: call}
+
+
+def _numbers(outputs: Any) -> Array:
+    """Those of all outputs that are arrays of numbers, in one vector."""
+    arrays = [y for y in outputs if isinstance(y, np.ndarray) and y.dtype.kind in "fiu"]
+    return np.concatenate([np.zeros(0), *map(np.ravel, arrays)])
+
+
+def _problems(model: Loaded) -> Iterator[Problem]:
+    if model.original:
+        model.original.run(None, model.feeds)
+    for graph in (model.original or model.session).report().graphs:
         assert graph._latest
         for node in graph._network.nodes.values():
             op: Any = node.op
@@ -101,7 +151,7 @@ def _problems(model: Loaded, dtype: str | None) -> Iterator[Problem]:
                     **vars(op.sliding),
                     transposed=op.kind == "transposed",
                     output_padding=op.output_padding,
-                    dtype=dtype or node.dtype,
+                    dtype=node.dtype,
                     memory_format="channels_last",
                     bias=op.bias,
                     residual=op.residual,

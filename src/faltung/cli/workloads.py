@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from itertools import islice
 from pathlib import Path
@@ -80,9 +80,8 @@ def _add_random(word: str, reading: Reading) -> None:
             raise ValueError(f"COUNT is {count}; expected at most {_MOST_RANDOM}")
     except ValueError as error:
         raise WorkloadError(f"{word}: {error}") from None
-    dtype = reading.dtype("float32")
     for layer in islice(random_layers(seed), count):
-        reading.add(replace(layer.problem, dtype=dtype), layer.name)
+        reading.add(layer.problem, layer.name)
 
 
 def _is_program(word: str) -> bool:

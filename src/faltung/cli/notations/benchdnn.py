@@ -131,9 +131,9 @@ def _add(word: str, options: dict[str, str], reading: Reading, state: _State) ->
     direction = options["dir"].upper()
     problem = replace(descriptor, batch=int(options["mb"] or 0) or descriptor.batch).problem(
         reading,
-        dtype=reading.dtype(*options["dt"].split(":")),
         memory_format=memory_format(options["stag"]),
         bias=direction == "FWD_B" or options["bia-dt"] != "undef",
         **epilogue(options["attr-post-ops"], reading),
     )
-    reading.add(problem, descriptor.name, descriptor.count, _DIRECTIONS[direction])
+    types = reading.types(options["dt"].split(":"))
+    reading.add(problem, descriptor.name, descriptor.count, _DIRECTIONS[direction], types)

@@ -94,11 +94,12 @@ def _add(reading: Reading, entry: str) -> None:
         output_padding=axes("trans_output_pad", least=0) if transposed else 0,
         bias=number("bias", least=0) > 0,
         memory_format=_LAYOUTS[choice("--in_layout", values["in_layout"].upper(), _LAYOUTS)],
-        dtype=reading.dtype(operation.removeprefix("conv") or "f32"),
     )
+    dtype = operation.removeprefix("conv") or "f32"
+    types = reading.types(["s8", "s8", "s32"] if dtype == "int8" else [dtype])
     for bit, direction in enumerate(DIRECTIONS):
         if mask >> bit & 1:
-            reading.add(problem, count=int("LogCmdFind" not in entry), direction=direction)
+            reading.add(problem, "", int("LogCmdFind" not in entry), direction, types)
 
 
 def _values(words: list[str]) -> dict[str, str]:

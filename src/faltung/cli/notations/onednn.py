@@ -48,9 +48,9 @@ def _add(reading: Reading, entry: str) -> None:
     post_ops = re.search(r"post[-_]ops:'?([^\s']+)", " ".join(attributes))
     problem = parse_descriptor(descriptor, kind == "deconvolution").problem(
         reading,
-        dtype=reading.dtype(*(dtype for dtype, _ in tensors.values())),
         memory_format=memory_format(tensors["src"][1]),
         bias=has_bias,
         **epilogue(post_ops[1].replace(";", "+") if post_ops else "", reading),
     )
-    reading.add(problem, direction=_DIRECTIONS[propagation])
+    types = reading.types([tensors.get(name, tensors["src"])[0] for name in ("src", "wei", "dst")])
+    reading.add(problem, direction=_DIRECTIONS[propagation], types=types)

@@ -3,13 +3,14 @@
 import codecs
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from faltung.cli.layers import Layer, label
-from faltung.problem.checks import float_dtype
+from faltung.cli.precision import NO_GRADIENTS, Types, dtype_name, in_types
+from faltung.problem.dtypes import BYTES, HALVES
 from faltung.problem.problem import Problem
 from faltung.problem.text import plain
 
@@ -84,10 +85,22 @@ class Reading:
             with self.line(number, repeats[found_text]):
                 parse(found_text)
 
-    def add(self, problem: Problem, name: str = "", count: int = 1, direction: str = "") -> None:
+    def add(
+        self,
+        problem: Problem,
+        name: str = "",
+        count: int = 1,
+        direction: str = "",
+        types: Types | None = None,
+    ) -> None:
         """With a count of 0, the layer counts once unless some other line counts it."""
-        layer = Layer(plain(name) or label(problem), 0, problem)
-        layer = layer.towards(direction or layer.direction)
+        direction = direction or problem.direction
+        if self._dtype:
+            types = None if self._dtype == dtype_name(problem) else Types.named(self._dtype)
+        if types and types.x in BYTES and direction != "forward":
+            raise _MissingDtypeError(f"a gradient is left out, because {NO_GRADIENTS}")
+        problem = in_types(problem, types) if types else problem
+        layer = Layer(plain(name) or label(problem), 0, problem).towards(direction)
         self._counts[layer] = self._counts.get(layer, 0) + count * self._repeats
 
     def note(self, message: str) -> None:
@@ -95,19 +108,25 @@ class Reading:
         self._first_noted.setdefault(message, self._place)
         self._noted[message] += self._repeats
 
-    def dtype(self, *types: str) -> str:
-        """Ours, for operands of these types. The line is left out if there is none."""
-        names = list(dict.fromkeys(_DTYPES.get(name.lower(), name.lower()) for name in types))
-        for name in names:
-            if not _OTHER_DTYPE.fullmatch(name):
-                raise ValueError(f"{name!r} is not a data type")
-        try:
-            return self._dtype or float_dtype("dtype", " with ".join(names))
-        except TypeError:
-            raise _MissingDtypeError(
-                f"left out, because faltung has no {' with '.join(names)} yet; "
-                "--dtype float32 takes the shapes all the same"
-            ) from None
+    def dtype(self, written: str) -> str:
+        return self.types([written]).x
+
+    def types(self, written: Sequence[str]) -> Types:
+        """Ours, for one type or those of x, w and y. The line is left out if there are none."""
+        names = [dtype_called(name) for name in written]
+        if len(names) not in (1, 3):
+            raise ValueError(f"{':'.join(written)} is neither one type nor three")
+        types = Types(*names * (3 // len(names)))
+        if types.exist or self._dtype:
+            return types
+        for half in HALVES:
+            if set(types) == {half, "float32"}:
+                self.note(f"{half} with float32 runs as {half} throughout")
+                return Types.named(half)
+        raise _MissingDtypeError(
+            f"left out, because faltung has no {' with '.join(dict.fromkeys(names))}; "
+            "--dtype float32 takes the shapes all the same"
+        )
 
     @property
     def layers(self) -> list[Layer]:
@@ -127,6 +146,13 @@ class Reading:
             f"{self._first_noted[message]}{f' and {lines - 1} more' * (lines > 1)}: {message}"
             for message, lines in self._noted.items()
         ]
+
+
+def dtype_called(text: str) -> str:
+    name = _DTYPES.get(text.lower(), text.lower())
+    if not _OTHER_DTYPE.fullmatch(name):
+        raise ValueError(f"{name!r} is not a data type")
+    return name
 
 
 def read_text(path: Path) -> str:

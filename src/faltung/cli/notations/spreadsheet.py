@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from faltung.cli.layers import DIRECTIONS, usual_problem
-from faltung.cli.notations.reading import Reading, WorkloadError, whole_number
+from faltung.cli.notations.reading import Reading, WorkloadError, dtype_called, whole_number
 from faltung.cli.notations.verbose import parse_activation
+from faltung.cli.precision import Types
 from faltung.problem.checks import choice
 from faltung.problem.environment import parse_flag
 from faltung.problem.geometry import PADDING_NAMES, Padding, Shape
@@ -170,10 +171,10 @@ def _add(cells: Mapping[str, str], reading: Reading) -> None:
         memory_format=choice(
             "layout", re.sub("[ -]", "_", cells["layout"].lower()), MEMORY_FORMATS
         ),
-        dtype=reading.dtype(cells["dtype"]),
     )
+    types = reading.types(Types.named(dtype_called(cells["dtype"])))
     for each in DIRECTIONS if direction == "all" else [direction]:
-        reading.add(problem, cells["name"], integer("count"), each)
+        reading.add(problem, cells["name"], integer("count"), each, types)
 
 
 def _split(cell: str) -> list[str]:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from faltung import Problem
 from faltung.cli.cases import Case
 from faltung.cli.console import USAGE_STATUS, fail, warn
-from faltung.cli.peers.terms import is_inference
+from faltung.cli.peers.terms import is_frozen
+from faltung.cli.precision import dtype_name
 from faltung.cli.timing import Call
+from faltung.problem.dtypes import FLOATS
 
 # Given a case and a thread count: each way that the engine can run it, without the epilogue.
 Peer = Callable[[Case, int], list[Call]]
@@ -21,13 +24,17 @@ PEERS = {
     "ncnn": ("ncnn", "with_ncnn"),
 }
 PACKAGES = {package: name for name, (package, _) in PEERS.items()}
+WHOLE_MODEL_PEERS = ("ONNX Runtime", "OpenVINO")
+# What each is timed in, besides float32.
+_DTYPES = {"PyTorch": FLOATS, **dict.fromkeys(WHOLE_MODEL_PEERS, ("int8",))}
 
 
 def installed_peers(problems: Sequence[Problem]) -> dict[str, Peer]:
     """The peers that load. All but PyTorch compile a model first, and have no gradients."""
     peers = {}
-    for name in PEERS if any(map(is_inference, problems)) else ["PyTorch"]:
-        if find_spec(PEERS[name][0]) is None:
+    for name in PEERS:
+        served = [problem for problem in problems if name == "PyTorch" or is_frozen(problem)]
+        if not served or find_spec(PEERS[name][0]) is None or not _has_a_dtype(name, served):
             continue
         try:
             peers[name] = _load(name)
@@ -36,7 +43,7 @@ def installed_peers(problems: Sequence[Problem]) -> dict[str, Peer]:
     return peers
 
 
-def chosen_peers(packages: Sequence[str]) -> dict[str, Peer]:
+def chosen_peers(packages: Sequence[str], problems: Sequence[Problem]) -> dict[str, Peer]:
     """The user named these, so one that does not load is an error."""
     peers = {}
     for package in packages:
@@ -44,6 +51,8 @@ def chosen_peers(packages: Sequence[str]) -> dict[str, Peer]:
             fail(f"--peer is {package!r}; expected one of {', '.join(PACKAGES)}", USAGE_STATUS)
         if find_spec(package) is None:
             fail(f"{package} is not installed: pip install {package}", USAGE_STATUS)
+        if not _has_a_dtype(PACKAGES[package], problems):
+            continue
         try:
             peers[PACKAGES[package]] = _load(PACKAGES[package])
         except (ImportError, OSError) as error:
@@ -51,6 +60,18 @@ def chosen_peers(packages: Sequence[str]) -> dict[str, Peer]:
     return peers
 
 
+def adapter(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{PEERS[name][1]}")
+
+
+def _has_a_dtype(name: str, problems: Sequence[Problem]) -> bool:
+    dtypes = dict.fromkeys(map(dtype_name, problems))
+    if dtypes.keys() & {"float32", *_DTYPES.get(name, ())}:
+        return True
+    warn(f"{name} is left out: it is not timed in {' or '.join(dtypes)}")
+    return False
+
+
 def _load(name: str) -> Peer:
-    calls: Peer = import_module(f"{__name__}.{PEERS[name][1]}").calls
+    calls: Peer = adapter(name).calls
     return calls

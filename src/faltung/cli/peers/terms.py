@@ -2,6 +2,7 @@
 
 from faltung import Problem
 from faltung.cli.layers import image_shape, weight_shape
+from faltung.problem.dtypes import BYTES
 from faltung.problem.geometry import Shape
 
 
@@ -9,10 +10,17 @@ def is_common(problem: Problem) -> bool:
     return problem.padding_mode == "zeros" and 0 not in problem.x_shape
 
 
-def is_inference(problem: Problem) -> bool:
+def is_frozen(problem: Problem) -> bool:
     """Whether an engine that compiles a model does the same job."""
-    frozen = problem.direction == "forward" and problem.packed
-    return frozen and problem.dtype == "float32" and is_common(problem)
+    return problem.direction == "forward" and problem.packed and is_common(problem)
+
+
+def is_inference(problem: Problem) -> bool:
+    return is_frozen(problem) and problem.dtype == "float32"
+
+
+def is_requantized(problem: Problem) -> bool:
+    return is_frozen(problem) and problem.dtype_of("y") in BYTES
 
 
 def even_padding(problem: Problem) -> tuple[Shape, Shape] | None:

@@ -1,12 +1,12 @@
 """ONNX Runtime's CPU provider."""
 
 import os
+from functools import partial
 from typing import Any
 
-from faltung.cli.cases import Case
-from faltung.cli.console import warn
-from faltung.cli.peers.onnx_model import onnx_model
-from faltung.cli.peers.terms import is_inference
+from faltung.cli.cases import Case, QuantizedCase
+from faltung.cli.peers.onnx_model import onnx_model, quantized_call, quantized_model
+from faltung.cli.peers.terms import is_inference, is_requantized
 from faltung.cli.timing import Call
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read as the library loads.
@@ -17,20 +17,26 @@ onnxruntime.disable_telemetry_events()
 
 
 def calls(case: Case, threads: int) -> list[Call]:
+    if isinstance(case, QuantizedCase):
+        return _quantized_calls(case, threads)
     if not is_inference(case.problem):
         return []
     session = _session(onnx_model(case), threads)
     return [lambda: session.run(["y"], {"x": case.x})[0]]
 
 
-def model_calls(path: str, feeds: dict[str, Any], threads: int) -> list[Call]:
-    try:
-        session = _session(path, threads)
-        session.run(None, feeds)
-    except Exception as error:  # Its errors have no common base.
-        warn(f"ONNX Runtime is left out of the whole model's timing: {error}")
+def model_call(model: str | bytes, feeds: dict[str, Any], threads: int) -> Call:
+    session = _session(model, threads)
+    return lambda: session.run(None, feeds)
+
+
+def _quantized_calls(case: QuantizedCase, threads: int) -> list[Call]:
+    """Its int8 kernels keep the dtype of x, and none is transposed."""
+    problem = case.problem
+    if not is_requantized(problem) or problem.transposed or problem.dtype_of("y") != problem.dtype:
         return []
-    return [lambda: session.run(None, feeds)]
+    session = _session(quantized_model(case, as_operator=True), threads)
+    return [quantized_call(case, partial(session.run, ["y"]))]
 
 
 def _session(model: str | bytes, threads: int) -> Any:

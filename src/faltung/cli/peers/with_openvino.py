@@ -1,10 +1,12 @@
 """OpenVINO's CPU plugin."""
 
 import sys
+from functools import partial
+from typing import Any
 
-from faltung.cli.cases import Case
-from faltung.cli.peers.onnx_model import onnx_model
-from faltung.cli.peers.terms import is_inference
+from faltung.cli.cases import Case, QuantizedCase
+from faltung.cli.peers.onnx_model import onnx_model, quantized_call, quantized_model
+from faltung.cli.peers.terms import is_inference, is_requantized
 from faltung.cli.timing import Call
 
 # OpenVINO reports its import to the vendor, unless this package fails to load. None makes it fail.
@@ -16,13 +18,49 @@ CORE = openvino.Core()
 
 
 def calls(case: Case, threads: int) -> list[Call]:
+    if isinstance(case, QuantizedCase):
+        return _quantized_calls(case, threads)
     if not is_inference(case.problem):
         return []
+    request = _compiled(CORE.read_model(onnx_model(case)), threads).create_infer_request()
+    return [lambda: _infer(request, {"x": case.x})[0]]
+
+
+def model_call(model: str | bytes, feeds: dict[str, Any], threads: int) -> Call:
+    network = CORE.read_model(model)
+    network.reshape({name: list(array.shape) for name, array in feeds.items()})
+    request = _compiled(network, threads).create_infer_request()
+    return lambda: _infer(request, feeds).to_tuple()
+
+
+def _quantized_calls(case: QuantizedCase, threads: int) -> list[Call]:
+    problem = case.problem
+    # ONNX cannot give a transposed layer's groups scales of their own.
+    if not is_requantized(problem) or (problem.transposed and problem.groups > 1):
+        return []
+    compiled = _compiled(CORE.read_model(quantized_model(case, as_operator=False)), threads)
+    if not _convolves_bytes(compiled):
+        raise NotImplementedError("it would compute this layer in floating point")
+    return [quantized_call(case, partial(_infer, compiled.create_infer_request()))]
+
+
+def _convolves_bytes(compiled: Any) -> bool:
+    nodes = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+    return any(
+        node["layerType"].astype(str) in ("Convolution", "Deconvolution", "FullyConnected")
+        and node["runtimePrecision"].astype(str) in ("u8", "i8")
+        for node in nodes
+    )
+
+
+def _compiled(network: Any, threads: int) -> Any:
     properties = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
     }
-    compiled = CORE.compile_model(CORE.read_model(onnx_model(case)), "CPU", properties)
-    request = compiled.create_infer_request()
-    return [lambda: request.infer({"x": case.x}, share_inputs=True, share_outputs=True)[0]]
+    return CORE.compile_model(network, "CPU", properties)
+
+
+def _infer(request: Any, feeds: dict[str, Any]) -> Any:
+    return request.infer(feeds, share_inputs=True, share_outputs=True)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from faltung import Problem
 from faltung._arrays import Array
 from faltung.cli.cases import Case, channels_last
 from faltung.cli.layers import memory_format_of
-from faltung.cli.peers.terms import even_padding, is_common, is_inference
+from faltung.cli.peers.terms import even_padding, is_common, is_frozen
 from faltung.cli.timing import Call
 from faltung.problem.geometry import Shape
 
@@ -20,18 +21,31 @@ def calls(case: Case, threads: int) -> list[Call]:
     """
     problem = case.problem
     padding = even_padding(problem)
-    if padding is None or not is_common(problem):
+    if padding is None or problem.quantization or not is_common(problem):
         return []
     torch.set_num_threads(threads)
     arrays = [case.x, case.w] if problem.direction == "forward" else [case.dy, case.x, case.w]
     ways = [_call(case, arrays, *padding)]
     if problem.packed or memory_format_of(problem) == "channels_last":
         ways.append(_call(case, [channels_last(array) for array in arrays], *padding))
-    return ways + (_packed_calls(case, *padding) if is_inference(problem) else [])
+    return ways + (_packed_calls(case, *padding) if _can_pack(problem) else [])
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    """By its bits, since `from_numpy` does not know bfloat16."""
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def _can_pack(problem: Problem) -> bool:
+    """oneDNN has halves on some CPUs only."""
+    if short := {"float16": "fp16", "bfloat16": "bf16"}.get(problem.dtype):
+        is_supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", bool)
+        return is_frozen(problem) and bool(is_supported())
+    return is_frozen(problem) and problem.dtype == "float32"
 
 
 def _call(case: Case, arrays: list[Array], padding: Shape, extra: Shape) -> Call:
-    problem, tensors = case.problem, [torch.from_numpy(array) for array in arrays]
+    problem, tensors = case.problem, [_tensor(array) for array in arrays]
     geometry = problem.stride, padding, problem.dilation, problem.transposed, extra, problem.groups
     if problem.direction == "forward":
         return partial(torch.convolution, *tensors, None, *geometry)
@@ -55,7 +69,7 @@ def _packed_calls(case: Case, padding: Shape, extra: Shape) -> list[Call]:
         padding, extra, stride, dilation = (0, *padding), (0, *extra), (1, *stride), (1, *dilation)
     geometry: list[Any] = [padding, *[extra] * problem.transposed, stride, dilation, problem.groups]
 
-    packed = getattr(onednn, f"_reorder_{kind}_weight")(torch.from_numpy(w), *geometry, x.shape)
-    image, bias, activation = torch.from_numpy(channels_last(x)), None, ("none", (), None)
+    packed = getattr(onednn, f"_reorder_{kind}_weight")(_tensor(w), *geometry, x.shape)
+    image, bias, activation = _tensor(channels_last(x)), None, ("none", (), None)
     run = getattr(onednn, f"_{kind}_pointwise")
     return [partial(run, image, packed, bias, *geometry, *activation)]
