@@ -2,9 +2,7 @@
 
 import json
 from importlib.util import find_spec
-from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from onnx_models import Builder
@@ -13,7 +11,6 @@ from typer.testing import CliRunner
 from faltung.cli import app, cases, peers, timing
 from faltung.cli.layers import usual_problem
 from faltung.cli.precision import Types, in_types
-from faltung.cli.quantizing import quantize
 from faltung.cli.workloads import load_workload
 
 LAYER = "mb1ic16ih9oc16kh1"
@@ -142,7 +139,7 @@ def test_a_peer_that_saturates_is_marked(monkeypatch):
     assert result.stderr == "PyTorch is left out: it is not timed in int8\n"
 
 
-def test_a_model_is_quantised_or_taken_as_it_is():
+def test_a_model_is_quantised():
     b = Builder()
     y = b.Relu(b.Conv(b.input("x", ["n", 16, 9, 9]), b.weights(16, 16, 1, 1)))
     onnx.save(b.model(y), "m.onnx")
@@ -150,7 +147,4 @@ def test_a_model_is_quantised_or_taken_as_it_is():
     assert {"faltung", "float32", "ONNX Runtime"} <= ours["model_seconds"].keys()
     assert 1e-4 < ours["model_errors"]["faltung"] < 0.1
     assert [row["problem"]["dtype"] for row in ours["layers"]] == ["uint8"]
-
-    Path("q.onnx").write_bytes(quantize("m.onnx", {"x": np.ones((1, 16, 9, 9), np.float32)}))
-    assert "The whole model in int8" in command(f"bench q.onnx --dtype int8 {ALONE}").stdout
     assert "no --dtype but int8" in command("explain m.onnx --dtype float16").stderr

@@ -108,9 +108,6 @@ class Reading:
         self._first_noted.setdefault(message, self._place)
         self._noted[message] += self._repeats
 
-    def dtype(self, written: str) -> str:
-        return self.types([written]).x
-
     def types(self, written: Sequence[str]) -> Types:
         """Ours, for one type or those of x, w and y. The line is left out if there are none."""
         names = [dtype_called(name) for name in written]

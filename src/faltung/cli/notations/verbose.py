@@ -81,5 +81,5 @@ def _add(reading: Reading, entry: str) -> None:
     if missing := [key for key in ("x_shape", "w_shape") if key not in settings]:
         raise ValueError(f"the line lacks {' and '.join(missing)}")
     if "quantization" not in settings:
-        settings["dtype"] = reading.dtype(settings.get("dtype", "float32"))
+        settings["dtype"] = reading.types([settings.get("dtype", "float32")]).x
     reading.add(Problem(**settings), count=int(event == "call"))
