@@ -215,12 +215,12 @@ def weights(*shape, seed=1):
     return normal(shape, seed) / math.sqrt(math.prod(shape[1:]))
 
 
-def rows(compiled):
-    """The printed table, as lists of cells: name, what was fused, shape and plan."""
+def rows(compiled, titles=("node", "fused", "shape", "plan")):
+    """Some columns of the printed table, as lists of cells."""
     heading, *lines, _ = str(compiled).splitlines()
-    starts = [heading.index(title) for title in ("node", "fused", "shape", "plan")]
-    spans = list(zip(starts, [*starts[1:], None], strict=True))
-    return [[line[start:end].strip() for start, end in spans] for line in lines]
+    starts = [heading.index(title) for title in heading.split()]
+    spans = dict(zip(heading.split(), map(slice, starts, [*starts[1:], None]), strict=True))
+    return [[line[spans[title]].strip() for title in titles] for line in lines]
 
 
 def fused(compiled):

@@ -54,11 +54,12 @@ def test_each_case_passes_natively_or_is_refused(monkeypatch):
     assert failures.keys() <= {WRONG}, failures
     if not onnx.__version__.startswith(COUNTED_WITH):
         pytest.skip(f"{len(passed)} pass, but the manual counts the cases of onnx {COUNTED_WITH}")
-    assert set(ON_TENSORS) - set(passed) == {"Cast", "CastLike"}
+    assert {name for name in ON_TENSORS if "." not in name} - set(passed) == {"Cast", "CastLike"}
     manual = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text()
     stated = re.search(r"(\d+) of the (\d+) ", manual)
     assert (len(passed), len(cases)) == (int(stated[1]), int(stated[2]))
-    assert not [name for name in OPERATORS if not re.search(rf"\b{name}\b", manual)]
+    names = [name.removeprefix("com.microsoft.") for name in OPERATORS]
+    assert not [name for name in names if not re.search(rf"\b{name}\b", manual)]
 
 
 def test_run_node():

@@ -12,6 +12,7 @@ import numpy as np
 from faltung.algorithms.shapes import even_part
 from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.program import Step
+from faltung.jit.storage import Storage
 from faltung.kernels.formulas import specialise_formula
 from faltung.kernels.maps import (
     MOST_TRANSPOSED,
@@ -23,10 +24,12 @@ from faltung.kernels.maps import (
     reduce_along_kernel,
 )
 from faltung.kernels.stencil import Stencil, stencil_kernel
+from faltung.problem.dtypes import FLOAT32, INT32
 from faltung.problem.formula import Formula
 from faltung.problem.nest import Shape
 
 Array = np.ndarray[Any, Any]
+Dtypes = Sequence[np.dtype[Any]]
 TASK_ELEMENTS = 1 << 13
 _MOST_TOTALS = 1024  # of a reduction, on the stack
 _WIDEST_VECTOR = 16
@@ -47,10 +50,8 @@ class Table(NamedTuple):
     weights: Array
 
 
-def map_step(
-    dtype: np.dtype[Any], formula: Formula, shape: Shape, strides: Sequence[Shape]
-) -> Step:
-    """`strides` are the result's and then each operand's, all for the result's shape."""
+def map_step(dtypes: Dtypes, formula: Formula, shape: Shape, strides: Sequence[Shape]) -> Step:
+    """`dtypes` and `strides` are the result's and then each operand's, all for its shape."""
     axes = _at_least(4, _merged(_axes(shape, strides, range(len(shape))), by=0), len(strides))
     if axes[-1].extent <= SHORT:
         long = [i for i, axis in enumerate(axes) if axis.extent >= _WIDEST_VECTOR]
@@ -72,12 +73,12 @@ def map_step(
         (*steps[:-2], Const(1) if i in transposed else steps[-2], steps[-1])
         for i, steps in enumerate(_vector_strides(axes))
     )
-    sweep = Sweep(dtype, specialise_formula(formula), _extents(axes), block, by_array)
+    sweep = Sweep(*_computing(dtypes), specialise_formula(formula), _extents(axes), block, by_array)
     return Step(map_kernel, (sweep,), prod(sweep.grid))
 
 
 def reduce_step(
-    dtype: np.dtype[Any],
+    dtypes: Dtypes,
     formula: Formula,
     shape: Shape,
     strides: Sequence[Shape],
@@ -99,20 +100,26 @@ def reduce_step(
         columns = min(round_up(columns, _WIDEST_VECTOR), _MOST_TOTALS)
     kept_strides = _strides(kept) if along else _vector_strides(kept)
     summed_strides = _vector_strides(summed) if along else _strides(summed)
-    sweep = Sweep(dtype, specialise_formula(formula), _extents(kept), (columns,), kept_strides)
+    sweep = Sweep(
+        *_computing(dtypes), specialise_formula(formula), _extents(kept), (columns,), kept_strides
+    )
     reduced = Reduced(kind, _extents(summed), summed_strides[1:], float(divisor))
     kernel = reduce_along_kernel if along else reduce_across_kernel
     return Step(kernel, (sweep, reduced), prod(sweep.grid))
 
 
 def stencil_step(
-    dtype: np.dtype[Any],
+    dtypes: Dtypes,
     kind: str,
+    formulas: tuple[Formula, Formula],
     tables: Mapping[int, Table],
     shape: Shape,
     strides: tuple[Shape, Shape],
 ) -> tuple[Step, Array, Array]:
-    """The step, and the words and weights that it reads. `strides` are y's and x's."""
+    """The step, and the words and weights that it reads.
+
+    `dtypes` and `strides` are y's and x's. The `formulas` come before and after the stencil.
+    """
     plain = _merged(_axes(shape, strides, (a for a in range(len(shape)) if a not in tables)), by=1)
     *plain, channels = _at_least(2, plain, 2)
     firsts, words, weights = _concatenated(tables, strides[1])
@@ -120,9 +127,13 @@ def stencil_step(
     (y_plain, x_plain), ((y_step,), (x_step,)) = _strides(plain), _vector_strides([channels])
     window = prod(len(table.inputs) // shape[axis] + 1 for axis, table in tables.items())
     outputs = ceil_div(TASK_ELEMENTS, channels.extent * ceil_div(window, _USUAL_WINDOW))
+    (dtype, storages), (before, after) = _computing(dtypes), map(specialise_formula, formulas)
     stencil = Stencil(
         dtype,
+        storages,
         kind,
+        before,
+        after,
         extents,
         even_part(extents[-1], outputs),
         firsts,
@@ -132,6 +143,14 @@ def stencil_step(
         (y_step, x_step),
     )
     return Step(stencil_kernel, (stencil,), prod(stencil.grid)), words, weights.astype(dtype)
+
+
+def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...]]:
+    """The type of the vectors, and how each array differs. Integers are computed on as float32."""
+    if dtypes[0] == INT32:  # only copies have this result, and they must keep every bit
+        return FLOAT32, (None,) * len(dtypes)
+    storages = tuple(None if dtype.kind == "f" else Storage(dtype.name) for dtype in dtypes)
+    return FLOAT32 if storages[0] else dtypes[0], storages
 
 
 def _concatenated(tables: Mapping[int, Table], strides: Shape) -> tuple[Shape, Array, Array]:

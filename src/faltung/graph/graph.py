@@ -7,19 +7,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.graph.building.core import Tensor, checked_extents
-from faltung.graph.building.windows import Windows
+from faltung.graph.building.quantizing import Quantizing
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network, needed
 from faltung.graph.ops.convolution import Convolution, Sliding
+from faltung.graph.ops.quantized import ByteOperands, Levels
 from faltung.graph.passes import optimise
 from faltung.problem.activation import ActivationLike
 from faltung.problem.checks import is_sequence
+from faltung.problem.dtypes import BYTES, INT32, dtype_among
 from faltung.problem.errors import AssumptionWarning
 from faltung.problem.geometry import Padding, PerAxis
 from faltung.problem.options import current_options
+from faltung.problem.quantization import Quantization
 
 
-class Graph(Windows):
+class Graph(Quantizing):
     """A network, built node by node. Each method infers its result's shape, or names the node.
 
     Shapes are PyTorch's, with a batch axis. Where a method takes a tensor, an array will do.
@@ -69,6 +72,35 @@ class Graph(Windows):
             sliding = _sliding(stride, padding, dilation, groups, "zeros")
             op = Convolution("transposed", sliding, _frozen(output_padding), bias=bias is not None)
             return self._with_epilogue(op, x, w, bias, residual, activation)
+
+    def conv_integer(
+        self,
+        x: Any,
+        w: Any,
+        x_zero_point: Any = 0,
+        w_zero_point: Any = 0,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        name: str | None = None,
+    ) -> Tensor:
+        """`conv` of uint8 or int8 less their zero points, exactly and in int32.
+
+        `w_zero_point` is a number or has shape (K,).
+        """
+        with self._adding("conv_integer", name):
+            x, w = self._tensor(x), self._tensor(w)
+            x_dtype = dtype_among("the dtype of x", x.dtype, BYTES)
+            w_dtype = dtype_among("the dtype of w", w.dtype, BYTES)
+            checked = Quantization(x_zero_point=x_zero_point, w_zero_point=w_zero_point)
+            levels = Levels(1.0, checked._encoding.x_zero, x_dtype)
+            sliding = _sliding(stride, padding, dilation, groups, "zeros")
+            op = Convolution("forward", sliding, bytes=ByteOperands(levels, None, checked._w_zeros))
+            shape = op.infer(x.shape, w.shape)
+            op.check_bytes(w.shape, w_dtype)
+            return self._append(op, (x._index, w._index), shape, INT32)
 
     def conv_dgrad(
         self,

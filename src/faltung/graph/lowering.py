@@ -101,26 +101,28 @@ class Site:
             for position in reusable:
                 source = network.nodes[self.index].inputs[position]
                 placed = lowering.placed[source]
-                if network.may_overwrite(self.index, source) and (placed.shape, placed.strides) == (
-                    self.shape,
-                    strides_in_order(self.shape, order),
+                if network.may_overwrite(self.index, source) and (
+                    (placed.dtype, placed.shape, placed.strides)
+                    == (self.dtype, self.shape, strides_in_order(self.shape, order))
                 ):
                     return placed
         return lowering.reserve(self.index, order)
 
-    def temporary(self, shape: Shape, order: Shape) -> Placed:
+    def temporary(self, shape: Shape, order: Shape, dtype: np.dtype[Any] | None = None) -> Placed:
+        """By default, it has the dtype of the node."""
+        dtype = self.dtype if dtype is None else dtype
         if prod(shape) >= SIZE_LIMIT:
             raise ValueError(f"shape {shape} is too large for 64-bit offsets")
-        buffer = Buffer(ARENA, size=prod(shape) * self.dtype.itemsize)
+        buffer = Buffer(ARENA, size=prod(shape) * dtype.itemsize)
         self.lowering.buffers.append(buffer)
-        return Placed(buffer, self.dtype, shape, strides_in_order(shape, order))
+        return Placed(buffer, dtype, shape, strides_in_order(shape, order))
 
     def constant(self, array: Array) -> Placed:
         return Placed.of(array)
 
     def reshaped(self, x: Placed, shape: Shape) -> Placed:
         view = x.reshaped(shape) or self.copy(
-            x, self.temporary(x.shape, (*range(len(x.shape)),))
+            x, self.temporary(x.shape, (*range(len(x.shape)),), x.dtype)
         ).reshaped(shape)
         assert view is not None
         return view
@@ -132,8 +134,8 @@ class Site:
     def map(self, formula: Formula, operands: Sequence[Placed], target: Placed) -> None:
         arrays = [target, *operands]
         if elements := prod(target.shape):
-            step = map_step(self.dtype, formula, target.shape, [each.strides for each in arrays])
-            self.sweep(step, arrays, elements)
+            dtypes, strides = [each.dtype for each in arrays], [each.strides for each in arrays]
+            self.sweep(map_step(dtypes, formula, target.shape, strides), arrays, elements)
 
     def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
         options = self.lowering.options
@@ -141,9 +143,12 @@ class Site:
         self._add(Program([stage], host_target(), options.numerics != "strict"), operands)
 
     def convolve(
-        self, nest: Nest, operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None]
+        self,
+        nest: Nest,
+        operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None],
+        table: Array | None,
     ) -> None:
-        """Constant weights are packed now."""
+        """Constant weights are packed now. `table` is that of a quantisation."""
         x, w, *rest = operands
         options, weights = self.lowering.options, self.lowering.network.weights[self.index]
         # A view of a constant will not do: it may move with the size of the call.
@@ -162,7 +167,8 @@ class Site:
             weights.note(nest, executable)
         if packed:
             raw = w.buffer.start + w.offset * w.dtype.itemsize
-            w = self.constant(weights.packed(packing, executable, raw))
+            w = self.constant(weights.packed(packing, executable, raw, table))
+        rest.append(None if table is None else self.constant(table))
         self._add(executable.program, [x, w, *rest], executable)
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:

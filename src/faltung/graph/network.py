@@ -48,10 +48,8 @@ class Network:
         self._settle()
         self._fixed: dict[int, Any] = {}
         self._rules: dict[int, _Rule] = {}
-        for index, node in (nodes | written).items():
-            if are_known(node.shape) and (
-                isinstance(node.op, Source) or _is_checked(node, written)
-            ):
+        for index, node in (every := nodes | written).items():
+            if are_known(node.shape) and (isinstance(node.op, Source) or _is_checked(node, every)):
                 self._fixed[index] = node.shape
             elif not isinstance(node.op, Source):
                 has_sizes = not are_known(node.op)
@@ -117,19 +115,20 @@ class Network:
         return roots, last | {roots[output]: None for output in self.outputs}
 
 
-def _is_checked(node: Node, written: Nodes) -> bool:
+def _is_checked(node: Node, nodes: Nodes) -> bool:
     """Whether its inference has seen all the sizes that it ever will."""
-    return are_known(node.op, *(written[source].shape for source in node.inputs))
+    return are_known(node.op, *(nodes[source].shape for source in node.inputs))
 
 
 def needed(nodes: Mapping[int, Node], wanted: Sequence[int], for_sizes: bool = False) -> Nodes:
-    """Those that the wanted ones are computed from. Sources come first, so they may be new."""
+    """Those that the wanted ones are computed from. Sources come first."""
     kept, waiting = set(), list(wanted)
     while waiting:
         if (index := waiting.pop()) not in kept:
             kept.add(index)
             waiting += [*nodes[index].inputs, *(nodes_behind(nodes[index].op) if for_sizes else ())]
-    return {index: nodes[index] for index in sorted(kept, key=lambda i: (bool(nodes[i].inputs), i))}
+    in_order = sorted(filter(kept.__contains__, nodes), key=lambda i: bool(nodes[i].inputs))
+    return {index: nodes[index] for index in in_order}
 
 
 def readers_of(nodes: Nodes, outputs: Sequence[int]) -> defaultdict[int, list[int | None]]:

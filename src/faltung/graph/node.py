@@ -26,6 +26,11 @@ class Op(ABC):
 
     is_view = False  # whether its result may be the memory of its input
 
+    @property
+    def selects(self) -> bool:
+        """Whether it only moves elements, or picks them by their order, so that bytes will do."""
+        return self.is_view
+
     @abstractmethod
     def infer(self, *shapes: Extents) -> Inferred:
         """The result's shape. It runs as the node is added, and again for each size of call."""

@@ -15,11 +15,15 @@ from faltung.problem.text import plain
 
 
 class NodeReport(NamedTuple):
-    """`fused` lists the nodes that became this one, and `plan` says how it runs."""
+    """`fused` lists the nodes that became this one, and `plan` says how it runs.
+
+    `dtype` is its result's, after that of its first operand if they differ: "uint8 to float32".
+    """
 
     name: str
     fused: tuple[str, ...]
     shape: Extents
+    dtype: str
     plan: str
     seconds: float = 0.0
 
@@ -39,7 +43,7 @@ class Profile:
         return _table([("      ms", *_HEADINGS), *rows, (f"{self.seconds * 1e3:8.3f}", "total")])
 
 
-_HEADINGS = "node", "fused", "shape", "plan"
+_HEADINGS = "node", "fused", "shape", "dtype", "plan"
 
 
 def profile(network: Network, instance: Instance, seconds: Sequence[float]) -> Profile:
@@ -73,7 +77,9 @@ def _reports(network: Network, instance: Instance | None) -> dict[int, NodeRepor
         if index in busy or not isinstance(node.op, Source):
             plan = chosen.get(index, _plan(node.op, index in busy)) if instance else ""
             shape = instance.shapes[index] if instance else node.shape
-            reports[index] = NodeReport(node.name, node.kinds, shape, plan)
+            dtypes = (network.nodes[each].dtype.name for each in (*node.inputs[:1], index))
+            dtype = " to ".join(dict.fromkeys(dtypes))
+            reports[index] = NodeReport(node.name, node.kinds, shape, dtype, plan)
     return reports
 
 
@@ -84,7 +90,7 @@ def _plan(op: Op, is_busy: bool) -> str:
 
 
 def _cells(node: NodeReport) -> tuple[str, ...]:
-    cells = node.name, " + ".join(node.fused), "x".join(map(str, node.shape)), node.plan
+    cells = node.name, " + ".join(node.fused), "x".join(map(str, node.shape)), node.dtype, node.plan
     return tuple(map(plain, cells))
 
 

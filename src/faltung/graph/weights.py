@@ -40,13 +40,15 @@ class Weights:
     def note(self, nest: Nest, executable: Executable) -> None:
         self._precedents = [_Precedent(nest.multiplications, executable), *self._precedents[:3]]
 
-    def packed(self, packing: Hashable, executable: Executable, raw: int) -> Array:
+    def packed(
+        self, packing: Hashable, executable: Executable, raw: int, table: Array | None
+    ) -> Array:
         packed = self._packings.pop(packing, None)
         if packed is None:
             if len(self._packings) == _MOST_PACKINGS:
                 del self._packings[next(iter(self._packings))]
                 self.evictions += 1
             packed = Allocator((executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
-            executable.pack(raw, address(packed))
+            executable.pack(raw, address(packed), 0 if table is None else address(table))
         self._packings[packing] = packed
         return packed

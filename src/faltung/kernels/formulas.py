@@ -28,6 +28,8 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "log": functions.log,
     "erf": functions.erf,
     "prelu": lambda x, slope: x.where(x < 0.0, x * slope),
+    "quantize": lambda x, scale, zero, low, high: ((x / scale).rounded() + zero).clamped(low, high),
+    "dequantize": lambda x, scale, zero: (x - zero) * scale,
 }
 
 

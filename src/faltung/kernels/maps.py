@@ -17,6 +17,7 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import Const, ceil_div, is_known, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
+from faltung.jit.storage import Storage
 from faltung.jit.vectors import Mask, Vector
 from faltung.kernels import functions
 from faltung.kernels.copies import copy_rows
@@ -38,9 +39,13 @@ REDUCTIONS: dict[str, tuple[float, Callable[[Vector, Vector], Vector]]] = {
 
 @dataclass(frozen=True)
 class Sweep:
-    """`strides` are the result's, then each operand's. A task is a block of the last axes."""
+    """`storages` and `strides` are the result's, then each operand's.
+
+    A task is a block of the last axes.
+    """
 
     dtype: np.dtype[Any]
+    storages: tuple[Storage | None, ...]
     formula: Formula
     extents: Shape
     block: Shape
@@ -57,8 +62,8 @@ class Sweep:
         box = block_at(position[outer:], self.block, self.extents[outer:])
         start = (*position[:outer], *box.start)
         return [
-            worker.operand(builder, slot, self.dtype) + dot(start, strides)
-            for slot, strides in enumerate(self.strides, start=1)
+            worker.operand(builder, slot, self.dtype).cast(self.dtype, storage) + dot(start, by)
+            for slot, (storage, by) in enumerate(zip(self.storages, self.strides, strict=True), 1)
         ], box.extents
 
     def value(

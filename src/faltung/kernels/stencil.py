@@ -3,7 +3,8 @@
     y[i, j, :] = Σ_a Σ_b weight[a] * weight[b] * x[offset[a] + offset[b], :]
 
 with a over the entries of i and b over those of j, for any number of axes; or the maximum of the
-same inputs. The operands are the workspace, y, x, the table of words, and the weights.
+same inputs. Each input passes through one formula, and each result through another. The operands
+are the workspace, y, x, the table of words, and the weights.
 """
 
 from __future__ import annotations
@@ -18,8 +19,11 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import ceil_div, minimum, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
+from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
+from faltung.kernels.formulas import evaluate
 from faltung.kernels.maps import REDUCTIONS
+from faltung.problem.formula import Formula
 from faltung.problem.nest import Shape, dot
 
 _VECTORS = (4, 2, 1)  # finished at once
@@ -34,7 +38,10 @@ class Stencil:
     """
 
     dtype: np.dtype[Any]
+    storages: tuple[Storage | None, ...]  # of y and of x
     kind: str  # "sum" or "max"
+    before: Formula
+    after: Formula
     extents: Shape
     block: int
     tables: Shape
@@ -48,10 +55,18 @@ class Stencil:
         return (*self.extents[:-1], ceil_div(self.extents[-1], self.block))
 
 
+def _greater(a: Vector, b: Vector) -> Vector:
+    return b.where(a > b, a)
+
+
 def stencil_kernel(builder: Builder, worker: Worker, stencil: Stencil) -> None:
     y, x, weights = (worker.operand(builder, slot, stencil.dtype) for slot in (1, 2, 4))
+    y, x = y.cast(y.dtype, stencil.storages[0]), x.cast(x.dtype, stencil.storages[1])
+    zero = builder.zero(y.dtype)
     words, plain, lanes = worker.operand(builder, 3, WORDS), len(stencil.x_strides), y.lanes
     (neutral, combine), (y_step, x_step) = REDUCTIONS[stencil.kind], stencil.channel_strides
+    if stencil.kind == "max" and x.storage:
+        combine = _greater  # no byte is a NaN
 
     def entries(spans: Sequence[Shape], place: Pointer, weight: Vector | None) -> Iterator[Any]:
         if not spans:
@@ -65,15 +80,17 @@ def stencil_kernel(builder: Builder, worker: Worker, stencil: Stencil) -> None:
     def finish(
         spans: Sequence[Shape], source: Pointer, target: Pointer, vectors: int, count: int | None
     ) -> None:
-        totals = [builder.variable(builder.zero(y.dtype).like(neutral)) for _ in range(vectors)]
+        totals = [builder.variable(zero.like(neutral)) for _ in range(vectors)]
         for place, weight in entries(spans, source, None):
             for j, total in enumerate(totals):
                 value = (place + j * lanes * x_step).load(count, x_step)
+                value = evaluate(stencil.before, [value], zero)
                 total.value = (
                     value.fma(weight, total.value) if weight else combine(total.value, value)
                 )
         for j, total in enumerate(totals):
-            (target + j * lanes * y_step).store(total.value, count, y_step)
+            value = evaluate(stencil.after, [total.value], zero)
+            (target + j * lanes * y_step).store(value, count, y_step)
 
     for task in worker.tasks(builder):
         *outer, block = unravel(task, stencil.grid)

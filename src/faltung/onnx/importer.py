@@ -14,9 +14,10 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import derive
 from faltung.onnx.converters import OPERATORS, convert
 from faltung.onnx.model import Model, Node
-from faltung.onnx.values import FLOATS, Info, Symbolic, Value, is_plain, settled
+from faltung.onnx.values import BYTES, FLOATS, Info, Symbolic, Value, is_plain, settled
 
 FIRST_OPSET = 11
+_ALSO_IN_OPSET_10 = "QuantizeLinear", "DequantizeLinear", "ConvInteger", "QLinearConv"
 _HALF = 1 << 32
 
 
@@ -48,7 +49,7 @@ class Importer:
         """Add a node, or say why not. Its results then come from elsewhere."""
         if node.operator not in OPERATORS:
             return "faltung lacks this operator"
-        if self._model.opset < FIRST_OPSET:
+        if self._model.opset < FIRST_OPSET - (node.operator in _ALSO_IN_OPSET_10):
             return f"opset {self._model.opset} is older than {FIRST_OPSET}"
         inputs = [self._value(name) if name else None for name in node.inputs]
         if node.operator in ("Conv", "ConvTranspose") and len(inputs) > 1:
@@ -73,7 +74,7 @@ class Importer:
         value: Tensor | Array | Symbolic
         if info.dtype is None or info.shape is None:
             return info
-        if info.dtype in FLOATS:
+        if info.dtype in FLOATS + BYTES:
             value = self.graph.input(name, list(map(self._named_once, info.shape)), info.dtype)
         elif info.is_small and is_plain(info.dtype) and info.dtype.kind != "f":
             shape: Any = info.shape

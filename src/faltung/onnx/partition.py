@@ -13,6 +13,7 @@ import numpy as np
 
 from faltung._arrays import Array
 from faltung.graph.regions import Operation, convolution_gain, crossing_cost, find_regions
+from faltung.onnx.converters.quantized import DEQUANTIZERS
 from faltung.onnx.host import HostPart
 from faltung.onnx.importer import Importer
 from faltung.onnx.inference import infer_types
@@ -25,12 +26,17 @@ from faltung.problem.options import current_options
 
 Part = NativePart | HostPart
 _PLANNING_SECONDS = 500e-6  # where lengths vary, most calls bring a region a size that is new
+# The positions of their weights.
+_CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
+_MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "QLinearMatMul": 3, "com.microsoft.QGemm": 3}
 
 
 class Survey:
     """One import of the whole model, which shows what is supported and what is constant.
 
     `given` are inputs whose values it may rely on. Nodes go by their position in `nodes`.
+    Those leave out DequantizeLinear, which each part repeats for itself: both runtimes need it
+    beside its reader to compute on bytes.
     """
 
     def __init__(self, model: Model, given: Mapping[str, Array]) -> None:
@@ -43,9 +49,20 @@ class Survey:
             if any(name in wanted and name not in self.constants for name in node.outputs):
                 wanted.update(node.reads)
                 kept.append((node, reason))
-        self.nodes = [node for node, _ in reversed(kept)]
-        self.refusals = {i: reason for i, (_, reason) in enumerate(reversed(kept)) if reason}
-        self._is_whole = not any(reasons)
+        self.folded, self._is_whole = len(model.nodes) - len(kept), not any(reasons)
+        self.nodes: list[Node] = []
+        self.refusals: dict[int, str] = {}
+        self._dequantizers: dict[str, Node] = {}
+        for node, reason in reversed(kept):
+            *before, _ = self._with_dequantizers([node])
+            if node.operator in DEQUANTIZERS and not (
+                reason or before or node.outputs[0] in model.outputs
+            ):
+                self._dequantizers[node.outputs[0]] = node
+                continue
+            reads = [name for each in (*before, node) for name in each.reads]
+            self.refusals |= {len(self.nodes): reason} if reason else {}
+            self.nodes.append(node._replace(reads=tuple(dict.fromkeys(reads))))
 
     def info(self, name: str) -> Info:
         return info_of(self._importer.value(name))
@@ -55,7 +72,8 @@ class Survey:
         if self._is_whole:
             produced = {name for node in self.nodes for name in node.outputs}
             outputs = [name for name in self.model.outputs if name in produced]
-            return [NativePart(self._importer, self.nodes, outputs)] if outputs else []
+            nodes = self._with_dequantizers(self.nodes)
+            return [NativePart(self._importer, nodes, outputs)] if outputs else []
         parts = None
         while parts is None:
             if self.refusals and not _has_onnxruntime():
@@ -67,6 +85,17 @@ class Survey:
             threads = current_options().threads
             connect(hosted, self.model, self.constants, self.info, settings, threads)
         return parts
+
+    def _with_dequantizers(self, nodes: Sequence[Node]) -> list[Node]:
+        """Each comes just before the first node that reads it."""
+        ordered, seen = list[Node](), set[str]()
+        for node in nodes:
+            ordered += filter(
+                None, (self._dequantizers.get(n) for n in node.reads if n not in seen)
+            )
+            ordered.append(node)
+            seen.update(node.reads)
+        return ordered
 
     @cached_property
     def _types(self) -> dict[str, Info]:
@@ -93,18 +122,17 @@ class Survey:
         ]
 
     def _gain(self, node: Node) -> float:
-        if node.operator not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        if not (position := (_CONVOLUTIONS | _MATRIX_PRODUCTS).get(node.operator)):
             return 0.0
-        w: Any = self.info(node.inputs[1]).shape
+        w: Any = self.info(node.inputs[position]).shape
         y: Any = self.info(node.outputs[0]).shape
-        if node.operator in ("Gemm", "MatMul"):  # the host's are as good, and it fuses around them
+        if node.operator in _MATRIX_PRODUCTS:  # the host's are as good, and it fuses around them
             loss = convolution_gain((*w, 1), pixels=prod(n or 1 for n in y[:-1]))
             return -loss if min(w) >= 8 else 0.0
         found = {each.name: attribute_value(each) for each in node.proto.attribute}
         pixels = None if None in y[2:] else (y[0] or 1) * prod(y[2:])
-        return convolution_gain(
-            w, found.get("group", 1), found.get("strides", ()), pixels, node.operator != "Conv"
-        )
+        groups, stride = found.get("group", 1), found.get("strides", ())
+        return convolution_gain(w, groups, stride, pixels, node.operator == "ConvTranspose")
 
     def _try(self, regions: Sequence[Sequence[int]]) -> list[Part] | None:
         """None if a node needs more than its region knows. It is then among the refusals."""
@@ -113,15 +141,16 @@ class Survey:
         last_reader = {name: number for number, names in enumerate(reads) for name in names}
         last_reader |= dict.fromkeys(self.model.outputs, len(groups))
         for number, (is_native, group) in enumerate(groups):
-            nodes = [self.nodes[position] for position in group]
+            own = [self.nodes[position] for position in group]
+            nodes = self._with_dequantizers(own)
             produced = [name for node in nodes for name in node.outputs]
-            outputs = [name for name in produced if last_reader.get(name, 0) > number]
+            outputs = [n for node in own for n in node.outputs if last_reader.get(n, 0) > number]
             if not is_native:
                 inputs = sorted(n for n in reads[number] - set(produced) if n not in self.constants)
                 parts.append(HostPart(nodes, inputs, outputs))
                 continue
             importer = Importer(self.model, self.constants, self.info)
-            self.refusals |= {i: why for i in group if (why := importer.add(self.nodes[i]))}
+            self.refusals |= {i: why for i in group if (why := self._add(importer, self.nodes[i]))}
             if len(self.refusals) == before:
                 parts.append(NativePart(importer, nodes, outputs))
         if len(self.refusals) > before:
@@ -131,6 +160,11 @@ class Survey:
         if len(hosted) > 1 and any(self.info(name).dtype is None for name in crossing):
             return self._try([])  # only tensors of a known type can wait between parts
         return parts
+
+    def _add(self, importer: Importer, node: Node) -> str | None:
+        *before, _ = self._with_dequantizers([node])
+        new = [each for each in before if each.outputs[0] not in importer.values]
+        return next(filter(None, map(importer.add, [*new, node])), None)
 
     def _in_order(self, regions: Sequence[Sequence[int]]) -> list[tuple[bool, list[int]]]:
         """Regions have the odd turns. The host's nodes run as late as they can, and so together."""

@@ -78,7 +78,7 @@ def make_report(survey: Survey, parts: Sequence[Part]) -> Report:
             for part in parts
         ),
         tuple(Refusal(survey.nodes[i].name, survey.nodes[i].operator, why) for i, why in refused),
-        len(survey.model.nodes) - len(survey.nodes),
+        survey.folded,
     )
 
 

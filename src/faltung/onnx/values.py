@@ -12,6 +12,8 @@ from faltung.graph.sizes import are_known
 from faltung.onnx.messages import numpy_dtype, package
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+BYTES = np.dtype(np.uint8), np.dtype(np.int8)
+INTEGERS = *BYTES, np.dtype(np.int32)  # those that a graph has
 MOST_PARAMETERS = 10  # the pads of a volume
 
 

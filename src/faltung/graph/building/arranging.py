@@ -12,6 +12,7 @@ from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 from faltung.graph.sizes import are_known, derive
 from faltung.problem.checks import choice, integer, is_sequence
+from faltung.problem.dtypes import BYTE_RANGES
 from faltung.problem.geometry import PADDING_MODES
 
 
@@ -104,6 +105,9 @@ class Arranging(Core):
             ]
             if choice("mode", mode, ("constant", *PADDING_MODES)) == "zeros":
                 mode, value = "constant", 0.0
+            low, high = BYTE_RANGES.get(x.dtype.name, (0, 0))
+            if high and value not in range(low, high + 1):
+                raise ValueError(f"value must be an integer that {x.dtype} holds, got {value!r}")
             return self._add(Pad(tuple(pairs), mode, float(value)), x)
 
     def depth_to_space(

@@ -13,10 +13,14 @@ import numpy as np
 from faltung._arrays import Array, readable
 from faltung.graph.node import Node, Op, Source, naming
 from faltung.graph.ops.pointwise import Map
+from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape, extent_of
-from faltung.problem.checks import float_dtype, integer, is_sequence
+from faltung.problem.checks import integer, is_sequence
+from faltung.problem.dtypes import BYTES, WIDE_FLOATS, dtype_among
 from faltung.problem.formula import Term, operand
 from faltung.problem.limits import MOST_NODES
+
+_DTYPES = (*WIDE_FLOATS, *BYTES, "int32")
 
 
 def _operator(function: str, flipped: bool = False) -> Any:
@@ -84,7 +88,7 @@ class Core:
         with self._adding("input", name):
             if any(self._nodes[other].name == name for other in self._inputs):
                 raise ValueError("the graph has an input of this name already")
-            dtype = np.dtype(float_dtype("dtype", dtype))
+            dtype = np.dtype(dtype_among("dtype", dtype, _DTYPES))
             sizes = [
                 n if n is None or isinstance(n, str) else integer("each size", n, 0) for n in shape
             ]
@@ -104,7 +108,7 @@ class Core:
     def _borrow(self, array: Array, name: str | None = None) -> Tensor:
         """A constant without the copy, for an aligned array that nobody will change."""
         with self._adding("constant", name):
-            float_dtype("the dtype of a constant", array.dtype)
+            dtype_among("the dtype of a constant", array.dtype, _DTYPES)
             return self._append(Source(array), (), array.shape, array.dtype)
 
     @contextmanager
@@ -125,6 +129,9 @@ class Core:
         tensors = [self._tensor(each) for each in inputs]
         if len(dtypes := {tensor.dtype.name for tensor in tensors}) > 1:
             raise TypeError(f"all operands must have one dtype, got {' and '.join(sorted(dtypes))}")
+        if tensors[0].dtype.kind != "f" and not (op.is_view or isinstance(op, Concat)):
+            allowed = WIDE_FLOATS + BYTES * op.selects
+            dtype_among("the dtype, unless it is dequantised first,", tensors[0].dtype, allowed)
         shape = op.infer(*(tensor.shape for tensor in tensors))
         return self._append(op, tuple(tensor._index for tensor in tensors), shape, tensors[0].dtype)
 

@@ -5,18 +5,25 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import prod
 from typing import TYPE_CHECKING, Any
 
+from faltung._arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.padding import Pad
+from faltung.graph.ops.quantized import ByteOperands
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, agreed, are_known
 from faltung.problem import inference
 from faltung.problem.activation import Activation
+from faltung.problem.dtypes import FLOAT32
+from faltung.problem.errors import UnsupportedError
 from faltung.problem.formula import Term, operand, result
 from faltung.problem.geometry import Geometry, check_weight_shape, make_geometry
 from faltung.problem.layout import significant
 from faltung.problem.nest import Nest, Shape, make_nest
+from faltung.problem.precision import in_bytes
+from faltung.problem.quantization import magnitude
 from faltung.problem.values import changed
 
 if TYPE_CHECKING:
@@ -42,7 +49,8 @@ class Convolution(Op):
     """activation(product(input_activation(x), w) + bias + residual). Absent inputs are left out.
 
     `kind` is "forward", "transposed", "dgrad", "wgrad" or "linear". A gradient has its operands in
-    the places of x and w, and may be given its `shape`.
+    the places of x and w, and may be given its `shape`. With `bytes`, x and w are bytes and the
+    bias is int32.
     """
 
     kind: str
@@ -53,10 +61,16 @@ class Convolution(Op):
     residual: bool = False
     activation: Activation | None = None
     input_activation: Activation | None = None
+    bytes: ByteOperands | None = None
 
     @property
     def is_gradient(self) -> bool:
         return self.kind in ("dgrad", "wgrad")
+
+    @property
+    def x_zero(self) -> float:
+        """What its padding holds."""
+        return float(self.bytes.x.zero) if self.bytes else 0.0
 
     def geometry(self, w_shape: Any) -> Geometry:
         return _geometry(self.sliding, w_shape, self.kind, self.output_padding)
@@ -83,6 +97,18 @@ class Convolution(Op):
             raise ValueError(f"bias must have shape {(channels,)}, got {shapes[2]}")
         return tuple(own)
 
+    def check_bytes(self, w_shape: Any, w_dtype: str) -> None:
+        """Raise now what would be raised at any size."""
+        assert self.bytes
+        x, encoding = self.bytes.x, self.bytes.quantization._encoding
+        encoding.checked(x.dtype, w_dtype, None, self.activation)
+        self._table(w_shape, w_dtype)
+        terms = prod(w_shape) // self._channels(w_shape)
+        if terms * magnitude(x.dtype, x.zero) * magnitude(w_dtype, encoding.w_zero) >= 1 << 31:
+            raise UnsupportedError(
+                f"a sum of {terms} products could overflow int32; split the input channels"
+            )
+
     def assumption(self, first: Extents, second: Extents) -> str | None:
         """What a gradient's shape rests on, as far as it can be told."""
         return None if self.shape is not None else self._solve(*map(_stand_ins, (first, second)))[2]
@@ -90,7 +116,7 @@ class Convolution(Op):
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         x, w, *rest = inputs
         if self.kind == "forward" and (pad := self._impossible_padding(x.shape, w.shape)):
-            padded = site.temporary(tuple(pad.infer(x.shape)), x.order)  # type: ignore[arg-type]
+            padded = site.temporary(tuple(pad.infer(x.shape)), x.order, x.dtype)  # type: ignore[arg-type]
             sliding = replace(self.sliding, padding=0, padding_mode="zeros")
             before = None if 0 in x.shape else self.input_activation  # zeros must stay zeros
             op = replace(self, sliding=sliding, input_activation=before)
@@ -112,7 +138,15 @@ class Convolution(Op):
         pairs = self.geometry(w).padding_for(x[2:])
         if all(max(pair) < size for pair, size in zip(pairs, x[2:], strict=True)):
             return None
-        return Pad(((0, 0), (0, 0), *pairs), "constant" if mode == "zeros" else mode)
+        return Pad(((0, 0), (0, 0), *pairs), "constant" if mode == "zeros" else mode, self.x_zero)
+
+    def _channels(self, w_shape: Shape) -> int:
+        return w_shape[0] if self.kind == "linear" else self.geometry(w_shape).channels[1]
+
+    def _table(self, w_shape: Shape, w_dtype: str) -> Array | None:
+        if not self.bytes:
+            return None
+        return self.bytes.quantization._table(self._channels(w_shape), w_dtype, self.activation)
 
     def _own_shape(self, site: Site, inputs: tuple[Placed, ...]) -> Shape:
         shapes = tuple(each.shape for each in inputs[:-1])
@@ -120,10 +154,18 @@ class Convolution(Op):
 
     def _lower_apart(self, site: Site, own: Shape, inputs: tuple[Placed, ...]) -> Placed:
         """At this size, it is the product that is broadcast to the residual."""
-        product = site.temporary(own, tuple(range(len(own))))
-        bare = replace(self, residual=False, activation=None)
+        given = self.bytes
+        product = site.temporary(own, tuple(range(len(own))), FLOAT32 if given else None)
+        in_floats = given and replace(given, residual=None, y=None)
+        bare = replace(self, residual=False, activation=None, bytes=in_floats)
         bare._launch(site, inputs[0], inputs[1], list(inputs[2:-1]), product)
-        terms = Term("add", (operand(0), operand(1))), Term(self.activation or "copy", (result(0),))
+        first, last = Term("copy", (operand(1),)), Term("copy", (result(2),))
+        terms = (
+            given.residual.dequantizing(operand(1)) if given and given.residual else first,
+            Term("add", (operand(0), result(0))),
+            Term(self.activation or "copy", (result(1),)),
+            given.y.quantizing(result(2)) if given and given.y else last,
+        )
         y = site.result(inputs[-1].broadcast(site.shape).order)
         site.map(terms, [each.broadcast(site.shape) for each in (product, inputs[-1])], y)
         return y
@@ -137,8 +179,11 @@ class Convolution(Op):
             x, y, residual = _as_image(x), _as_image(y), residual and _as_image(residual)
             w = w._replace(shape=(*w.shape, 1, 1, 1), strides=(*w.strides, 0, 0, 0))
         operands = x, w, y, bias, residual
-        key: Hashable = self, *(each and each[1:4] for each in operands)
-        site.convolve(site.memo(key, lambda: self._nest(*operands)), operands)
+        # Layers that differ only in their scales share a plan.
+        encoding = self.bytes and self.bytes.quantization._encoding
+        key: Hashable = changed(self, bytes=encoding), *(each and each[1:4] for each in operands)
+        nest = site.memo(key, lambda: self._nest(*operands))
+        site.convolve(nest, operands, self._table(w.shape, w.dtype.name))
 
     def _nest(
         self, x: Placed, w: Placed, y: Placed, bias: Placed | None, residual: Placed | None
@@ -169,6 +214,9 @@ class Convolution(Op):
             residual_strides=_steps(residual) if residual else None,
             direction=direction,
         )
+        if self.bytes:
+            dtypes = x.dtype.name, w.dtype.name, residual.dtype.name if residual else None
+            return in_bytes(nest, self.bytes.quantization._encoding, *dtypes)
         return changed(nest, input_activation=self.input_activation)
 
     def _output_shape(self, x: Extents, w: Extents) -> Inferred:

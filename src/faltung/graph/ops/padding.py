@@ -21,6 +21,7 @@ class Pad(Op):
     pairs: tuple[tuple[Any, Any], ...]
     mode: str
     fill: float = 0.0
+    selects = True
 
     def infer(self, *shapes: Extents) -> Inferred:
         extents = []

@@ -12,6 +12,7 @@ import numpy as np
 from faltung._arrays import Array
 from faltung.algorithms.sweeps import TASK_ELEMENTS, reduce_step
 from faltung.graph.node import Inferred, Op
+from faltung.graph.ops.quantized import dequantize_array, quantize_array
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, broadcast
 from faltung.problem.formula import COPY, Formula, Ref
@@ -29,6 +30,8 @@ _NUMPY: dict[object, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "pow": np.power,
     "exp": np.exp,
+    "quantize": quantize_array,
+    "dequantize": dequantize_array,
 }
 _FEW_RESULTS, _MANY_TERMS = 256, 1 << 20
 _PIECE = 1 << 14  # of a long axis: it bounds a task's time, and a running sum's error
@@ -63,6 +66,10 @@ class Reduce(Op):
     kind: str
     axes: Shape
     formula: Formula = COPY
+
+    @property
+    def selects(self) -> bool:
+        return self.kind in ("max", "min") and self.formula == COPY
 
     def infer(self, *shapes: Extents) -> Inferred:
         return [1 if axis in self.axes else n for axis, n in enumerate(broadcast(*shapes))]
@@ -136,7 +143,8 @@ class Reduce(Op):
         shape = operands[0].shape
         if prod(y.shape):
             strides = [each.broadcast(shape).strides for each in (y, *operands)]
-            step = reduce_step(y.dtype, self.formula, shape, strides, self.kind, self.axes, divisor)
+            dtypes = [each.dtype for each in (y, *operands)]
+            step = reduce_step(dtypes, self.formula, shape, strides, self.kind, self.axes, divisor)
             site.sweep(step, [y, *operands], prod(shape))
 
     def _reduced(self, shape: Shape) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import floor, inf, prod
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from faltung.algorithms.sweeps import SHORT, Table, stencil_step
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extent, Extents, are_known
+from faltung.problem.dtypes import FLOAT32
+from faltung.problem.formula import COPY, Formula
 from faltung.problem.geometry import Geometry
 
 if TYPE_CHECKING:
@@ -34,8 +36,19 @@ ROUNDINGS: dict[str, Any] = {
 }
 
 
-class _Spatial(Op):
-    """It treats each axis of (N, C, *spatial) after the channels on its own."""
+@dataclass(frozen=True, kw_only=True)
+class Spatial(Op):
+    """It treats each axis of (N, C, *spatial) after the channels on its own.
+
+    `before` is a formula of each input, and `after` of each result.
+    """
+
+    before: Formula = COPY
+    after: Formula = COPY
+
+    @property
+    def selects(self) -> bool:
+        return self.combination == "max" and self.before == self.after == COPY
 
     @property
     @abstractmethod
@@ -58,10 +71,12 @@ class _Spatial(Op):
         """Vectors lie along the channels. With few of those, it takes one axis at a time."""
         (x,), axes = inputs, range(2, len(site.shape))
         tables = {axis: self.table(axis - 2, x.shape[axis], site.shape[axis]) for axis in axes}
+        op = self
         if x.shape[1] <= SHORT:
             for axis in reversed(axes[1:]):
-                x = self._apply(site, {axis: tables.pop(axis)}, x, is_last=False)
-        return self._apply(site, tables, x, is_last=True)
+                x = op._apply(site, {axis: tables.pop(axis)}, x, is_last=False)
+                op = replace(self, before=COPY)
+        return op._apply(site, tables, x, is_last=True)
 
     def _apply(self, site: Site, tables: dict[int, Table], x: Placed, is_last: bool) -> Placed:
         """The longest axis without a table is made the innermost, by copies if need be."""
@@ -70,19 +85,21 @@ class _Spatial(Op):
         inner = 1 if shape[1] > SHORT else max(plain, key=shape.__getitem__)
         order = (*(axis for axis in x.order if axis != inner), inner)
         if x.strides[inner] != 1 and shape[inner] > 1:
-            x = site.copy(x, site.temporary(x.shape, order))
-        y = result = site.result(order) if is_last else site.temporary(shape, order)
+            x = site.copy(x, site.temporary(x.shape, order, x.dtype))
+        unfinished = site.dtype if self.after == COPY else FLOAT32
+        y = result = site.result(order) if is_last else site.temporary(shape, order, unfinished)
         if y.strides[inner] != 1 and shape[inner] > SHORT:
-            y = site.temporary(shape, order)
+            y = site.temporary(shape, order, y.dtype)
         if prod(shape):
-            strides = y.strides, x.strides
-            step, *read = stencil_step(site.dtype, self.combination, tables, shape, strides)
+            dtypes, strides = (y.dtype, x.dtype), (y.strides, x.strides)
+            formulas = self.before, self.after if is_last else COPY
+            step, *read = stencil_step(dtypes, self.combination, formulas, tables, shape, strides)
             site.sweep(step, [y, x, *map(site.constant, read)], max(prod(x.shape), prod(shape)))
         return result if y is result else site.copy(y, result)
 
 
 @dataclass(frozen=True)
-class Pool(_Spatial):
+class Pool(Spatial):
     """The window slides as the kernel of a one-channel convolution does."""
 
     kind: str
@@ -120,7 +137,7 @@ class Pool(_Spatial):
 
 
 @dataclass(frozen=True)
-class AdaptivePool(_Spatial):
+class AdaptivePool(Spatial):
     kind: str
     sizes: Extents
 
@@ -139,7 +156,7 @@ class AdaptivePool(_Spatial):
 
 
 @dataclass(frozen=True)
-class Resize(_Spatial):
+class Resize(Spatial):
     """Scales, if given, place the outputs; sizes, if given, count them."""
 
     sizes: Extents | None

@@ -115,6 +115,7 @@ class Concat(Op):
     """The nodes before it are told to write their results where it needs them."""
 
     axis: int
+    selects = True
 
     def infer(self, *shapes: Extents) -> Inferred:
         if len(set(map(len, shapes))) > 1:

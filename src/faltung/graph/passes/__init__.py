@@ -5,17 +5,34 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from faltung.graph.network import Nodes
-from faltung.graph.passes.constants import fold_constant, inline_scalars
-from faltung.graph.passes.convolutions import fuse_epilogue, fuse_input_activation, fuse_padding
+from faltung.graph.passes.byte_convolutions import convolve_bytes, fuse_byte_epilogue
+from faltung.graph.passes.bytes import (
+    dequantize_after_view,
+    fuse_stencil_input,
+    fuse_stencil_output,
+    prefer_unsigned,
+    quantize_early,
+    skip_copies,
+)
+from faltung.graph.passes.constants import fold_constant, fold_unless_dequantized, inline_scalars
+from faltung.graph.passes.convolutions import fuse_input_activation, fuse_padding
 from faltung.graph.passes.formulas import expand_power, fuse_formulas
 from faltung.graph.passes.patterns import recognise_activation, recognise_layer_norm
 from faltung.graph.passes.rewriter import Rewriter
 
 # The rules of a pass are tried on each node in turn, from the inputs on.
+_FOR_BYTES = (
+    (inline_scalars, fold_unless_dequantized, dequantize_after_view),
+    (skip_copies, quantize_early),
+    (prefer_unsigned,),
+    (fuse_padding, convolve_bytes),
+)
 _PASSES = (
+    *_FOR_BYTES,
     (inline_scalars, fold_constant),
     (recognise_activation, recognise_layer_norm),
-    (expand_power, fuse_padding, fuse_epilogue),
+    (expand_power, fuse_padding, fuse_byte_epilogue),
+    (fuse_stencil_input, fuse_stencil_output),
     (fuse_formulas,),
     (fuse_input_activation,),
 )
@@ -23,6 +40,8 @@ _PASSES = (
 
 def optimise(nodes: Nodes, inputs: Sequence[int], outputs: Sequence[int]) -> Nodes:
     rewriter = Rewriter(nodes, inputs, outputs)
+    has_bytes = any(node.dtype.itemsize == 1 for node in nodes.values())
     for rules in _PASSES:
-        rewriter.apply(rules)
+        if has_bytes or rules not in _FOR_BYTES:
+            rewriter.apply(rules)
     return rewriter.nodes

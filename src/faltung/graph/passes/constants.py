@@ -35,8 +35,14 @@ def fold_constant(rewriter: Rewriter, node: Node) -> Node | None:
     if len(arrays) < len(node.inputs) or not are_known(node.op):
         return None
     value = node.op.fold(*arrays)
-    value = _compute(sources, node) if value is None else value
+    value = _compute(sources, node) if value is None else value.astype(node.dtype, copy=False)
     return replace(node, op=Source(value), inputs=(), kinds=("constant",))
+
+
+def fold_unless_dequantized(rewriter: Rewriter, node: Node) -> Node | None:
+    """Bytes are kept until convolutions have had their chance at them."""
+    reads_bytes = rewriter.nodes[node.inputs[0]].dtype.itemsize == 1
+    return None if reads_bytes and node.dtype.kind == "f" else fold_constant(rewriter, node)
 
 
 def _compute(sources: dict[int, Node], node: Node) -> Array:

@@ -30,7 +30,7 @@ def fuse_padding(rewriter: Rewriter, node: Node) -> Node | None:
         return None
     own, mode = geometry.padding_for(geometry.stride), pad.mode
     if mode == "constant":
-        mode = "zeros" if pad.fill == 0 else ""
+        mode = "zeros" if pad.fill == op.x_zero else ""
     if not mode or (any(map(any, own)) and not mode == geometry.padding_mode == "zeros"):
         return None
     pairs = tuple((a + c, b + d) for (a, b), (c, d) in zip(own, pad.pairs[2:], strict=True))
@@ -96,7 +96,7 @@ def _with_affine(
     """A constant for each channel goes into the weights and the bias."""
     op, (x, w, *rest) = conv.op, conv.inputs
     assert isinstance(op, Convolution)
-    amounts = None if op.is_gradient else _by_channel(rewriter, other, conv, op)
+    amounts = None if op.is_gradient or op.bytes else _by_channel(rewriter, other, conv, op)
     weights, bias = rewriter.nodes[w].value, rewriter.nodes[rest[0]].value if rest else None
     if amounts is None or (rest and bias is None):
         return None

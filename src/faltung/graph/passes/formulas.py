@@ -50,6 +50,8 @@ def _is_better_inlined(rewriter: Rewriter, source: int, reader: Node) -> bool:
     others = [None if r is None else rewriter.nodes[r].op for r in rewriter.readers[source]]
     whole = sum(not _spreads(rewriter.nodes[i].shape, producer.shape) for i in producer.inputs)
     cheap = applied(producer)[0] in ("add", "sub", "mul") and whole == 1
+    if applied(producer)[0] == "dequantize" and whole == 1:  # bytes are a quarter of the memory
+        return True
     return rewriter.is_private(source) or (
         cheap and all(isinstance(op, Map | Reduce) for op in others)
     )

@@ -24,24 +24,30 @@ class Rewriter:
     def __init__(self, nodes: Nodes, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         self.nodes, self._inputs, self._outputs = dict(nodes), inputs, outputs
         self._numbers = count(max(nodes) + 1)
+        self.current = 0  # the number of the node that the rules are given
         self._prune()
 
     def apply(self, rules: Sequence[Rule]) -> None:
         for index in list(self.nodes):
-            for rule in rules if self.nodes[index].inputs else ():
-                self.nodes[index] = rule(self, self.nodes[index]) or self.nodes[index]
+            self.current = index
+            for rule in rules:
+                if self.nodes[index].inputs:
+                    self.nodes[index] = rule(self, self.nodes[index]) or self.nodes[index]
+            self.nodes[index] = self.nodes.pop(index)  # after those that the rules have added
         self._prune()
 
     def is_private(self, index: int) -> bool:
         """Whether a single node read it when this pass began."""
         return len(set(self.readers[index])) == 1 and None not in self.readers[index]
 
-    def constant(self, value: Array, like: Node) -> int:
+    def add(self, node: Node) -> int:
+        """A new node, which will come just before the current one."""
         index = next(self._numbers)
-        self.nodes[index] = Node(
-            Source(value), (), value.shape, value.dtype, like.name, ("constant",)
-        )
+        self.nodes[index] = node
         return index
+
+    def constant(self, value: Array, like: Node) -> int:
+        return self.add(Node(Source(value), (), value.shape, value.dtype, like.name, ("constant",)))
 
     def match(self, argument: Any, *functions: object) -> list[Any] | None:
         """The arguments of a private node that applies just one of these functions."""

@@ -13,6 +13,7 @@ from faltung.onnx.converters import (  # noqa: F401
     arranging,
     convolutions,
     pointwise,
+    quantized,
     reductions,
     shapes,
     windows,
@@ -40,6 +41,8 @@ def convert(
     if node.operator not in ON_TENSORS:
         return reason
     is_constant = all(each is None or isinstance(each, np.ndarray) for each in inputs)
+    if is_constant and node.operator in quantized.DEQUANTIZERS:  # weights must stay bytes
+        is_constant = all(np.size(each) == 1 for each in inputs[:1])  # type: ignore[arg-type]
     call = Call(Graph() if is_constant else graph, node, inputs, wanted, opset)
     with call.graph._adding(node.operator, node.name):
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from math import prod
 from typing import Any
@@ -13,7 +14,7 @@ from faltung._arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
 from faltung.onnx.converters.call import ON_ARRAYS, ON_TENSORS, Call, converts, require
-from faltung.onnx.values import settled
+from faltung.onnx.values import FLOATS, INTEGERS, settled
 
 _TO_THE_END = 2**63 - 1
 _MOST_GATHERED = 16  # slices that are concatenated
@@ -34,6 +35,10 @@ class _Arrays:
         return x[(slice(None),) * axis + (slice(*bounds),)]
 
 
+def _tensor(node: Call, position: int) -> Any:
+    return node.tensor(position, FLOATS + INTEGERS)
+
+
 def _arranges(operator: str) -> Callable[[Converter], Converter]:
     """The converter takes a graph or `_Arrays`, the node, and its first input."""
 
@@ -44,7 +49,7 @@ def _arranges(operator: str) -> Callable[[Converter], Converter]:
             return [settled(part, node.value(0).dtype) for part in parts]
 
         ON_ARRAYS[operator] = on_arrays
-        ON_TENSORS[operator] = lambda graph, node: converter(graph, node, node.tensor(0))
+        ON_TENSORS[operator] = lambda graph, node: converter(graph, node, _tensor(node, 0))
         return converter
 
     return register
@@ -117,7 +122,7 @@ def tile(graph: Any, node: Call, x: Any) -> Any:
 
 @_arranges("Concat")
 def concat(graph: Any, node: Call, x: Any) -> Any:
-    read = node.array if graph is _Arrays else node.tensor
+    read = node.array if graph is _Arrays else partial(_tensor, node)
     return graph.concat([x, *map(read, range(1, len(node.inputs)))], node.axis(x.ndim))
 
 
@@ -178,13 +183,13 @@ def _index(index: int, extent: int) -> int:
 
 @converts("DepthToSpace")
 def depth_to_space(graph: Graph, node: Call) -> Any:
-    x, block = node.tensor(0), node.attribute("blocksize")
+    x, block = _tensor(node, 0), node.attribute("blocksize")
     return graph.depth_to_space(x, block, node.attribute("mode", "DCR"))
 
 
 @converts("SpaceToDepth")
 def space_to_depth(graph: Graph, node: Call) -> Any:
-    x, block = node.tensor(0), node.attribute("blocksize")
+    x, block = _tensor(node, 0), node.attribute("blocksize")
     batch, channels, height, width = x.shape
     rows, columns = height // block, width // block
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[node.attribute("mode", "DCR")]

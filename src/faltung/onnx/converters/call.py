@@ -51,6 +51,10 @@ class Call:
             return default
         return attribute_value(self._attributes.pop(name))
 
+    def peek(self, name: str, default: Any = None) -> Any:
+        """An attribute that another converter will ask for."""
+        return attribute_value(self._attributes[name]) if name in self._attributes else default
+
     def axis(self, rank: int, default: int | None = None) -> int:
         return checked_axis(self.attribute("axis", default), rank)
 
@@ -61,10 +65,10 @@ class Call:
         require(self.has(position), f"input {position} is missing")
         return self.inputs[position]
 
-    def tensor(self, position: int) -> Any:
+    def tensor(self, position: int, dtypes: Sequence[Any] = FLOATS) -> Any:
         value = self.value(position)
         require(value.dtype is not None, f"the type of input {position} is unknown")
-        require(value.dtype in FLOATS, f"input {position} is {value.dtype}")
+        require(value.dtype in dtypes, f"input {position} is {value.dtype}")
         require(not isinstance(value, Info), f"the rank of input {position} is unknown")
         if isinstance(value, np.ndarray):
             return self.graph._borrow(value)

@@ -25,7 +25,7 @@ def sliding(node: Call, rank: int) -> dict[str, Any]:
     return {"stride": stride, "dilation": dilation, "padding": padding}
 
 
-def _geometry(node: Call, w: Any) -> dict[str, Any]:
+def geometry_of(node: Call, w: Any) -> dict[str, Any]:
     kernel = tuple(node.attribute("kernel_shape") or w.shape[2:])
     require(kernel == w.shape[2:], f"kernel_shape is {kernel}, but the weights are {w.shape}")
     return sliding(node, w.ndim - 2) | {"groups": node.attribute("group", 1)}
@@ -34,13 +34,13 @@ def _geometry(node: Call, w: Any) -> dict[str, Any]:
 @converts("Conv")
 def conv(graph: Graph, node: Call) -> Any:
     x, w = node.tensor(0), node.tensor(1)
-    return graph.conv(x, w, node.optional(2), **_geometry(node, w))
+    return graph.conv(x, w, node.optional(2), **geometry_of(node, w))
 
 
 @converts("ConvTranspose")
 def conv_transpose(graph: Graph, node: Call) -> Any:
     x, w = node.tensor(0), node.tensor(1)
-    geometry, rank = _geometry(node, w), w.ndim - 2
+    geometry, rank = geometry_of(node, w), w.ndim - 2
     extra = list(node.attribute("output_padding") or [0] * rank)
     wanted = (node.attribute("output_shape") or [])[-rank:]
     if wanted or geometry["padding"] in ("same", "same_lower"):

@@ -12,6 +12,7 @@ import numpy as np
 from faltung.graph.graph import Graph
 from faltung.onnx.converters.call import ON_TENSORS, Call, converts, require
 from faltung.onnx.messages import numpy_dtype
+from faltung.onnx.values import FLOATS, INTEGERS
 from faltung.problem.activation import Clip, LeakyReLU
 
 
@@ -124,6 +125,8 @@ def cast_target(node: Call) -> np.dtype[Any]:
 @converts("Cast")
 @converts("CastLike")
 def cast(graph: Graph, node: Call) -> Any:
-    x, dtype = node.tensor(0), cast_target(node)
+    x, dtype = node.tensor(0, FLOATS + INTEGERS), cast_target(node)
+    if x.dtype in INTEGERS and dtype == np.float32:
+        return graph.dequantize(x, 1.0)
     require(x.dtype == dtype, f"it casts to {dtype}")
     return x

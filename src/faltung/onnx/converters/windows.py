@@ -11,6 +11,7 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx.converters.call import Call, converts, require
 from faltung.onnx.converters.convolutions import sliding
+from faltung.onnx.values import BYTES, FLOATS
 
 _PADDING_MODES = {
     "constant": "constant",
@@ -34,7 +35,7 @@ def _window(node: Call, x: Any) -> dict[str, Any]:
 
 @converts("MaxPool")
 def max_pool(graph: Graph, node: Call) -> Any:
-    x = node.tensor(0)
+    x = node.tensor(0, FLOATS + BYTES)
     node.attribute("storage_order")  # of the indices
     return graph.max_pool(x, **_window(node, x))
 
@@ -85,7 +86,7 @@ def local_response_norm(graph: Graph, node: Call) -> Any:
 
 @converts("Resize")
 def resize(graph: Graph, node: Call) -> Any:
-    x, mode = node.tensor(0), node.attribute("mode", "nearest")
+    x, mode = node.tensor(0, FLOATS + BYTES), node.attribute("mode", "nearest")
     method = {
         "mode": mode,
         "coordinates": node.attribute("coordinate_transformation_mode", "half_pixel"),
@@ -146,7 +147,7 @@ def _resized(graph: Graph, x: Any, targets: list[tuple[Any, Any]], method: dict[
 @converts("Pad")
 def pad(graph: Graph, node: Call) -> Any:
     x, pads, mode = (
-        node.tensor(0),
+        node.tensor(0, FLOATS + BYTES),
         node.sizes(1),
         _PADDING_MODES[node.attribute("mode", "constant")],
     )

@@ -1,0 +1,140 @@
+"""Quantised operators. Most are a float operator between `dequantize` and `quantize`, which the
+graph turns back into arithmetic on bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from faltung.graph.graph import Graph
+from faltung.onnx.converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx.converters.convolutions import geometry_of
+from faltung.onnx.messages import numpy_dtype
+from faltung.onnx.values import BYTES, INTEGERS
+from faltung.problem.dtypes import FLOAT32, INT32
+
+DEQUANTIZERS = "DequantizeLinear", "com.microsoft.DequantizeLinear"
+
+
+def _scale_and_zero(node: Call, first: int, dtypes: Sequence[Any] = INTEGERS) -> tuple[Any, Any]:
+    """Constants stay arrays, whose values the graph checks."""
+
+    def read(position: int, allowed: Sequence[Any]) -> Any:
+        value = node.value(position)
+        if isinstance(value, np.ndarray) and value.dtype in allowed:
+            return value
+        return node.tensor(position, allowed)
+
+    return read(first, [FLOAT32]), read(first + 1, dtypes) if node.has(first + 1) else 0
+
+
+def _dequantized(graph: Graph, node: Call, first: int, axis: int = 1) -> Any:
+    """From three inputs: integers, their scale and their zero point."""
+    x = node.tensor(first, INTEGERS)
+    return graph.dequantize(x, *_scale_and_zero(node, first + 1, [x.dtype]), axis=axis)
+
+
+def _axis(node: Call) -> int:
+    require(not node.attribute("block_size"), "block_size is not supported")
+    return int(node.attribute("axis", 1))
+
+
+def _stated_dtype(node: Call, attribute: str) -> np.dtype[Any] | None:
+    code = node.attribute(attribute)
+    return numpy_dtype(code) if code else None
+
+
+@converts("QuantizeLinear")
+@converts("com.microsoft.QuantizeLinear")
+def quantize(graph: Graph, node: Call) -> Any:
+    node.attribute("saturate")  # of 8-bit floats
+    precision, dtype = _stated_dtype(node, "precision"), _stated_dtype(node, "output_dtype")
+    require(precision is None or precision == FLOAT32, f"it divides in {precision}")
+    x, numbers = node.tensor(0, [FLOAT32]), _scale_and_zero(node, 1, BYTES)
+    return graph.quantize(x, *numbers, dtype, axis=_axis(node))
+
+
+@converts("DequantizeLinear")
+@converts("com.microsoft.DequantizeLinear")
+def dequantize(graph: Graph, node: Call) -> Any:
+    dtype = _stated_dtype(node, "output_dtype")
+    require(dtype is None or dtype == FLOAT32, f"its result is {dtype}")
+    return _dequantized(graph, node, 0, _axis(node))
+
+
+@converts("ConvInteger")
+def conv_integer(graph: Graph, node: Call) -> Any:
+    x, w = node.tensor(0, BYTES), node.tensor(1, BYTES)
+    x_zero, w_zero = (node.numbers(position) or 0 for position in (2, 3))
+    return graph.conv_integer(x, w, x_zero, w_zero, **geometry_of(node, w))
+
+
+def _through(
+    operator: str, graph: Graph, node: Call, operands: Sequence[Any], result: int | None
+) -> Any:
+    """A float operator with the node's attributes. `result` is the position of its scale."""
+    require(not node.attribute("channels_last"), "channels_last is not supported")
+    inputs, node.inputs = node.inputs, operands
+    y = ON_TENSORS[operator](graph, node)
+    node.inputs = inputs
+    if result is None:
+        return y
+    dtype = node.value(result + 1 if node.has(result + 1) else 0).dtype
+    return graph.quantize(y, *_scale_and_zero(node, result, BYTES), dtype, axis=-2)
+
+
+def _bias(graph: Graph, node: Call, position: int, alpha: float = 1.0) -> Any:
+    """It is in units of the product of the two factors' scales."""
+    if not node.has(position):
+        return None
+    (x_scale, _), (w_scale, _) = _scale_and_zero(node, 1), _scale_and_zero(node, 4)
+    return graph.dequantize(node.tensor(position, [INT32]), x_scale * w_scale * alpha, axis=-1)
+
+
+@converts("QLinearConv")
+@converts("com.microsoft.QLinearConv")
+def conv(graph: Graph, node: Call) -> Any:
+    x, w = _dequantized(graph, node, 0), _dequantized(graph, node, 3, axis=0)
+    return _through("Conv", graph, node, [x, w, _bias(graph, node, 8)], 6)
+
+
+@converts("QLinearMatMul")
+def matmul(graph: Graph, node: Call) -> Any:
+    """The first factor and the result may have a scale for each row, the second for each column."""
+    a, b = _dequantized(graph, node, 0, axis=-2), _dequantized(graph, node, 3, axis=-1)
+    return _through("MatMul", graph, node, [a, b], 6)
+
+
+@converts("com.microsoft.QGemm")
+def gemm(graph: Graph, node: Call) -> Any:
+    columns, alpha = 0 if node.peek("transB") else 1, node.peek("alpha", 1.0)
+    a, b = _dequantized(graph, node, 0), _dequantized(graph, node, 3, columns)
+    operands = [a, b, _bias(graph, node, 6, alpha)]
+    return _through("Gemm", graph, node, operands, 7 if node.has(7) else None)
+
+
+@converts("com.microsoft.QLinearConcat")
+def concat(graph: Graph, node: Call) -> Any:
+    parts = [_dequantized(graph, node, first) for first in range(2, len(node.inputs), 3)]
+    return _through("Concat", graph, node, parts, 0)
+
+
+@converts("com.microsoft.QLinearSoftmax")
+def softmax(graph: Graph, node: Call) -> Any:
+    node.opset = node.attribute("opset", node.opset)
+    return _operator_on(1, "Softmax", graph, node)
+
+
+def _operator_on(count: int, operator: str, graph: Graph, node: Call) -> Any:
+    operands = [_dequantized(graph, node, 3 * position) for position in range(count)]
+    return _through(operator, graph, node, operands, 3 * count)
+
+
+for _name in ("LeakyRelu", "Sigmoid", "AveragePool", "GlobalAveragePool", "ReduceMean"):
+    ON_TENSORS[f"com.microsoft.QLinear{_name}"] = partial(_operator_on, 1, _name)
+for _name in ("Add", "Mul"):
+    ON_TENSORS[f"com.microsoft.QLinear{_name}"] = partial(_operator_on, 2, _name)
