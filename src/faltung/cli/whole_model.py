@@ -143,15 +143,20 @@ def _problems(model: Loaded) -> Iterator[Problem]:
         model.original.run(None, model.feeds)
     for graph in (model.original or model.session).report().graphs:
         assert graph._latest
-        for node in graph._network.nodes.values():
+        nodes = graph._network.nodes
+        for node in nodes.values():
             op: Any = node.op
             if getattr(op, "kind", None) in ("forward", "transposed"):
+                x, w, *rest = (nodes[source].dtype for source in node.inputs)
                 yield Problem(
                     *(graph._latest.shapes[source] for source in node.inputs[:2]),
                     **vars(op.sliding),
                     transposed=op.kind == "transposed",
                     output_padding=op.output_padding,
-                    dtype=node.dtype,
+                    dtype=x,
+                    w_dtype=w if op.bytes else None,
+                    residual_dtype=rest[-1] if op.bytes and op.residual else None,
+                    quantization=op.bytes and op.bytes.quantization,
                     memory_format="channels_last",
                     bias=op.bias,
                     residual=op.residual,
