@@ -155,7 +155,7 @@ def _has_memory(tensor: Tensor) -> bool:
 def _imported(name: str, array: Any) -> Tensor:
     """DLPack makes PyTorch's stream wait for the exporter's."""
     if any(stride < 0 for stride in getattr(array, "strides", None) or ()):
-        array = _input_only(name, "has negative strides", array.copy)
+        array = _input_only(name, "has negative strides", lambda: array.copy())
     return torch.from_dlpack(array)
 
 

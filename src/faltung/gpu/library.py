@@ -51,11 +51,11 @@ class Library:
         )
 
     def __call__(self, operands: Sequence[Tensor | None], allocate: Callable[[], Tensor]) -> Tensor:
-        if torch.is_autocast_enabled("cuda"):  # it would change the dtype of the result
-            with torch.autocast("cuda", enabled=False):
-                return self(operands, allocate)
         nest = self._call.nest
         x, w = self._operand(operands[Slot.X], Slot.X), self._operand(operands[Slot.W], Slot.W)
+        if torch.is_autocast_enabled(kind := x.device.type):  # it would change the result's dtype
+            with torch.autocast(kind, enabled=False):
+                return self(operands, allocate)
         result = self._wgrad(x, w) if nest.kind == "wgrad" else self._convolve(x, w)
         for slot in (Slot.BIAS, Slot.RESIDUAL):
             if slot in self._layouts:

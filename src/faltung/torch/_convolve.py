@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from faltung.torch._autocast import autocast
 from faltung.torch._autograd import run
 from faltung.torch._job import Job
 from faltung.torch._request import NotServedError, Settings, job_for
@@ -39,12 +40,16 @@ def serve_or_hand_back(image: Tensor, weight: Tensor, bias: Tensor | None, *fiel
     return hand_back(image, weight, bias, settings)
 
 
+def _cast_and_run(image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
+    return run(*autocast(image, weight, bias), job)
+
+
 def serve(
     image: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     job: Job,
-    runner: Callable[[Tensor, Tensor, Tensor | None, Job], Tensor] = run,
+    runner: Callable[[Tensor, Tensor, Tensor | None, Job], Tensor] = _cast_and_run,
 ) -> Tensor:
     if image.ndim < len(job.shape):
         return serve(image.unsqueeze(0), weight, bias, job, runner).squeeze(0)

@@ -15,7 +15,10 @@ from torch import Tensor
 import faltung
 from faltung._arrays import Array, address
 from faltung._call import Call, describe
+from faltung.gpu import devices
+from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache
+from faltung.problem.values import changed
 from faltung.torch._job import Job
 from faltung.torch._tensors import aligned, array
 
@@ -29,6 +32,8 @@ def compute(
 ) -> Tensor:
     """`pack` gives the weights, which are the second operand, packed for a call."""
     first, second, bias = aligned(first), aligned(second), None if bias is None else aligned(bias)
+    if device := devices.device_of(first):
+        return _enqueue(device, first, second, bias, job, pack)
     result = job.empty(first)
     key = job, _signature(first), _signature(second), _signature(bias), pack is None
     call = plan_cache.get(key)
@@ -46,8 +51,33 @@ def compute(
     return result
 
 
+def _enqueue(
+    device: str,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    job: Job,
+    pack: Callable[[Call, Tensor], Any] | None,
+) -> Tensor:
+    """On a GPU the call makes the result, since the vendor's library brings its own."""
+    key = job, _signature(first), _signature(second), _signature(bias), pack is None, device
+    call: Any = plan_cache.get(key) or plan_cache.build(
+        key, lambda: _choose(first, second, bias, job.empty(first), job, bool(pack))
+    )
+    weights = second if pack is None else pack(call, second).tensor
+    return call.enqueue(first, weights, None, bias, None)
+
+
+def operand(tensor: Tensor) -> Any:
+    """As the engine's checks see it."""
+    device = devices.device_of(tensor)
+    return GpuArray(tensor, device) if device else array(tensor)
+
+
 def sum_channels(grad: Tensor, job: Job) -> Tensor:
     """The bias gradient."""
+    if devices.device_of(grad):
+        return grad.sum([0, *range(2, grad.ndim)])
     total = grad.new_empty(grad.shape[1])
     with faltung.options(**job.options._asdict()):
         faltung.conv_bgrad(array(grad), out=array(total))
@@ -67,11 +97,11 @@ def _choose(
     elif job.result == "x":
         kind = {"transposed": True, "output_padding": job.output_padding(second.shape)}
     problem = describe(
-        array(first),
-        array(second),
-        None if bias is None else array(bias),
+        operand(first),
+        operand(second),
+        None if bias is None else operand(bias),
         None,
-        array(result),
+        operand(result),
         stride=job.stride,
         padding=job.padding,
         dilation=job.dilation,
@@ -79,4 +109,6 @@ def _choose(
         packed=packed,
         **kind,
     )
+    if problem.device != "cpu":  # its results need even the strides that are never taken
+        problem = changed(problem, **{f"{problem.result}_strides": result.stride()})
     return Call.choose(problem, job.options)

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from faltung._arrays import Array
 from faltung._call import Call
+from faltung.gpu import devices
+from faltung.torch._autocast import autocast, autocast_dtype
 from faltung.torch._autograd import is_unobserved, run
-from faltung.torch._engine import compute
+from faltung.torch._engine import compute, operand
 from faltung.torch._job import Job
-from faltung.torch._tensors import DTYPES, array
+from faltung.torch._tensors import DTYPES, GPU_DTYPES
 
 _MOST_PACKINGS = 2  # of each weight
 
@@ -34,15 +36,15 @@ class Snapshot:
     def run(self, image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
         """The copies are constants, so a gradient reaches the image alone."""
         weight, bias = self._copy_of(weight), self._copy_of(bias)
-        if is_unobserved(image):
+        if is_unobserved(image) and autocast_dtype(image) is None:
             return compute(image, weight, bias, job, self._packed)
-        return run(image, weight, bias, job)
+        return run(*autocast(image, weight, bias), job)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_packings": {}}  # they suit this process only
 
     def _copy_of(self, tensor: Tensor | None) -> Tensor | None:
-        """None too for a tensor that has since changed its dtype or shape."""
+        """None too for a tensor that has since changed its dtype, shape or device."""
         for original, copy in self._copies:
             if original is tensor and _are_alike(original, copy):
                 return copy
@@ -54,14 +56,20 @@ class Snapshot:
         for packing, packed in known:
             if packing is wanted or packing == wanted:
                 return packed
-        packed = call.pack(array(weight))
-        self._packings[id(weight)] = ((wanted, packed), *known)[:_MOST_PACKINGS]
+        packed = call.pack(operand(weight))
+        most = _MOST_PACKINGS if call.problem.device == "cpu" else None  # as a `Conv` keeps them
+        self._packings[id(weight)] = ((wanted, packed), *known)[:most]
         return packed
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:
-    return first.dtype is second.dtype and bool(first.shape == second.shape)
+    stored_alike = first.dtype is second.dtype and first.get_device() == second.get_device()
+    return stored_alike and bool(first.shape == second.shape)
 
 
 def _can_be_served(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype in DTYPES
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return False
+    if devices.device_of(tensor):
+        return tensor.dtype in GPU_DTYPES
+    return tensor.is_cpu and tensor.dtype in DTYPES

@@ -56,4 +56,5 @@ def _pretend(first: Tensor, second: Tensor, bias: Tensor | None, *fields: Any) -
 
 
 library.impl("convolve", _compute, "CPU")
+library.impl("convolve", _compute, "CUDA")
 torch.library.register_fake("faltung::convolve", _pretend, lib=library)

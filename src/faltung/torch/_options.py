@@ -19,6 +19,16 @@ def options_in_force() -> Options:
     return current._replace(threads=threads)
 
 
+def options_on_gpu() -> Options:
+    """PyTorch's flags decide on TF32, unless `faltung.options` does, and may add determinism."""
+    current, scope, cudnn = current_options(), _scope.get(), torch.backends.cudnn
+    if scope is None or "allow_tf32" not in scope.changes:
+        current = current._replace(allow_tf32=cudnn.conv.fp32_precision == "tf32")
+    if cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+        return current._replace(deterministic=True)
+    return current
+
+
 def _threads_were_chosen(current: Options) -> bool:
     scope = _scope.get()
     return (scope is not None and "threads" in scope.changes) or current.threads != _unchosen()

@@ -5,6 +5,7 @@ Whatever is not recognised here goes to PyTorch, which computes it or raises its
 
 from __future__ import annotations
 
+import warnings
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from faltung.gpu import devices
 from faltung.problem.checks import integer
 from faltung.problem.geometry import Geometry, Shape, make_geometry
 from faltung.problem.options import Options
+from faltung.torch._autocast import autocast_dtype
 from faltung.torch._job import Job
-from faltung.torch._options import options_in_force
-from faltung.torch._tensors import DTYPES
+from faltung.torch._options import options_in_force, options_on_gpu
+from faltung.torch._tensors import DTYPES, GPU_DTYPES
 
 _TENSOR_TYPES = {Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor}
 
@@ -43,19 +46,24 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
     """The job for these arguments, once the image has a batch axis. Raises `NotServedError`."""
     if torch._C._is_tracing():
         raise NotServedError("TorchScript is tracing")
-    _check_tensor(image, image)
-    _check_tensor(weight, image)
-    if bias is not None:
-        _check_tensor(bias, image)
-    if torch.is_autocast_enabled("cpu") and image.dtype is not torch.float64:
-        raise NotServedError("autocast is on")
+    if type(image) in _TENSOR_TYPES and (gpu := devices.device_of(image)):
+        _check_on_gpu(gpu, image, weight, bias)
+        options = options_on_gpu()
+    else:
+        _check_tensor(image, image)
+        _check_tensor(weight, image)
+        if bias is not None:
+            _check_tensor(bias, image)
+        if torch.is_autocast_enabled("cpu") and image.dtype is not torch.float64:
+            raise NotServedError("autocast is on")
+        options = options_in_force()
     signature = (
         image.shape,
         image.stride(),
         weight.shape,
         weight.stride(),
         None if bias is None else bias.shape,
-        options_in_force(),
+        options,
         *settings,
     )
     try:
@@ -75,6 +83,23 @@ def _check_tensor(tensor: Tensor, image: Tensor) -> None:
         raise NotServedError("the dtypes differ")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise NotServedError("a tensor is not dense")
+
+
+def _check_on_gpu(gpu: str, image: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if missing := devices.missing_extra():
+        warnings.warn(f"{missing}. PyTorch computes them instead", RuntimeWarning, stacklevel=1)
+        raise NotServedError(missing)
+    for tensor in (image, weight) if bias is None else (image, weight, bias):
+        if type(tensor) not in _TENSOR_TYPES:
+            raise NotServedError(f"an argument is a {type(tensor).__name__}")
+        if devices.device_of(tensor) != gpu:
+            raise NotServedError("the devices differ")
+        if tensor.dtype not in GPU_DTYPES:
+            raise NotServedError(f"the dtype is {tensor.dtype}")
+        if tensor.dtype is not image.dtype and autocast_dtype(image) is None:
+            raise NotServedError("the dtypes differ")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise NotServedError("a tensor is not dense")
 
 
 def _translate(

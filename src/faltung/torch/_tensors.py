@@ -14,11 +14,20 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
+GPU_DTYPES = torch.float32, torch.float16, torch.bfloat16
 
-_Key = torch._C.DispatchKey
-_INFERENCE = torch._C.DispatchKeySet(_Key.CPU).add(_Key.AutocastCPU)
-_ORDINARY = _INFERENCE.add(_Key.ADInplaceOrView).add(_Key.AutogradCPU)
-_PLAIN_KEYS = {_INFERENCE.raw_repr(), _ORDINARY.raw_repr()}
+
+def _plain_keys(backend: str) -> set[int]:
+    """Of a tensor that was made in inference mode, and of an ordinary one."""
+    keys = torch._C.DispatchKey
+    dense, autocast, autograd = (
+        getattr(keys, kind + backend) for kind in ("", "Autocast", "Autograd")
+    )
+    inference = torch._C.DispatchKeySet(dense).add(autocast)
+    return {inference.raw_repr(), inference.add(keys.ADInplaceOrView).add(autograd).raw_repr()}
+
+
+_PLAIN_KEYS = _plain_keys("CPU") | _plain_keys("CUDA")
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
