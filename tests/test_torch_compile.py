@@ -220,11 +220,9 @@ def test_other_dtypes_devices_and_modes(model, x):
     fast = compiled(model)
     with torch.inference_mode():
         assert_native(check(fast, model, x))
-    with torch.autocast("cpu"):
-        assert "autocast is on" in str(check(fast, model, x))
     with FlopCounterMode(display=False):
         assert_same(fast(x), model(x))
-    assert not check(fast.bfloat16(), model, x.bfloat16()).regions
+    assert not faltung.torch.explain(fast.bfloat16(), x.bfloat16()).regions
     assert fast.to("meta", torch.float32)(x.to("meta")).is_meta
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from faltung._arrays import Array
@@ -28,6 +29,7 @@ class Snapshot:
         convolves = any(3 <= tensor.ndim <= 5 for tensor in own)
         self._copies = [(tensor, tensor.detach().clone()) for tensor in own] if convolves else []
         self._packings: dict[int, tuple[tuple[Hashable, Array], ...]] = {}
+        self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def covers(self, weight: Tensor, bias: Tensor | None) -> bool:
         has_bias = bias is None or self._copy_of(bias) is not None
@@ -36,12 +38,16 @@ class Snapshot:
     def run(self, image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
         """The copies are constants, so a gradient reaches the image alone."""
         weight, bias = self._copy_of(weight), self._copy_of(bias)
-        if is_unobserved(image) and autocast_dtype(image) is None:
-            return compute(image, weight, bias, job, self._packed)
-        return run(*autocast(image, weight, bias), job)
+        dtype = autocast_dtype(image)
+        if not is_unobserved(image) or (dtype and devices.device_of(image)):
+            return run(*autocast(image, weight, bias), job)
+        if dtype:
+            image, weight = image.to(dtype), self._cast(weight, dtype)
+            bias = None if bias is None else self._cast(bias, dtype)
+        return compute(image, weight, bias, job, self._packed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packings": {}}  # they suit this process only
+        return vars(self) | {"_packings": {}, "_casts": {}}  # they suit this process only
 
     def _copy_of(self, tensor: Tensor | None) -> Tensor | None:
         """None too for a tensor that has since changed its dtype, shape or device."""
@@ -49,6 +55,11 @@ class Snapshot:
             if original is tensor and _are_alike(original, copy):
                 return copy
         return None
+
+    def _cast(self, copy: Tensor, dtype: torch.dtype) -> Tensor:
+        """Kept for good, since packings are found by its identity."""
+        known = self._casts.get((id(copy), dtype))
+        return self._casts.setdefault((id(copy), dtype), copy.to(dtype)) if known is None else known
 
     def _packed(self, call: Call, weight: Tensor) -> Array:
         """No lock: a tuple is replaced whole, and at worst two threads both pack."""

@@ -54,8 +54,6 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
         _check_tensor(weight, image)
         if bias is not None:
             _check_tensor(bias, image)
-        if torch.is_autocast_enabled("cpu") and image.dtype is not torch.float64:
-            raise NotServedError("autocast is on")
         options = options_in_force()
     signature = (
         image.shape,
@@ -79,7 +77,7 @@ def _check_tensor(tensor: Tensor, image: Tensor) -> None:
         raise NotServedError(f"the device is {tensor.device}")
     if tensor.dtype not in DTYPES:
         raise NotServedError(f"the dtype is {tensor.dtype}")
-    if tensor.dtype is not image.dtype:
+    if tensor.dtype is not image.dtype and not (autocast_dtype(image) and autocast_dtype(tensor)):
         raise NotServedError("the dtypes differ")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise NotServedError("a tensor is not dense")

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from faltung._arrays import Array
+from faltung.problem.dtypes import FLOATS, numpy_dtype
 
-DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-}
+DTYPES = {getattr(torch, name): numpy_dtype(name) for name in FLOATS}
+GRAPH_DTYPES = torch.float32, torch.float64
 GPU_DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -45,20 +42,19 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def array(tensor: Tensor) -> Array:
     """Not `Tensor.numpy`, after which a tensor's storage can never be resized."""
-    return np.asarray(_Memory(tensor))
+    return np.asarray(_Memory(tensor)).view(DTYPES[tensor.dtype])  # no typestr spells bfloat16
 
 
 class _Memory:
     __slots__ = ("__array_interface__", "owner")
 
     def __init__(self, tensor: Tensor) -> None:
-        dtype = DTYPES[tensor.dtype]
-        size = dtype.itemsize
+        size = tensor.itemsize
         self.owner = tensor
         self.__array_interface__ = {
             "data": (tensor.data_ptr(), False),
             "shape": tensor.shape,
             "strides": tuple([stride * size for stride in tensor.stride()]),
-            "typestr": dtype.str,
+            "typestr": f"|V{size}",
             "version": 3,
         }

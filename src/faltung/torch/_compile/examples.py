@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from faltung.problem.nest import Shape
 from faltung.torch._request import memory_order
-from faltung.torch._tensors import DTYPES
+from faltung.torch._tensors import GRAPH_DTYPES
 
 
 class Form(NamedTuple):
@@ -80,7 +80,7 @@ def objection_to(tensor: Tensor) -> str | None:
         return "a tensor is a subclass, or under a transform"
     if tensor.device.type != "cpu":
         return f"the device is {tensor.device}"
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in GRAPH_DTYPES:
         return f"the dtype is {tensor.dtype}"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         return "a tensor is not dense"
