@@ -14,6 +14,7 @@ from faltung.algorithms.toom_cook import filtering
 from faltung.jit.compiler import assembly
 from faltung.jit.integers import Const
 from faltung.jit.pointers import WORDS, Pointer
+from faltung.jit.storage import Storage
 from faltung.jit.target import named_target
 from faltung.kernels import butterflies
 from faltung.kernels.epilogue import Output
@@ -109,6 +110,15 @@ def test_the_tiles_of_dot_products(cpu, terms):
     product = Product(words, 0, Const(1), 0, 0, words, words, 0, 0, zero=zero)
     for tile in tiles_for(cpu.target, cpu.lanes, terms=name):
         assert_in_registers(cpu, tile, product)
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16", "uint8", "int8"])
+def test_conversions_call_no_library(cpu, stored):
+    def copy(builder, place):
+        place.store_all([place.load(), (place + 1).load(place.address % 4)])
+
+    place = Pointer(None, None, FLOAT, Storage(stored, 0 if "int" in stored else None))
+    assert not re.search(r"^\s+(callq?|bl)\s", assembly(copy, cpu.target, place), re.MULTILINE)
 
 
 @pytest.mark.parametrize("group", [(1, 1), (1, 2), (4, 4)], ids=str)

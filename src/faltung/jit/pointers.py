@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -74,6 +75,14 @@ class Pointer:
         else:
             name, operands = self._masked("store", "scatter", stored.type, count, stride)
             code.external(name, VOID, stored, *operands)
+
+    def store_all(self, vectors: Sequence[Vector]) -> None:
+        """One after another."""
+        step = 2 if self.storage else 1
+        for first in range(0, len(vectors), step):
+            some, place = vectors[first : first + step], self + first * self.lanes
+            stored = self.storage.encode(*some) if self.storage else some[0].value
+            self.code.store(stored, place.value, align=self.itemsize)
 
     def broadcast(self) -> Vector:
         scalar = self.code.load(self.value, align=1, typ=self._element)  # a word of bytes, too

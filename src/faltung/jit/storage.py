@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from faltung.jit.vectors import Code, Vector, element_type
+from faltung.jit.integers import lower
+from faltung.jit.vectors import Code, Vector, element_type, suffix
 from faltung.problem.dtypes import BYTE_RANGES, HALVES, bit_dtype
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
@@ -31,12 +33,12 @@ class Storage:
         return bit_dtype(self.name)
 
     def decode(self, code: Code, stored: ir.Value, dtype: np.dtype[Any]) -> Vector:
-        result, lanes = Vector.zero(code, dtype), stored.type.count
+        result = Vector.zero(code, dtype)
         if self.name == "float16" and code.target.converts_float16:
-            halves = code.bitcast(stored, ir.VectorType(ir.HalfType(), lanes))
+            halves = code.bitcast(stored, _like(stored, ir.HalfType()))
             return result.holding(code.fpext(halves, result.value.type))
         extend = code.sext if self.bits.kind == "i" else code.zext
-        wide = extend(stored, ir.VectorType(ir.IntType(8 * dtype.itemsize), lanes))
+        wide = extend(stored, _like(stored, ir.IntType(8 * dtype.itemsize)))
         number = Vector(code, wide, np.dtype(f"i{dtype.itemsize}"))
         if self.name in HALVES:
             return (_from_float16(number) if self.name == "float16" else number << 16).as_bits_of(
@@ -44,19 +46,53 @@ class Storage:
             )
         return (number if self.zero is None else number - self.zero).converted(dtype)
 
-    def encode(self, vector: Vector) -> ir.Value:
-        code, stored = vector.code, ir.VectorType(element_type(self.bits), vector.lanes)
+    def encode(self, *vectors: Vector) -> ir.Value:
+        """One vector or two, which fill more of a register as they are narrowed."""
+        code, floats = vectors[0].code, vectors[0].dtype.kind == "f"
         if self.name == "float16" and code.target.converts_float16:
-            halves = code.fptrunc(vector.value, ir.VectorType(ir.HalfType(), vector.lanes))
-            return code.bitcast(halves, stored)
-        if self.name in HALVES:
-            vector = _to_float16(vector) if self.name == "float16" else _to_bfloat16(vector)
-        elif vector.dtype.kind == "f":
-            low, high = (
-                end if self.zero is None else end - self.zero for end in BYTE_RANGES[self.name]
-            )
-            vector = vector.clamped(low, high).nearest_in_low_bits()
-        return code.trunc((vector if self.zero is None else vector + self.zero).value, stored)
+            wide = _joined(vectors)
+            halves = code.fptrunc(wide, _like(wide, ir.HalfType()))
+            return code.bitcast(halves, _like(wide, element_type(self.bits)))
+        if floats and self.name in BYTE_RANGES:
+            words = _saturated(code, _joined([_nearest(vector) for vector in vectors]), "int16")
+            if self.zero is not None:
+                zero = code.splat(code.trunc(lower(self.zero), ir.IntType(16)), words.type.count)
+                words = code.external(f"llvm.sadd.sat.{suffix(zero.type)}", zero.type, words, zero)
+            return _saturated(code, words, self.name)
+        convert = {"float16": _to_float16, "bfloat16": _to_bfloat16}.get(self.name, self._shifted)
+        wide = _joined([convert(vector) for vector in vectors])
+        return code.trunc(wide, _like(wide, element_type(self.bits)))
+
+    def _shifted(self, integers: Vector) -> Vector:
+        return integers if self.zero is None else integers + self.zero
+
+
+def _like(value: ir.Value, element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, value.type.count)
+
+
+def _joined(vectors: Sequence[Vector]) -> ir.Value:
+    first, *rest = vectors
+    return first.shuffle(rest[0], range(2 * first.lanes)).value if rest else first.value
+
+
+def _nearest(vector: Vector) -> Vector:
+    """In int32. Beyond it, x86 gives the least integer, so only large numbers need a bound."""
+    code, integers = vector.code, Vector.zero(vector.code, np.dtype(np.int32))
+    kind, bounded = integers.value.type, vector.at_most(2.0**30).value
+    return integers.holding(
+        code.external(f"llvm.lrint.{suffix(kind)}.{suffix(bounded.type)}", kind, bounded)
+    )
+
+
+def _saturated(code: Code, integers: ir.Value, dtype: str) -> ir.Value:
+    """At half their width. LLVM makes one instruction of this."""
+    kind, ends = integers.type, np.iinfo(dtype)
+    for name, end in (("smax", ends.min), ("smin", ends.max)):
+        integers = code.external(
+            f"llvm.{name}.{suffix(kind)}", kind, integers, kind([end] * kind.count)
+        )
+    return code.trunc(integers, _like(integers, ir.IntType(ends.bits)))
 
 
 def _to_bfloat16(vector: Vector) -> Vector:
@@ -75,7 +111,7 @@ def _from_float16(half: Vector) -> Vector:
 def _to_float16(vector: Vector) -> Vector:
     bits = vector.as_bits_of(np.dtype(np.int32))
     size = bits & 0x7FFF_FFFF
-    subnormal = (abs(vector) * 2.0**24).nearest_in_low_bits() & 0x7FF
+    subnormal = _nearest(abs(vector) * 2.0**24)
     half = _shifted_to_even(size - _REBIAS, 13).where(size < _LEAST_NORMAL_HALF, subnormal)
     half = half.where(size > _HALF_OVERFLOW - 1, _HALF_INFINITY).where(size > _INFINITY, 0x7E00)
     return half | (bits >> 16) & 0x8000

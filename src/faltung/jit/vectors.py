@@ -124,10 +124,6 @@ class Vector:
         """Half to even, for float32 under 2**22."""
         return self + _ROUNDER - _ROUNDER
 
-    def nearest_in_low_bits(self) -> Vector:
-        """Integers whose low 22 bits are those of `rounded`."""
-        return (self + _ROUNDER).as_bits_of(np.dtype(np.int32))
-
     def __neg__(self) -> Vector:
         return self.holding(self.code.fneg(self.value))
 

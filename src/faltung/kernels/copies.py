@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import is_known, minimum, select
+from faltung.jit.integers import ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.activations import activate
@@ -73,7 +73,14 @@ def copy_rows(
     if is_known(lane_stride, 1):
         dense = (row_stride == columns) & (pitch == columns)
         rows, columns = select(dense, 1, rows), select(dense, rows * columns, columns)
-    for row in builder.range(rows):
+    whole_rows = 0
+    if is_known(lane_stride, 1) and source.dtype.kind != "f":
+        # Bytes have no masked load, and any integer is harmless: read on into the next rows.
+        whole_rows = select(row_stride == columns, maximum(rows - ceil_div(lanes, columns), 0), 0)
+        for row in builder.range(whole_rows):
+            for column in builder.range(columns, step=lanes):
+                (target + (row * pitch + column)).store((source + (row * columns + column)).load())
+    for row in builder.range(rows, whole_rows):
         line, copy = source + row * row_stride, target + row * pitch
         for column, count in builder.vectors(columns, lanes):
             vector = (line + column * lane_stride).load(count, lane_stride)

@@ -257,15 +257,15 @@ def _finish(
     cells = list(product(range(len(rows)), range(0, tile.width, tile.lanes)))
 
     def partial_sums() -> list[Pointer]:
-        starts = [sums + _offset(of.pitch, row) for row in rows]
-        return [starts[i] + k for i, k in cells]
+        return [sums + _offset(of.pitch, row) for row in rows]
 
     with builder.when(of.resume != 0):
-        for total, place in zip(totals, partial_sums(), strict=True):
-            total.value += place.load()
+        starts = partial_sums()
+        for total, (i, k) in zip(totals, cells, strict=True):
+            total.value += (starts[i] + k).load()
     results = [total.value for total in totals]
     if store is None:
-        places = partial_sums()
+        starts = partial_sums()
     else:
         output = store.output
 
@@ -278,9 +278,8 @@ def _finish(
             for result, (i, k) in zip(results, cells, strict=True)
         ]
         starts = [output.y.at(channel) + store.y_rows[row] for row in rows]
-        places = [starts[i] + k for i, k in cells]
-    for place, result in zip(places, results, strict=True):
-        place.store(result)
+    for i, start in enumerate(starts):
+        start.store_all(results[i * tile.vectors : (i + 1) * tile.vectors])
 
 
 @routine
