@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
-.PHONY: demo test soak giants lint format example clean
+.PHONY: demo test soak giants gpu-check gpu-sweep lint format example clean
 
 demo: .venv/runtime.stamp
 	$(BIN)/faltung bench resnet18 --verify --no-peers
@@ -17,6 +17,18 @@ soak: .venv/dev.stamp
 
 giants: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m soak.giants
+
+# On a machine with a GPU, with the packages that $(PYTHON) has. It installs nothing, and each half
+# has a time limit. The benchmark runs even if a test fails.
+gpu-check: export PYTHONPATH := src
+gpu-check:
+	timeout 220 $(PYTHON) -m pytest --gpu --gpu-sweep --numprocesses logical --maxprocesses 12 \
+		$(filter-out %_compile.py,$(wildcard tests/test_gpu_*.py)); tested=$$?; \
+	FALTUNG_CACHE_DIR=$$(mktemp -d) $(PYTHON) benchmarks/gpu.py --seconds 220 && exit $$tested
+
+# Without one: many more cases under the interpreter, and the largest tiles compiled.
+gpu-sweep: .venv/dev.stamp
+	$(BIN)/python -m pytest --gpu-sweep -m gpu_sweep --numprocesses 2 tests/test_gpu_*.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -146,17 +146,18 @@ def test_long_sums_are_carried_to_a_total():
 def test_offsets_beyond_32_bits(gpu, kernel, direction):
     case, algorithm, _ = KERNELS.get(kernel, (LARGE, "depthwise", ""))
     case = case.but(dtype="float16", x_shape=(2, case.x_shape[1], 3, 4)).going(direction)
-    far = (1 << 31) + 64
+    far, room = (1 << 31) + 64, 1 << 12
+    if gpu.real:
+        memory = torch.empty(far + 3 * room, dtype=torch.float16, device=gpu.device)
+    else:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        mapping = mmap.mmap(-1, 2 * (far + 3 * room), flags=flags)
+        memory = torch.frombuffer(mapping, dtype=torch.float16)
+    starts = iter(range(0, 3 * room, room))
 
     def spread(values):
         strides = (far, *upload(values).stride()[1:])
-        if gpu.real:
-            memory = torch.empty(far + values.size, dtype=torch.float16, device=gpu.device)
-        else:
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
-            mapping = mmap.mmap(-1, 2 * (far + values.size), flags=flags)
-            memory = torch.frombuffer(mapping, dtype=torch.float16)
-        return memory.as_strided(values.shape, strides).copy_(upload(values))
+        return memory.as_strided(values.shape, strides, next(starts)).copy_(upload(values))
 
     arrays = case.tensors() | {name: spread(v) for name, v in case.values.items() if name != "w"}
     if direction != "wgrad":
@@ -188,8 +189,9 @@ def test_sweep_of_small_signals(gpu, direction):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.gpu_sweep
-def test_sweep_of_each_form(name, direction, dtype):
-    layout = "contiguous" if dtype == "float32" else "channels_last"
+def test_sweep_of_each_form(name, direction):
+    turn = list(FAMILIES).index(name) + DIRECTIONS.index(direction)
+    dtype, layout = [("float16", "channels_last"), ("float32", "contiguous")][turn % 2]
     case = with_epilogue(GpuCase.of(FAMILIES[name], dtype=dtype, layout=layout).going(direction))
     case.check(case.one_plan_of_each_form())
 

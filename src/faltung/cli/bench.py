@@ -11,7 +11,7 @@ from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, fail, print_json, show
 from faltung.cli.measure import Measured, Settings, measure
 from faltung.cli.models import load_model, names_model
-from faltung.cli.peers import PACKAGES, chosen_peers, installed_peers
+from faltung.cli.peers import PACKAGES, Peer, chosen_peers, installed_peers
 from faltung.cli.plot import check_plot, draw
 from faltung.cli.regret import Regret, measure_regret, regret_json, regret_panel, regret_table
 from faltung.cli.report import (
@@ -26,6 +26,7 @@ from faltung.cli.selection import report_skipped, run_each, select
 from faltung.cli.summaries import by_direction, heading, run_json
 from faltung.cli.whole_model import Race, model_workload, race, race_json, race_lines
 from faltung.cli.workloads import Workload
+from faltung.gpu import devices
 from faltung.planner.peak import measure_peak_flops
 from faltung.problem.dtypes import BYTES
 from faltung.problem.options import Options
@@ -40,6 +41,7 @@ def bench(
     packed: flags.Packed = None,
     plain: flags.Plain = False,
     dtype: flags.Dtype = None,
+    device: flags.Device = None,
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
@@ -78,9 +80,13 @@ def bench(
         model = load_model(source, batch, dtype) if names_model(source) else None
         layers = model_workload(model, dtype and str(dtype)) if model else source
         batch = None if model else batch  # A model's layers have it already.
-        workload = select(layers, patterns, directions, batch, layout, packed, plain, dtype)
+        workload = select(layers, patterns, directions, batch, layout, packed, plain, dtype, device)
         if regret:
             _against_the_search(workload, opts, rounds, plot, as_json)
+        elif workload.device != "cpu":
+            peers = _library_of(workload, peer) if not no_peers else {}
+            settings = Settings(opts.threads, rounds, verify, peers)
+            _against_peers(workload, opts, settings, None, worst, plot, as_json)
         else:
             problems = [row.problem for row in workload.layers]
             peers = (
@@ -98,6 +104,22 @@ def bench(
             _against_peers(workload, opts, settings, whole, worst, plot, as_json)
 
 
+def _library_of(workload: Workload, packages: list[str] | None) -> dict[str, Peer]:
+    from faltung.cli.gpu import library_calls  # It loads PyTorch.
+
+    if set(packages or ()) - {"torch"}:
+        fail("on a GPU the only peer is torch, with the vendor's library", USAGE_STATUS)
+    return {devices.gpu(workload.device).target.library: library_calls}
+
+
+def _peak_flops(workload: Workload, threads: int) -> float:
+    if workload.device == "cpu":
+        return measure_peak_flops(threads)
+    from faltung.cli import gpu
+
+    return gpu.measure_peak_flops(workload.layers[0].problem)
+
+
 def _against_peers(
     workload: Workload,
     options: Options,
@@ -108,7 +130,7 @@ def _against_peers(
     as_json: bool,
 ) -> None:
     """`whole` has the times of the model that the layers come from, if they do."""
-    peak_flops = measure_peak_flops(options.threads)
+    peak_flops = _peak_flops(workload, options.threads)
     results = run_each(workload.layers, partial(measure, settings=settings))
     measured = [result for result in results if isinstance(result, Measured)]
     if as_json:

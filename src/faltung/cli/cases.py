@@ -1,7 +1,7 @@
 """Random operands for a problem: to run faltung on, to give to peers, and to check against."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from faltung import Plan, Problem, Quantization
 from faltung._arrays import Array
 from faltung._reference import reference_conv, reference_dgrad, reference_epilogue, reference_wgrad
 from faltung.cli.layers import image_shape, weight_shape
+from faltung.cli.timing import Call, time_interleaved
 from faltung.problem import layout
 from faltung.problem.dtypes import BYTE_RANGES, BYTES, numpy_dtype
 from faltung.problem.geometry import Shape
@@ -30,6 +31,10 @@ class Case:
 
     @staticmethod
     def of(problem: Problem) -> "Case":
+        if problem.device != "cpu":
+            from faltung.cli.gpu import GpuCase  # It loads PyTorch.
+
+            return GpuCase(problem)
         return QuantizedCase(problem) if problem.quantization else Case(problem)
 
     def call(self, plan: Plan) -> Callable[[], Array]:
@@ -38,6 +43,12 @@ class Case:
         weights = plan.pack(second) if self.problem.packed else second
         bias, residual = self._arrays.get("bias"), self._arrays.get("residual")
         return partial(plan, first, weights, bias, residual=residual)
+
+    def time(
+        self, engines: Mapping[str, Sequence[Call]], rounds: int, pause: bool
+    ) -> dict[str, float]:
+        """Seconds for each engine's fastest way to do the job."""
+        return time_interleaved(engines, rounds, pause)
 
     def error_of(self, result: Array) -> float:
         """Relative L2, against float64."""

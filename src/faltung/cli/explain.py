@@ -48,6 +48,7 @@ def explain(
     packed: flags.Packed = None,
     plain: flags.Plain = False,
     dtype: flags.Dtype = None,
+    device: flags.Device = None,
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
@@ -72,11 +73,12 @@ def explain(
                 packed=packed,
                 plain=plain or None,
                 dtype=dtype,
+                device=device,
             )
             with faltung.options(search="measure" if measure else opts.search):
                 describe_model(load_model(source, batch, dtype), opts, as_json)
             return
-        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype)
+        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype, device)
         results = run_each(workload.layers, partial(_explained, measure=measure))
         explained = [result for result in results if isinstance(result, Explained)]
         if as_json:

@@ -14,6 +14,7 @@ from faltung.cli.workloads import NAMES
 from faltung.problem.options import Options
 
 ALGORITHM_NAMES = [algorithm.name for algorithm in ALGORITHMS]
+_ON_ANY_DEVICE = [*ALGORITHM_NAMES, "vendor"]
 _LAYERS, _ENGINE = "Layers", "Engine"
 
 
@@ -91,12 +92,16 @@ Dtype = Annotated[
     DtypeChoice | None,
     _layer_option(help="Of every layer.", show_default="as written, or float32"),
 ]
+Device = Annotated[
+    str | None,
+    _layer_option(help="cpu, cuda, or one such as cuda:1.", show_default="as written, or cpu"),
+]
 
 Threads = Annotated[
     int | None, _engine_option(min=1, help="Threads to run on.", show_default="usable cores")
 ]
 Algorithm = Annotated[
-    str | None, _engine_option(help=f"Force one of: {', '.join(ALGORITHM_NAMES)}.")
+    str | None, _engine_option(help=f"Force one of: {', '.join(_ON_ANY_DEVICE)}.")
 ]
 Numerics = Annotated[
     NumericsChoice | None, _engine_option(help="strict allows direct summation only.")
@@ -118,10 +123,8 @@ def engine_options(
     workspace_limit: str | None,
 ) -> AbstractContextManager[Options]:
     """A flag that is left out leaves the environment's setting in force."""
-    if algorithm is not None and algorithm not in ALGORITHM_NAMES:
-        fail(
-            f"no algorithm is called {algorithm!r}; use {', '.join(ALGORITHM_NAMES)}", USAGE_STATUS
-        )
+    if algorithm is not None and algorithm not in _ON_ANY_DEVICE:
+        fail(f"no algorithm is called {algorithm!r}; use {', '.join(_ON_ANY_DEVICE)}", USAGE_STATUS)
     given: dict[str, Any] = {
         "threads": threads,
         "algorithm": algorithm,

@@ -11,9 +11,10 @@ from faltung.cli.console import warn
 from faltung.cli.layers import Layer
 from faltung.cli.peers import Peer
 from faltung.cli.precision import TOLERANCES, Types, in_types, is_narrow
-from faltung.cli.timing import Call, time_interleaved
+from faltung.cli.timing import Call
 
 BASELINE = "float32"  # faltung's own, beside a narrower type.
+TF32_TOLERANCE = 2.0**-9
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Measured:
 
     @property
     def tolerance(self) -> float:
+        if self.plan.math == "tf32":
+            return TF32_TOLERANCE
         return TOLERANCES[self.layer.problem.dtype_of("out")]
 
     @property
@@ -84,14 +87,14 @@ def measure(layer: Layer, settings: Settings) -> Measured:
         name: calls for name in settings.peers if (calls := _ways(name, layer, case, settings))
     }
     engines: dict[str, list[Call]] = {"faltung": [call], **_baseline(layer.problem), **peers}
-    seconds = time_interleaved(engines, settings.rounds, pause=bool(peers))
+    seconds = case.time(engines, settings.rounds, pause=bool(peers))
     ours, baseline = seconds.pop("faltung"), seconds.pop(BASELINE, None)
     error = case.error_of(call()) if settings.verify else None
     return Measured(layer, plan, ours, seconds, error, baseline, _peer_errors(case, peers))
 
 
 def _baseline(problem: faltung.Problem) -> dict[str, list[Call]]:
-    if not is_narrow(problem):
+    if not is_narrow(problem) or problem.device != "cpu":
         return {}
     wide = in_types(problem, Types.named(BASELINE))
     try:

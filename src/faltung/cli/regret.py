@@ -21,7 +21,6 @@ from faltung.cli.summaries import (
     layer_json,
     plan_json,
 )
-from faltung.cli.timing import time_interleaved
 
 # What the cost model is meant to stay within. Figures above are shown in colour.
 LAYER_GOAL, TOTAL_GOAL = 0.25, 0.05
@@ -52,7 +51,7 @@ def measure_regret(layer: Layer, rounds: int) -> Regret:
     rivals = {"model": [case.call(model)]}
     if not is_same(model, measured):
         rivals["measured"] = [case.call(measured)]
-    seconds = time_interleaved(rivals, rounds, pause=False)
+    seconds = case.time(rivals, rounds, pause=False)
     return Regret(
         layer, model, measured, seconds["model"], seconds.get("measured", seconds["model"])
     )

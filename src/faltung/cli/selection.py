@@ -11,6 +11,9 @@ from faltung.cli.layers import DIRECTIONS, Layer
 from faltung.cli.notations.reading import WorkloadError
 from faltung.cli.precision import NO_GRADIENTS
 from faltung.cli.workloads import Workload, load_workload
+from faltung.planner.backends import backend_of, target_of
+from faltung.planner.planner import check_known
+from faltung.problem.options import current_options
 
 T = TypeVar("T")
 
@@ -30,6 +33,7 @@ def select(
     packed: bool | None,
     plain: bool,
     dtype: str | None,
+    device: str | None = None,
 ) -> Workload:
     """Its layers are grouped by direction. What is None stays as the source has it."""
     if plain:
@@ -58,7 +62,22 @@ def select(
         fail(f"{NO_GRADIENTS}; use --direction forward, or a floating-point --dtype", USAGE_STATUS)
     if set(directions or ()) - {"forward"} and any(layer.problem.quantization for layer in layers):
         warn(f"{NO_GRADIENTS}, so its layers run forward only")
-    return replace(workload, layers=chosen)
+    return replace(workload, layers=_on_device(chosen, device))
+
+
+def _on_device(layers: list[Layer], device: str | None) -> list[Layer]:
+    """All on one device, which exists and has the algorithm that is forced, if one is."""
+    try:
+        if device is not None:
+            layers = [
+                replace(each, problem=replace(each.problem, device=device)) for each in layers
+            ]
+        if len(devices := {layer.problem.device for layer in layers}) > 1:
+            raise ValueError(f"the layers are on {' and '.join(sorted(devices))}; choose one")
+        check_known(current_options().algorithm, backend_of(target_of(*devices)))
+    except (ImportError, TypeError, ValueError) as error:
+        fail(f"{error} (see --device)", USAGE_STATUS)
+    return layers
 
 
 def run_each(layers: Sequence[Layer], work: Callable[[Layer], T]) -> list[T | Skipped]:

@@ -11,6 +11,7 @@ from faltung.cli.layers import Layer, image_shape, memory_format_of
 from faltung.cli.precision import dtype_name
 from faltung.cli.selection import Skipped
 from faltung.cli.workloads import Workload
+from faltung.planner.backends import target_of
 from faltung.planner.tuning import machine_name
 from faltung.problem.options import Options
 
@@ -35,7 +36,7 @@ def by_direction(results: Iterable[R]) -> dict[str, list[R]]:
 def heading(name: str, results: Sequence[Result], options: Options) -> str:
     """What the layers of one direction have in common, and the options that they ran under."""
     problems = [result.layer.problem for result in results]
-    direction = results[0].layer.direction
+    direction, device = results[0].layer.direction, problems[0].device
 
     def either(values: Iterable[object]) -> str:
         return " or ".join(map(str, dict.fromkeys(values)))
@@ -49,7 +50,8 @@ def heading(name: str, results: Sequence[Result], options: Options) -> str:
         f"batch {batches[0]}" + f" to {batches[-1]}" * (len(batches) > 1),
         either(memory_format_of(problem).replace("_", "-") for problem in problems),
         f"{packing} weights" * (direction != "wgrad"),
-        counted(options.threads, "thread"),
+        counted(options.threads, "thread") if device == "cpu" else f"on {device}",
+        "TF32 allowed" * (options.allow_tf32 and device != "cpu"),
         "strict" * (options.numerics == "strict"),
         "deterministic" * options.deterministic,
         "" if limit is None else f"workspace up to {byte_size(limit)}",
@@ -82,7 +84,7 @@ def run_json(workload: Workload, options: Options, results: Sequence[object]) ->
     skipped = [result for result in results if isinstance(result, Skipped)]
     return {
         "workload": workload.name,
-        "machine": machine_name(),
+        "machine": machine_name(target_of(workload.device)),
         "options": options._asdict(),
         "notes": workload.notes,
         "skipped": [layer_json(result.layer) | {"reason": result.reason} for result in skipped],

@@ -43,6 +43,7 @@ def tune(
     packed: flags.Packed = None,
     plain: flags.Plain = False,
     dtype: flags.Dtype = None,
+    device: flags.Device = None,
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
@@ -61,10 +62,11 @@ def tune(
                 packed=packed,
                 plain=plain or None,
                 dtype=dtype,
+                device=device,
             )
             _tune_model(source, batch, dtype, as_json)
             return
-        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype)
+        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype, device)
         began = perf_counter()
         results = run_each(workload.layers, _tune)
         seconds = perf_counter() - began

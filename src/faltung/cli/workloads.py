@@ -29,6 +29,11 @@ class Workload:
     layers: list[Layer]
     notes: list[str]  # On what was changed or left out.
 
+    @property
+    def device(self) -> str:
+        """Of its first layer. `select` sees to it that the others agree."""
+        return self.layers[0].problem.device
+
 
 def load_workload(words: Sequence[str], dtype: str | None = None) -> Workload:
     """The layers of the sources that the words name, or else those that they spell."""

@@ -16,7 +16,7 @@ from faltung.gpu.vendor import LibraryCall
 from faltung.problem.layout import significant, strides_in_order
 from faltung.problem.nest import Shape, Slot, View
 
-_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": Tensor.relu_,
     "clip": Tensor.clamp_,
     "leaky_relu": functional.leaky_relu_,
@@ -61,7 +61,7 @@ class Library:
             if slot in self._layouts:
                 result.add_(self._operand(operands[slot], slot))
         if nest.activation:
-            _ACTIVATIONS[nest.activation.kind](result, *nest.activation.parameters)
+            ACTIVATIONS[nest.activation.kind](result, *nest.activation.parameters)
         y, (shape, strides) = operands[Slot.Y], self._layouts[Slot.Y]
         if y is None and significant(shape, result.stride()) == significant(shape, strides):
             return result
@@ -78,7 +78,9 @@ class Library:
 
     def _wgrad(self, x: Tensor, dy: Tensor) -> Tensor:
         w = x.new_empty(0).new_empty_strided(*self._layouts[Slot.Y])  # only its layout is read
-        with _flags(self._call.benchmark, self._call.tf32 if x.dtype is torch.float32 else None):
+        with library_flags(
+            self._call.benchmark, self._call.tf32 if x.dtype is torch.float32 else None
+        ):
             wanted = False, True, False
             return torch.ops.aten.convolution_backward(dy, x, w, None, *self._geometry, wanted)[1]
 
@@ -106,7 +108,7 @@ class Library:
 
 
 @contextmanager
-def _flags(benchmark: bool, tf32: bool | None) -> Iterator[None]:
+def library_flags(benchmark: bool, tf32: bool | None) -> Iterator[None]:
     """The weight gradient reads the process's flags, so they change for the length of the call."""
     cudnn = torch.backends.cudnn
     with _changing_flags:

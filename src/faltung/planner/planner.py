@@ -37,8 +37,7 @@ class Planner:
         self._nest, self._packed = nest, packed
         self._target: AnyTarget = target or target_of("cpu")
         self._backend = backend = backend_of(self._target)
-        if options.algorithm is not None:
-            _check_known(options.algorithm, backend)
+        check_known(options.algorithm, backend)
         if not backend.has_threads:
             options = options._replace(threads=1)
         self._cold = cold = cold and packed
@@ -167,9 +166,10 @@ def with_less_workspace(
     return smaller
 
 
-def _check_known(algorithm: str, backend: Backend) -> None:
-    names = sorted(each.name for each in backend.algorithms)
-    if algorithm not in names:
+def check_known(algorithm: str | None, backend: Backend) -> None:
+    if algorithm is None:
+        return
+    if algorithm not in (names := sorted(each.name for each in backend.algorithms)):
         raise ValueError(
             f"algorithm={algorithm!r} is unknown on {backend.kind}: "
             f"expected None or one of {', '.join(map(repr, names))}"
