@@ -2,6 +2,7 @@
 
 import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import onnx
 import pytest
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 from faltung.cli import app, cases, peers, timing
 from faltung.cli.layers import usual_problem
 from faltung.cli.precision import Types, in_types
+from faltung.cli.quantizing import quantize
 from faltung.cli.workloads import load_workload
 
 LAYER = "mb1ic16ih9oc16kh1"
@@ -139,12 +141,16 @@ def test_a_peer_that_saturates_is_marked(monkeypatch):
     assert result.stderr == "PyTorch is left out: it is not timed in int8\n"
 
 
-def test_a_model_is_quantised():
+def test_a_model_is_quantised_or_taken_as_it_is():
     b = Builder()
-    y = b.Relu(b.Conv(b.input("x", ["n", 16, 9, 9]), b.weights(16, 16, 1, 1)))
-    onnx.save(b.model(y), "m.onnx")
+    x = b.input("x", ["n", 16, 9, 9])
+    onnx.save(b.model(b.Relu(b.Add(b.Conv(x, b.weights(16, 16, 1, 1)), x))), "m.onnx")
     ours = document("bench m.onnx --dtype int8 --rounds 1 --verify")
     assert {"faltung", "float32", "ONNX Runtime"} <= ours["model_seconds"].keys()
-    assert 1e-4 < ours["model_errors"]["faltung"] < 0.1
-    assert [row["problem"]["dtype"] for row in ours["layers"]] == ["uint8"]
+    assert 1e-4 < ours["model_errors"]["faltung"] < 0.03
+    (layer,) = ours["layers"]
+    assert (layer["problem"]["dtype"], layer["problem"]["residual"]) == ("uint8", True)
+
+    Path("q.onnx").write_bytes(quantize("m.onnx", {"x": b.normal(1, 16, 9, 9)}))
+    assert "The whole model in int8" in command(f"bench q.onnx {ALONE}").stdout
     assert "no --dtype but int8" in command("explain m.onnx --dtype float16").stderr

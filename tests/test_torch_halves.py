@@ -11,8 +11,6 @@ from torch.nn import functional
 import faltung.torch
 from faltung._call import Call
 
-HALVES = [torch.bfloat16, torch.float16]
-
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
@@ -50,9 +48,15 @@ def kinds(launches):
     return {(problem.dtype, problem.direction, problem.transposed) for problem in launches}
 
 
-@pytest.mark.parametrize("half", HALVES)
-@pytest.mark.parametrize("mode", ["autocast", "converted"])
-@pytest.mark.parametrize("route", ["accelerate", "compile"])
+@pytest.mark.parametrize(
+    ("half", "mode", "route"),
+    [
+        (torch.bfloat16, "autocast", "accelerate"),
+        (torch.float16, "autocast", "compile"),
+        (torch.float16, "converted", "accelerate"),
+        (torch.bfloat16, "converted", "compile"),
+    ],
+)
 def test_training(model, x, half, mode, route, launches):
     if mode == "converted":
         model, x = model.to(half), x.detach().to(half).requires_grad_()

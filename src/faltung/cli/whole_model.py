@@ -1,7 +1,7 @@
 """What the subcommands do with an ONNX model, as opposed to a list of layers."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +22,7 @@ from faltung.cli.workloads import Workload
 from faltung.planner.tuning import machine_name
 from faltung.problem.options import Options
 from faltung.problem.problem import Problem
+from faltung.problem.quantization import Encoding, Quantization
 from faltung.problem.text import plain
 
 
@@ -138,10 +139,13 @@ def _numbers(outputs: Any) -> Array:
     return np.concatenate([np.zeros(0), *map(np.ravel, arrays)])
 
 
+def _rounding_once(quantization: Quantization) -> Encoding:
+    """A graph may round a sum before it adds the residual, which a layer alone cannot ask for."""
+    return replace(quantization._encoding, sum_levels=None)
+
+
 def _problems(model: Loaded) -> Iterator[Problem]:
-    if model.original:
-        model.original.run(None, model.feeds)
-    for graph in (model.original or model.session).report().graphs:
+    for graph in model.session.report().graphs:
         assert graph._latest
         nodes = graph._network.nodes
         for node in nodes.values():
@@ -156,7 +160,7 @@ def _problems(model: Loaded) -> Iterator[Problem]:
                     dtype=x,
                     w_dtype=w if op.bytes else None,
                     residual_dtype=rest[-1] if op.bytes and op.residual else None,
-                    quantization=op.bytes and op.bytes.quantization,
+                    quantization=op.bytes and _rounding_once(op.bytes.quantization),
                     memory_format="channels_last",
                     bias=op.bias,
                     residual=op.residual,
