@@ -10,8 +10,8 @@ from functools import partial
 from faltung.planner.database import tuning_database
 from soak import convolutions, parsers
 
-ROUND = 400  # cases
-CONVOLUTIONS, _TUNINGS = 130, 10  # of a round, on one theme; the rest are workloads
+ROUND = 800  # cases
+CONVOLUTIONS, _TUNINGS = 160, 16  # of a round, on one theme; the rest are workloads
 _LONGEST_CASE = 120  # seconds
 
 
@@ -35,6 +35,7 @@ def work(seed, numbers, deadline, results, verbose):
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "Possible", FutureWarning)  # re, of an odd --match
     tuning_database.clear()
     say = partial(print, sep="\n", flush=True) if verbose else _nothing
     for number in numbers:

@@ -1,7 +1,7 @@
 """Random convolutions against the reference, on arrays that touch protected pages.
 
 Compiling a kernel takes as long as dozens of cases. So a theme fixes what kernels are specialised
-on, and each of its cases draws what they read at run time: sizes, channels, padding and values.
+on, and each of its cases draws what they read at run time: sizes, padding and values.
 """
 
 import math
@@ -43,7 +43,11 @@ CHANNELS = {
     "multiplier": (19, 1, 4),
     "narrow": (1, 3, 3),
 }
-_MOST_PRODUCTS = 3_000_000  # of a case
+TAPS = {1: [1, 2, 3, 3, 5, 8, 33, 150], 2: [1, 1, 2, 3, 3, 3, 4, 5, 7, 11], 3: [1, 2, 3, 3, 4]}
+# What makes a forced algorithm likely to apply.
+_SUITS = {"depthwise": ["depthwise", "multiplier"], "winograd": ["dense", "deep"]}
+_FEWEST_TAPS = {"winograd": 2, "fft": 4}
+_MOST_PRODUCTS = 2_000_000  # of a case
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Theme:
     dtype: str
     direction: str
     entry: str
-    channels: str
+    channels: list  # a few of (groups, inputs, outputs), which decide the register tile
     kernel: tuple
     stride: tuple
     dilation: tuple
@@ -79,9 +83,10 @@ class Theme:
         result = draw.choice(["exact", "real", *BYTES])
         activations = ["relu"] if dtype in BYTES and result == "exact" else ACTIVATIONS
         is_layer = direction in ("forward", "transposed")
-        taps = [[1, 2, 3, 3, 5, 8, 33, 150], [1, 1, 2, 3, 3, 3, 4, 5, 7, 11], [1, 2, 3, 3]][
-            rank - 1
-        ]
+        algorithm = mostly(None, ALGORITHM_NAMES, 0.25)
+        taps = [1] if algorithm == "pointwise" else TAPS[rank]
+        taps = [n for n in taps if n >= _FEWEST_TAPS.get(algorithm, 1)]
+        most = CHANNELS[draw.choice(_SUITS.get(algorithm, ["dense", *CHANNELS]))]
         layout = draw.choice(["channels_last", "contiguous", *LAYOUTS])
         layouts = {name: mostly(layout, LAYOUTS, 0.8) for name in ("x", "dy", "residual", "out")}
         serves = {"layer": is_layer, "graph": dtype in WIDE_FLOATS}
@@ -89,7 +94,7 @@ class Theme:
             dtype=dtype,
             direction=direction,
             entry=draw.choice([entry for entry in ENTRIES if serves.get(entry, True)]),
-            channels=draw.choice(["dense", *CHANNELS]),
+            channels=[[_up_to(n, draw) for n in most] for _ in range(2)],
             kernel=per_axis(draw.choice(taps), taps),
             stride=per_axis(mostly(1, [2, 2, 3]), [1, 2, 3, 5]),
             dilation=per_axis(mostly(1, [2], 0.8), [1, 2, 3, 7]),
@@ -99,7 +104,7 @@ class Theme:
             activation=mostly(None, activations, 0.5) if is_layer else None,
             layouts=layouts | {name: mostly("contiguous", LAYOUTS) for name in ("w", "bias")},
             options={
-                "algorithm": mostly(None, ALGORITHM_NAMES, 0.2),
+                "algorithm": algorithm,
                 "numerics": mostly("fast", ["strict"], 0.85),
                 "deterministic": draw.random() < 0.15,
                 "workspace_limit": mostly(None, [0, 50_000, 300_000], 0.8),
@@ -112,21 +117,18 @@ class Theme:
 
     def case(self, draw: random.Random):
         """One that is legal, and small enough for the reference."""
+        most = _MOST_PRODUCTS
         while True:
             with suppress(ValueError):
                 case = self._any_case(draw)
-                if math.prod(case.w_shape) * case.x_shape[0] * _pixels(case) <= _MOST_PRODUCTS:
+                products = math.prod(case.w_shape) * case.x_shape[0] * _pixels(case)
+                if products <= most:
                     return case
+                most *= 1.5  # some themes have no small case
 
     def _any_case(self, draw):
-        def up_to(most):
-            """Each scale is as likely as the next, so small counts come often."""
-            return int(
-                (most + 1) ** draw.random() if draw.random() < 0.5 else draw.randint(1, most)
-            )
-
         rank, transposed = len(self.kernel), self.direction == "transposed"
-        groups, inputs, outputs = map(up_to, CHANNELS[self.channels])
+        groups, inputs, outputs = draw.choice(self.channels)
         spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation, strict=True)]
         reach = [2 if self.padding_mode == "replicate" else span + 1 for span in spans]
         pairs = [(draw.randint(0, most), draw.randint(0, most)) for most in reach]
@@ -145,7 +147,7 @@ class Theme:
             ]
             geometry |= {"transposed": True, "output_padding": draw.choice([0, extra])}
             w_shape = (groups * inputs, outputs, *self.kernel)
-        sizes = [up_to((700, 40, 10)[rank - 1] + span) for span in spans]
+        sizes = [_up_to((700, 40, 10)[rank - 1] + span, draw) for span in spans]
         batch = draw.choice([1, 1, 2, 3, 5]) if draw.random() < 0.99 else 0
         case = Case(
             (batch, groups * inputs, *sizes),
@@ -284,6 +286,11 @@ def _graph(case, arrays):
 
 
 _ON_ARRAYS = {"function": _function, "keras": _keras, "layer": _layer, "graph": _graph}
+
+
+def _up_to(most, draw):
+    """Half the time, each scale is as likely as the next, so that small counts come often."""
+    return int((most + 1) ** draw.random()) if draw.random() < 0.5 else draw.randint(1, most)
 
 
 def _pixels(case):
