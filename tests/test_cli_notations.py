@@ -237,6 +237,7 @@ def test_miopen_log():
                 ("ic3oc3id8kd3ih8kh3", "lacks iw, kw"),
                 ("ic3oc3ih8kh3zz2", "cannot read 'zz2'"),
                 ("ic3oc3ih8kh3sh0", "sh is 0"),
+                (f"ic3oc3ih8oh8kh{'9' * 400}", "kh has more than 18 digits"),
                 ("ic3oc3ih2kh5", "leaves no output"),
                 ("ic3oc3ih2oh1kh1ph-9", "leaves none of the input"),
                 ("g2ic3oc4ih8kh3", "groups is 2, which must divide"),

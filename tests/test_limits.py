@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from harness import Case, run_python
+from harness import Case, assert_close, run_python
 from onnx import helper
 
 import faltung
 from faltung.algorithms.parts import parts_of
 from faltung.graph.building import core
 from faltung.onnx import InferenceSession, InvalidModelError
+from faltung.planner.offers import Offers
 from faltung.problem import limits
 from faltung.problem.cores import memory_quotas
 
@@ -121,6 +122,14 @@ def test_a_short_image_has_few_phases_however_long_the_stride():
     for dilation in (1, 4, 5):
         geometry = {"stride": 6, "dilation": dilation, "padding": [(17, 23)]}
         Case((1, 2, 2), (3, 2, 7), geometry, direction="dgrad").check()
+
+
+def test_many_phases_of_one_shape_are_ranked_once(monkeypatch):
+    ranked, best = [], Offers.best
+    monkeypatch.setattr(Offers, "best", lambda part: ranked.append(part) or best(part))
+    case = Case((1, 3, 40, 40), (8, 3, 10, 10), {"stride": 10}, direction="dgrad")
+    assert_close(case.call(), case.expected())
+    assert len(ranked) == 1
 
 
 def functions(depth, calls, cyclic=False):

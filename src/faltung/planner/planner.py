@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from faltung.problem.problem import Problem
 from faltung.problem.values import lazy
 
 _RETREAT = 4  # short of memory, the next plan books this many times less
+_FEW_PARTS = 64  # up to so many, each is ranked on its own
 
 
 class Planner:
@@ -44,6 +45,7 @@ class Planner:
         self._options = options = shortages.restrict(nest, self._target, options)
         parts = backend.parts(nest, not options.deterministic)
         self.parts = [Offers(part, options, packed, self._target, cold) for part in parts]
+        self._exemplars: dict[Hashable, Choice] = {}
         served = self._unforce_refused_parts() if options.algorithm else range(len(parts))
         self._leading = max(served, key=lambda index: _size(parts[index]), default=None)
 
@@ -68,7 +70,7 @@ class Planner:
 
     def estimate(self) -> Executable:
         """The cost model's choice, whatever has been measured."""
-        return self._executable([part.best() for part in self.parts])
+        return self._executable(list(map(self._best, self.parts)))
 
     def candidates(self) -> list[Executable]:
         """The most promising first. Every choice for every part is in one of them."""
@@ -82,7 +84,7 @@ class Planner:
         """Ways and their seconds, fastest first. They differ in the leading part alone."""
         if self._leading is None:
             return [(self._executable([]), 0.0)]
-        choices = [part.best() for part in self.parts]
+        choices = list(map(self._best, self.parts))
         for index in sorted(range(len(choices)), key=lambda index: index == self._leading):
             if index != self._leading and not self._is_worth_measuring(self.parts[index]):
                 continue
@@ -101,12 +103,26 @@ class Planner:
         if measures and self._is_worth_measuring(part):
             with suppress(MemoryError):
                 return self._search(part, store=True)[0]
-        return part.best()
+        return self._best(part)
+
+    def _best(self, part: Offers) -> Choice:
+        """Of many parts, those of one shape share a configuration, which is ranked only once."""
+        if len(self.parts) <= _FEW_PARTS:
+            return part.best()
+        shape = part.nest.kind, part.nest.kernel, part.nest.pixels
+        exemplar = self._exemplars.get(shape)
+        choice = exemplar and part.recall(exemplar.algorithm, exemplar.configuration)
+        if choice is None:
+            choice = self._exemplars[shape] = part.best()
+        return choice
 
     def _is_worth_measuring(self, part: Offers) -> bool:
         """Of many small parts, the search would cost more than it could ever save."""
-        total = sum(_size(other.nest) for other in self.parts)
-        return _size(part.nest) * 16 >= total > 0
+        return _size(part.nest) * 16 >= self._total_size > 0
+
+    @lazy
+    def _total_size(self) -> int:
+        return sum(_size(part.nest) for part in self.parts)
 
     def _search(self, part: Offers, store: bool, every_algorithm: bool = False) -> list[Choice]:
         def race(choices: Sequence[Choice]) -> list[float]:
@@ -134,7 +150,7 @@ class Planner:
         served, refusal = [], None
         for index, part in enumerate(self.parts):
             try:
-                part.best()
+                self._best(part)
                 served.append(index)
             except UnsupportedError as error:
                 refusal, unforced = str(error), self._options._replace(algorithm=None)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
+from math import prod
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from faltung.planner.executable import Executable
 from faltung.problem.dtypes import FLOAT32, numpy_dtype
+from faltung.problem.limits import check_memory
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.quantization import Factor
 
@@ -71,6 +73,7 @@ class Testbed:
         origin = -sum(reach for reach in reaches if reach < 0)
         memory = _map(sum(map(abs, reaches)) + size, dtype)
         distinct = [n if stride else 1 for n, stride in zip(extents, strides, strict=True)]
+        check_memory(prod(distinct) * size, "an operand to measure on")
         # Pages that were never written would all be one page of zeros, and flatter the caches.
         np.ndarray(distinct, dtype, memory, origin, strides).fill(_VALUE)
         self._memory.append(memory)

@@ -12,6 +12,7 @@ from faltung.problem.problem import Problem
 
 PAIR = re.compile(r"(g|mb|ic|oc|[ioksdp][dhw])(-?[0-9]+)_?")
 _QUANTITIES = "ioksdp"
+_MOST_DIGITS = 18
 _ACTIVATIONS = {
     "gelu_erf": "gelu",
     "hardswish": "hardswish",
@@ -66,6 +67,8 @@ def parse_descriptor(text: str, transposed: bool = False) -> Descriptor:
     values: dict[str, int] = {}
     position = 0
     while pair := PAIR.match(text, position):
+        if len(pair[2]) > _MOST_DIGITS:
+            raise ValueError(f"{pair[1]} has more than {_MOST_DIGITS} digits")
         key, value, position = pair[1], int(pair[2]), pair.end()
         least = 0 if key[0] == "d" else 1
         if key[0] != "p" and value < least:
