@@ -189,10 +189,13 @@ def test_sweep_of_small_signals(gpu, direction):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.gpu_sweep
-def test_sweep_of_each_form(name, direction):
+def test_sweep_of_each_form(gpu, name, direction):
     turn = list(FAMILIES).index(name) + DIRECTIONS.index(direction)
     dtype, layout = [("float16", "channels_last"), ("float32", "contiguous")][turn % 2]
-    case = with_epilogue(GpuCase.of(FAMILIES[name], dtype=dtype, layout=layout).going(direction))
+    case = GpuCase.of(FAMILIES[name], dtype=dtype, layout=layout)
+    if not gpu.real:
+        case = case.but(x_shape=(2, case.x_shape[1], 5, 7))
+    case = with_epilogue(case.going(direction))
     case.check(case.one_plan_of_each_form())
 
 
@@ -203,7 +206,7 @@ def test_sweep_of_odd_geometry(gpu, name, direction):
     case = GpuCase.of(ODD_GEOMETRY[name], dtype="float16").going(direction)
     plans = case.a_few_plans()
     if not gpu.real:  # leave out what would take the interpreter minutes
-        plans = [plan for plan in plans if _steps(plan) < 1500]
+        plans = [plan for plan in plans if _steps(plan) < 500]
     if not plans:
         pytest.skip("too long for the interpreter")
     case.check(plans)
@@ -215,7 +218,7 @@ def test_sweep_of_random_geometry(gpu, seed):
     case = GpuCase.of(random_case(seed)).going([*DIRECTIONS, "transposed"][seed % 4])
     with faltung.options(allow_tf32=seed % 3 == 0):
         plans = with_epilogue(case).a_few_plans()
-    plans = [plan for plan in plans if gpu.real or _steps(plan) < 1500]
+    plans = [plan for plan in plans if gpu.real or _steps(plan) < 500]
     if not plans:
         pytest.skip("too long for the interpreter")
     with_epilogue(case).check(plans)

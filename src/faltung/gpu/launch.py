@@ -97,7 +97,7 @@ def compiled(variant: Variant, target: GpuTarget) -> Any:
         {path: [["tt.divisibility", divisor]] for path, divisor in variant.aligned},
     )
     machine = GPUTarget(target.backend, target.architecture, target.warp_size)
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
     return triton.compile(source, machine, options)
 
 
