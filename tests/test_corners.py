@@ -180,3 +180,21 @@ def test_strips_serve_any_channel_count_and_dilation(channels, dilation, padding
     case = Case((2, channels, 8, 23), (channels, 1, 3, 3), geometry, bias=True, residual="out")
     plans = case.plans([True], ["depthwise"])
     case.check([plan for plan in plans if plan.configuration.startswith("sliding")])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 3, 37, 41), (20, 3, 7, 7), {"stride": 2, "padding": 3}, layout="contiguous"),
+        Case((1, 3, 47, 51), (16, 3, 11, 11), {"stride": 4, "padding": 2}),
+        Case((1, 2, 99), (6, 1, 10), {"stride": 5, "groups": 2}, bias=True),
+        Case((1, 2, 6, 13, 15), (8, 2, 3, 5, 4), {"stride": (1, 2, 3), "padding": 1}),
+    ],
+    ids=lambda case: str(case.w_shape),
+)
+def test_stems_with_their_phases_stacked_as_channels(case):
+    plans = [p for p in case.plans(algorithms=["winograd"]) if "stacked" in p.configuration]
+    case.check(plans)
+    spoilt = case.but()
+    spoilt.values["x"].flat[::401] = np.nan
+    np.testing.assert_allclose(spoilt.run(plans[0]), spoilt.expected(), 1e-3, 1e-3)

@@ -112,9 +112,9 @@ def test_winograd_is_offered_just_while_it_is_exact(channels, largest):
 
 
 def test_winograd_with_strides_and_long_kernels():
-    for taps, stride in [(3, 2), (5, 1)]:
+    for inputs, taps, stride in [(9, 3, 2), (9, 5, 1), (3, 7, 2)]:
         geometry = {"stride": stride, "padding": 2, "padding_mode": "reflect"}
-        case = QuantizedCase((1, 9, 12, 13), (16, 9, taps, taps), geometry, numbers=EXACT)
+        case = QuantizedCase((1, inputs, 14, 15), (16, inputs, taps, taps), geometry, numbers=EXACT)
         case.check(case.plans([True], ["winograd"]))
 
 

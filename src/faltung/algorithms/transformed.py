@@ -31,12 +31,8 @@ from faltung.kernels.panels import panels_size, specialise_weights
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.strips import WEIGHT_SLICE, Transforms, along_lines, gaps_of, is_dense
 from faltung.kernels.tile import Tile
-from faltung.kernels.winograd import (
-    Panels,
-    Tiling,
-    weights_kernel,
-    winograd_kernel,
-)
+from faltung.kernels.winograd import Tiling, winograd_kernel
+from faltung.kernels.winograd_weights import Panels, weights_kernel
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import lazy
 
@@ -54,6 +50,7 @@ class TransformedSchedule(Schedule):
     piece: int
     channel_major: bool
     raw_weights: bool
+    stacked: Nest | None = None  # what is transformed, if not the nest itself
 
     @property
     def notes(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -67,12 +64,13 @@ class TransformedSchedule(Schedule):
 
     @property
     def description(self) -> str:
-        return f"{self.transforms.name}, {prod(self.block)} tiles by {self.chunk} channels"
+        phases = " on stacked phases" * (self.stacked is not None)
+        return f"{self.transforms.name}{phases}, {prod(self.block)} tiles by {self.chunk} channels"
 
     @property
     def arithmetic(self) -> Hashable:
         # The last three decide which outputs a NaN sends to the direct kernel.
-        return self.transforms.tile, self.piece, self.block[3], self.chunk, self.slice
+        return self.transforms.name, self.piece, self.block[3], self.chunk, self.slice
 
     @property
     def reads_packing(self) -> bool:
@@ -124,17 +122,28 @@ class TransformedSchedule(Schedule):
         return direct.steps(slot, offset + self.nest.groups * self._group_size)
 
     @property
+    def _dense(self) -> Nest:
+        return self.stacked or self.nest
+
+    @property
     def _direct_bytes(self) -> int:
         return panels_size(self.nest, self.tile.width) * self.nest.dtype.itemsize
 
     @property
     def _panels(self) -> Panels:
-        return Panels(self.transforms, self.tile, self.piece, self._plane, self.repair.reduction)
+        return Panels(
+            self.transforms,
+            self.tile,
+            self.piece,
+            self._plane,
+            self.repair.reduction,
+            self.stacked is not None,
+        )
 
     @property
     def _plane(self) -> int:
         return (
-            min(self.piece, self.nest.reduction[0]) | 1
+            min(self.piece, self._dense.reduction[0]) | 1
         ) * self.tile.width  # odd, to spread over sets
 
     @property
@@ -143,7 +152,7 @@ class TransformedSchedule(Schedule):
 
     @property
     def _panel_size(self) -> int:
-        return ceil_div(self.nest.reduction[0], self.piece) * self._piece_size
+        return ceil_div(self._dense.reduction[0], self.piece) * self._piece_size
 
     @property
     def _group_size(self) -> int:
@@ -156,7 +165,8 @@ class TransformedSchedule(Schedule):
     @property
     def _weight_buffer(self) -> int:
         outer = prod(self.transforms.points[:-1])
-        return outer * self.nest.kernel[3] * WEIGHT_SLICE * self.tile.width
+        inputs = self.nest.reduction[0] * self.nest.axes[3].stride if self.stacked else WEIGHT_SLICE
+        return outer * self._dense.kernel[3] * inputs * self.tile.width
 
     @property
     def _planes(self) -> tuple[int, int]:
@@ -165,17 +175,17 @@ class TransformedSchedule(Schedule):
 
     @property
     def _strip(self) -> Shape:
-        return strip_buffer(self.transforms, self.nest, self.block[3])[0]
+        return strip_buffer(self.transforms, self._dense, self.block[3])[0]
 
     @lazy
     def _layout(self) -> tuple[Shape, int]:
         size, points = self.nest.dtype.itemsize, prod(self.transforms.points)
-        pixels = strip_buffer(self.transforms, self.nest, self.block[3])[1]
+        pixels = strip_buffer(self.transforms, self._dense, self.block[3])[1]
         buffer = max(pixels * self.slice, self._weight_buffer)
         input_plane, sums_plane = self._planes
         return lay_out(
             STACK_SCRATCH,  # for the repair
-            size * points * input_plane * ceil_div(self.nest.reduction[0], self.piece),
+            size * points * input_plane * ceil_div(self._dense.reduction[0], self.piece),
             size * points * sums_plane,
             size * self._piece_size * self.raw_weights,
             size * buffer,
@@ -183,7 +193,7 @@ class TransformedSchedule(Schedule):
         )
 
     def work(self, target: Target) -> Work:
-        nest, tile, transforms = self.nest, self.tile, self.transforms
+        nest, tile, transforms = self._dense, self.tile, self.transforms
         size, points = nest.dtype.itemsize, prod(transforms.points)
         grid, gap = grid_of(nest, transforms), nest.axes[3].dilation
         blocks = nest.groups * prod(map(ceil_div, grid, self.block))
@@ -260,7 +270,7 @@ class TransformedSchedule(Schedule):
         return Work(self.nest.groups * self._group_size // self._piece_size, counts)
 
     def _weights_counts(self, target: Target) -> Counts:
-        nest, tile = self.nest, self.tile
+        nest, tile = self._dense, self.tile
         kernels = (
             nest.groups * ceil_div(nest.outputs, tile.width) * tile.vectors * nest.reduction[0]
         )

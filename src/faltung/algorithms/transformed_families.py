@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -28,10 +30,12 @@ from faltung.jit.integers import ceil_div, round_up
 from faltung.kernels.panels import is_channel_major
 from faltung.kernels.strips import Transforms
 from faltung.problem.errors import UnsupportedError
-from faltung.problem.nest import Nest
+from faltung.problem.nest import Axis, Nest
+from faltung.problem.values import changed
 
 _LONGEST_SUM = 128  # the transforms amplify the rounding of these sums
 _MOST_INLINE_TILES = 128
+_STACKED, _LONGEST_RUN = "stacked", 16  # the channels of all phases of the last axis
 _ROOM = LARGEST_WORKSPACE * 7 // 8  # for the transformed tiles of a block
 
 
@@ -46,11 +50,49 @@ def transformed_families(nest: Nest, request: Request, menu: Menu) -> list[Famil
     return offers
 
 
-def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
+def stacked_families(nest: Nest, request: Request, menu: Menu) -> list[Family]:
+    """For strided layers of few inputs. Their phases take points of their own otherwise, and so
+    the transforms of the outputs cost more than the products."""
+    stacked = _stacked(nest)
+    if stacked is None or request.strict or not (request.family or _STACKED).startswith(_STACKED):
+        return []
+    request = replace(request, family=request.family and request.family.removeprefix(_STACKED))
+    with suppress(UnsupportedError):
+        return [f._replace(name=_STACKED + f.name) for f in _families(nest, request, menu, stacked)]
+    return []
+
+
+def _stacked(nest: Nest) -> Nest | None:
+    """The dense convolution whose channels are the nest's, for each phase of its strides."""
+    inputs, phases = nest.reduction[0], prod(axis.stride for axis in nest.axes)
+    if nest.kind != "forward" or not 1 < phases <= _LONGEST_SUM // 2 // inputs:
+        return None
+    if inputs * nest.axes[3].stride > _LONGEST_RUN or not all(map(_can_stack, nest.axes)):
+        return None
+    axes = tuple(
+        Axis(a.size // a.stride, a.outputs, ceil_div(a.taps, a.stride), before=a.before // a.stride)
+        for a in nest.axes
+    )
+    return changed(nest, inputs=inputs * nest.fold * phases, axes=axes)
+
+
+def _can_stack(axis: Axis) -> bool:
+    """Errors are estimated as if all phases had the same taps and padding, given some size."""
+    roomy = (
+        axis.size >= 2 * axis.taps > 2 * axis.stride and axis.outputs * axis.stride <= 2 * axis.size
+    )
+    return axis.dilation == 1 and (axis.stride == 1 or roomy)
+
+
+def _families(
+    nest: Nest, request: Request, menu: Menu, stacked: Nest | None = None
+) -> Iterator[Family]:
     tile, modes = thriftiest_tile(nest, request.target), packing_modes(request)
     channel_major = request.raw_weights and not request.deterministic and is_channel_major(nest)
-    inputs = nest.reduction[0]
-    piece = round_up(even_part(inputs, _LONGEST_SUM), tile.width)
+    dense, run = stacked or nest, nest.reduction[0] * nest.axes[3].stride if stacked else 0
+    inputs, channel_major = dense.reduction[0], channel_major and not stacked
+    # The last vector of a run of phases is stored whole.
+    piece = round_up(even_part(inputs, _LONGEST_SUM) + -run % tile.lanes, tile.width)
     terms = min(piece, inputs) + ceil_div(inputs, piece)
 
     def build(
@@ -60,9 +102,10 @@ def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
         block = even_box((batch if across == "batch" else batch // nest.pixels[0], *grid), tiles)
         chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
         width = tile.width * (1 if piece % (slices * tile.width) else slices)
+        width = max(width, round_up(run, tile.width))
         inline = packing == "inline"
         return TransformedSchedule(
-            nest, tile, transforms, block, chunk, width, piece, channel_major, inline
+            nest, tile, transforms, block, chunk, width, piece, channel_major, inline, stacked
         )
 
     knobs: dict[str, Sequence[Any]] = {
@@ -72,7 +115,7 @@ def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
         "slices": (1, 2),
         "packing": modes,
     }
-    for tiling, promising in accurate_tilings(nest, menu, terms, request):
+    for tiling, promising in accurate_tilings(dense, menu, terms, request):
         transforms, likely = tiling.transforms, list[Setting]()
         tiles, points = prod(grid_of(nest, transforms)), prod(transforms.points)
         tile_bytes = points * (round_up(inputs, piece) + tile.width) * nest.dtype.itemsize
@@ -90,5 +133,5 @@ def _families(nest: Nest, request: Request, menu: Menu) -> Iterator[Family]:
         # Small blocks stay in cache and no thread repeats another's, but each reads all weights.
         if points > MANY_POINTS and 2 * tile_bytes * nest.outputs <= request.target.l3_bytes:
             likely += [(few, "batch", 1, 2, "ahead") for few in (6, 12)]
-        floor = fma_cycles(nest, tile, tiles * points)
+        floor = fma_cycles(dense, tile, tiles * points)
         yield Family(tiling.name, partial(build, transforms), knobs, likely * promising, floor)

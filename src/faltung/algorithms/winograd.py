@@ -8,7 +8,8 @@ from functools import partial
 from faltung.algorithms.arithmetic import in_pairs
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.tilings import winograd_menu
-from faltung.algorithms.transformed_families import transformed_families
+from faltung.algorithms.transformed_families import stacked_families, transformed_families
+from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
 
 
@@ -17,6 +18,12 @@ class Winograd:
     kinds: tuple[str, ...] = ("forward", "wgrad")
 
     def families(self, nest: Nest, request: Request) -> Iterable[Family]:
-        if nest.quantized:
-            return transformed_families(in_pairs(nest), request, partial(winograd_menu, whole=True))
-        return transformed_families(nest, request, winograd_menu)
+        menu = partial(winograd_menu, whole=nest.quantized)
+        nest = in_pairs(nest) if nest.quantized else nest
+        stacked = stacked_families(nest, request, menu)
+        try:
+            return transformed_families(nest, request, menu) + stacked
+        except UnsupportedError:
+            if not stacked:
+                raise
+            return stacked

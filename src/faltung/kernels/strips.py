@@ -5,7 +5,7 @@ So much stays in L1 while it passes through one axis after another.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from operator import add, mul
@@ -55,6 +55,7 @@ class Tiles:
 
     A dilated convolution is dense on the outputs that are a whole number of gaps apart. Each such
     line counts as a sample of its own, so the first axis of the box is the batch times the gaps.
+    With `stacked`, the phases of the strides count as further channels of a dense convolution.
     """
 
     axes: tuple[Axis, ...]
@@ -62,6 +63,7 @@ class Tiles:
     size: Shape
     gaps: Shape
     box: Box
+    stacked: bool = False
 
     def corner(self, strip: Shape) -> Shape:
         """A strip's first output pixel."""
@@ -129,40 +131,69 @@ def transform_tiles(
     target: Planes,
 ) -> None:
     """`slices` is how many channels there are, and how many elements are made at once."""
-    fold = buffers[0].itemsize // image.start.dtype.itemsize
-    (channels, width), last, across = slices, matrices[-1], tiles.box.extents[3]
+    last, across, width = matrices[-1], tiles.box.extents[3], slices[1]
     rank, points = len(matrices), tuple(matrix.height for matrix in matrices)
-    distance = tiles.size[3] * tiles.axes[3].stride
+    distance = tiles.size[3] * (1 if tiles.stacked else tiles.axes[3].stride)
     counts = strip_extents(matrices, distance, across)
-    whole = (1,) * (4 - rank) + counts
+    gather = _gather_phases if tiles.stacked else _gather_slices
     for strip in builder.grid(tiles.box.extents[:3]):
-        corner = tiles.corner(strip)
+        whole, corner = (1,) * (4 - rank) + counts, tiles.corner(strip)
         spans = tuple(
             Span(start * axis.stride - axis.before, count, gap, axis.size)
             for start, axis, count, gap in zip(corner, tiles.axes, whole, tiles.gaps, strict=True)
         )
         first_tile = dot((*strip, 0), dense_strides(tiles.box.extents))
-        for c in builder.range(channels, step=width * fold):
-            count, source = minimum(width * fold, channels - c), replace(image, start=image.at(c))
-            strides = dense_strides(whole, width)
-            gather_window(
-                builder,
-                source,
-                spans,
-                count,
-                tiles.reading,
-                buffers[0],
-                strides,
-            )
-            array, count = Array.dense(buffers[0], (*counts, 1), width), ceil_div(count, fold)
+        for pitch, first, count in gather(builder, image, tiles, spans, slices, buffers[0]):
+            array = Array.dense(buffers[0], (*counts, 1), pitch)
             array = transform_outer_axes(builder, matrices, array, buffers, width, count)
-            place = target.channel(c // fold) + first_tile * target.pitch
+            place = target.channel(first) + first_tile * target.pitch
             result = Array(
                 place, (*points, across), (*dense_strides(points, target.plane), target.pitch)
             )
             transform(
                 builder, last, rank - 1, array.in_tiles(last.width, distance, across), result, count
             )
+
+
+def _gather_slices(
+    builder: Builder,
+    image: Operand,
+    tiles: Tiles,
+    spans: tuple[Span, ...],
+    slices: tuple[int, int],
+    window: Pointer,
+) -> Iterator[tuple[int, int, int]]:
+    """Loop over a strip's channels: the window's pitch, its first element, and their number."""
+    (channels, width), fold = slices, window.itemsize // image.start.dtype.itemsize
+    strides = dense_strides([span.count for span in spans], width)
+    for c in builder.range(channels, step=width * fold):
+        count, source = minimum(width * fold, channels - c), replace(image, start=image.at(c))
+        gather_window(builder, source, spans, count, tiles.reading, window, strides)
+        yield width, c // fold, ceil_div(count, fold)
+
+
+def _gather_phases(
+    builder: Builder,
+    image: Operand,
+    tiles: Tiles,
+    spans: tuple[Span, ...],
+    slices: tuple[int, int],
+    window: Pointer,
+) -> Iterator[tuple[int, int, int]]:
+    """The same for stacked phases. Those of the last axis are neighbours in a dense window."""
+    channels, steps = slices[0], [axis.stride for axis in tiles.axes]
+    pitch = ceil_div(channels, window.itemsize // image.start.dtype.itemsize)
+    row, run = replace(spans[3], count=spans[3].count * steps[3]), pitch * steps[3]
+    strides = dense_strides([span.count for span in (*spans[:3], row)], pitch)
+    for phase in builder.grid(steps[1:3]):
+        outer = [
+            replace(span, origin=span.origin + first, step=step)
+            for span, first, step in zip(spans[1:3], phase, steps[1:3], strict=True)
+        ]
+        gather_window(
+            builder, image, (spans[0], *outer, row), channels, tiles.reading, window, strides
+        )
+        yield run, dot(phase, dense_strides(steps[1:3], run)), run
 
 
 def transform_outer_axes(

@@ -21,37 +21,19 @@ from faltung.jit.runner import Worker
 from faltung.kernels.direct import Blocks, convolve_alone
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, bind_input, block_at
-from faltung.kernels.panels import RawWeights, Reduction
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.strips import (
-    WEIGHT_SLICE,
     Planes,
     Tiles,
-    Transforms,
     along_lines,
     tile_grid,
-    transform_outer_axes,
     transform_tiles,
 )
-from faltung.kernels.tile import Product, Series, Tile, multiply
+from faltung.kernels.tile import Product, Series, multiply
 from faltung.kernels.transforms import Array, transform
 from faltung.kernels.window import Reading
+from faltung.kernels.winograd_weights import Panels, transform_weights
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
-
-
-@dataclass(frozen=True)
-class Panels:
-    """The transformed weights. `plane` is the distance from one point to the next."""
-
-    transforms: Transforms
-    tile: Tile
-    piece: int
-    plane: int
-    order: Reduction
-
-    @property
-    def piece_size(self) -> int:
-        return prod(self.transforms.points) * self.plane
 
 
 @dataclass(frozen=True)
@@ -104,49 +86,6 @@ def winograd_kernel(
         task.transform_outputs(group, first, channels, tiles)
 
 
-def weights_kernel(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, packed: View, buffer_size: int
-) -> None:
-    """Transform all weights, a piece of a panel for each task."""
-    width, scratch = panels.tile.width, worker.scratch(builder).cast(nest.dtype)
-    grid = (nest.groups, ceil_div(nest.outputs, width), ceil_div(nest.reduction[0], panels.piece))
-    for task in worker.tasks(builder):
-        group, panel, piece = unravel(task, grid)
-        target = Operand.bind(builder, worker, packed, nest.dtype).start + task * panels.piece_size
-        where = group, panel * width, piece * panels.piece
-        _transform_weights(
-            builder, worker, nest, panels, where, target, [scratch, scratch + buffer_size]
-        )
-
-
-def _transform_weights(
-    builder: Builder,
-    worker: Worker,
-    nest: Nest,
-    panels: Panels,
-    where: tuple[int, int, int],
-    target: Pointer,
-    buffers: list[Pointer],
-) -> None:
-    """One piece of one panel, from its group, first output and first input."""
-    group, first_output, first_input = where
-    transforms, width = panels.transforms, panels.tile.width
-    outputs = minimum(width, nest.outputs - first_output)
-    inputs = minimum(panels.piece, nest.reduction[0] - first_input)
-    for c in builder.range(inputs, step=WEIGHT_SLICE):
-        count = minimum(WEIGHT_SLICE, inputs - c)
-        start, extents = (first_input + c, 0, 0, 0), (count, *nest.kernel[1:])
-        raw = RawWeights.bind(builder, worker, nest, group, first_output, start)
-        raw.pack(builder, panels.order, extents, outputs, buffers[0], width)
-        by_channel, *by_tap = panels.order.strides(extents, width)
-        taps = tuple(matrix.width for matrix in transforms.weights)
-        array = Array(buffers[0], (*taps, count), (*by_tap[-transforms.rank :], by_channel))
-        array = transform_outer_axes(builder, transforms.weights, array, buffers, width, width)
-        planes = dense_strides(transforms.points, panels.plane)
-        result = Array(target + c * width, (*transforms.points, count), (*planes, width))
-        transform(builder, transforms.weights[-1], transforms.rank - 1, array, result, width)
-
-
 @dataclass(frozen=True)
 class _Task:
     builder: Builder
@@ -171,7 +110,7 @@ class _Task:
         self, group: int, first: int, channels: int, tiles: int, streams: list[Stream]
     ) -> None:
         builder, nest, tiling, panels = self.builder, self.nest, self.tiling, self.tiling.panels
-        width, pieces = panels.tile.width, ceil_div(nest.reduction[0], panels.piece)
+        width, pieces = panels.tile.width, ceil_div(panels.depth(nest), panels.piece)
         # A piece of the inputs stays in cache for all panels.
         for piece in builder.range(pieces):
             for k in builder.range(channels, step=width):
@@ -187,15 +126,13 @@ class _Task:
                 else:
                     w = following = self._scratch(tiling.weights)
                     where = group, first + k, c
-                    _transform_weights(
-                        builder, self.worker, nest, panels, where, w, self._buffers()
-                    )
+                    transform_weights(builder, self.worker, nest, panels, where, w, self._buffers())
                 product = Product(
                     x=self._inputs(piece),
                     rows=panels.piece,
                     steps=Const(1),
                     height=tiles,
-                    depth=minimum(panels.piece, nest.reduction[0] - c),
+                    depth=minimum(panels.piece, panels.depth(nest) - c),
                     w=w,
                     sums=self._scratch(tiling.sums) + k,
                     pitch=tiling.chunk,
@@ -241,7 +178,9 @@ class _Task:
 
     def _tiles(self, box: Box) -> Tiles:
         nest, size = self.nest, self.tiling.panels.transforms.tile
-        return Tiles(nest.axes, Reading.of(nest), size, self.tiling.gaps, box)
+        return Tiles(
+            nest.axes, Reading.of(nest), size, self.tiling.gaps, box, self.tiling.panels.stacked
+        )
 
     def _store(self, part: Nest, results: Array, size: Shape, spoilt: int) -> None:
         builder = self.builder
