@@ -28,6 +28,11 @@ def _spatial(name, x):
     return getattr(F, f"{name}{x.ndim - 2}d")
 
 
+def _along(x, axis, values):
+    values = tensor(values)
+    return values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if values.ndim else values
+
+
 def _pointwise(function):
     return staticmethod(lambda *operands: function(*map(tensor, operands)))
 
@@ -145,6 +150,15 @@ class Reference:
     def depth_to_space(self, x, block):
         return F.pixel_shuffle(x, block)
 
+    def quantize(self, x, scale, zero_point=0, dtype="uint8", *, axis=1):
+        x, ends = tensor(x), np.iinfo(dtype)
+        levels = (x / _along(x, axis, scale)).round() + _along(x, axis, zero_point)
+        return levels.clamp(ends.min, ends.max)
+
+    def dequantize(self, x, scale, zero_point=0, *, axis=1):
+        x = tensor(x)
+        return (x - _along(x, axis, zero_point)) * _along(x, axis, scale)
+
 
 def as_list(results):
     return list(results) if isinstance(results, tuple | list) else [results]
@@ -181,8 +195,8 @@ def run_guarded(compiled, arrays, layout="contiguous", edge="end", channels_last
         [instance.Layout(x.shape, element_strides(x)) for x in inputs], orders
     )
     outputs = [
-        Placed(np.full_like(allocator.empty(), np.nan), kind, edge).array
-        for allocator in made.allocators
+        Placed(np.full_like(y, np.nan if y.dtype.kind == "f" else 99), kind, edge).array
+        for y in (allocator.empty() for allocator in made.allocators)
         for kind in ["channels_last" if channels_last else "contiguous"]
     ]
     with patch.object(instance, "scratch_pool", SimpleNamespace(take=take, give_back=id)):

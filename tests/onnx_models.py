@@ -1,5 +1,7 @@
 """Small ONNX models for the tests, and their comparison with ONNX Runtime."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -51,8 +53,19 @@ class Builder:
         return self.constants[-1].name
 
 
-def reference(model):
+def quantized(source, target, feed, **settings):
+    """By ONNX Runtime's `quantize_static`, calibrated on one feed."""
+    from onnxruntime.quantization import quantize_static
+
+    feeds = iter([feed])
+    quantize_static(source, target, SimpleNamespace(get_next=lambda: next(feeds, None)), **settings)
+    return str(target)
+
+
+def reference(model, widened=False):
+    """Unless they are `widened`, its products of uint8 and full-range int8 may saturate."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(widened)))
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options)

@@ -5,9 +5,11 @@ import classify_onnx
 import numpy as np
 import pytest
 import skimage
+from graph_harness import rows
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from onnx_models import reference, runtimes
+from onnx_models import quantized, reference, runtimes
+from onnxruntime.quantization import QuantType
 
 from faltung.onnx import InferenceSession
 
@@ -36,21 +38,41 @@ def matching(path, *feeds):
     return session
 
 
-def test_resnet_is_wholly_native(torch, tmp_path, monkeypatch, capsys):
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    torch = pytest.importorskip("torch")
     from transformers import ResNetForImageClassification
 
     download(classify.MODEL)
-    path = tmp_path / "resnet50.onnx"
+    path = tmp_path_factory.mktemp("models") / "resnet50.onnx"
     model = ResNetForImageClassification.from_pretrained(classify.MODEL)
     export(torch, model, np.zeros((1, 3, 224, 224), np.float32), path, "images", {0: "batch"})
-    monkeypatch.setattr("sys.argv", ["classify_onnx.py", "--model", str(path)])
+    return path
+
+
+def photographs(*names):
+    images = [classify.preprocess(getattr(skimage.data, name)()) for name in names]
+    return {"images": np.concatenate(images)}
+
+
+def test_resnet_is_wholly_native(resnet, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["classify_onnx.py", "--model", str(resnet)])
     classify_onnx.main()
     assert "cat" in capsys.readouterr().out.splitlines()[-5]
+    assert runtimes(matching(resnet, photographs("chelsea", "coffee"))) == ["faltung"]
 
-    images = [
-        classify.preprocess(photo) for photo in (skimage.data.chelsea(), skimage.data.coffee())
-    ]
-    assert runtimes(matching(path, {"images": np.concatenate(images)})) == ["faltung"]
+
+def test_quantized_resnet_gives_the_same_top_classes(resnet, tmp_path):
+    feed = photographs("chelsea", "coffee", "rocket")
+    settings = {"per_channel": True, "activation_type": QuantType.QUInt8}
+    path = quantized(resnet, tmp_path / "int8.onnx", feed, **settings)
+    session = InferenceSession(path)
+    ours, expected = (each.run(None, feed)[0] for each in (session, reference(path, widened=True)))
+    assert ours.argmax(1).tolist() == expected.argmax(1).tolist()
+    assert len(set(ours.argmax(1))) == 3
+    (graph,) = session.report().graphs
+    convolutions = [row for row in rows(graph, ("fused", "dtype")) if "Conv" in row[0]]
+    assert [dtype for _, dtype in convolutions] == ["uint8"] * 53
 
 
 def test_piper_has_its_flow_and_decoder_in_one_region():

@@ -79,14 +79,17 @@ def map_step(dtypes: Dtypes, formula: Formula, shape: Shape, strides: Sequence[S
 
 def reduce_step(
     dtypes: Dtypes,
-    formula: Formula,
+    formulas: tuple[Formula, Formula],
     shape: Shape,
     strides: Sequence[Shape],
     kind: str,
     over: Sequence[int],
     divisor: float,
 ) -> Step:
-    """As `map_step`. The result is the reduction over some axes, on which its strides are 0."""
+    """As `map_step`. The result is the reduction over some axes, on which its strides are 0.
+
+    The `formulas` come before the reduction, and after the division.
+    """
     arrays, rest = len(strides), [axis for axis in range(len(shape)) if axis not in over]
     leader = max(range(1, arrays), key=lambda i: sum(map(bool, strides[i])))
     kept, summed = (_merged(_axes(shape, strides, some), leader) for some in (rest, over))
@@ -100,10 +103,9 @@ def reduce_step(
         columns = min(round_up(columns, _WIDEST_VECTOR), _MOST_TOTALS)
     kept_strides = _strides(kept) if along else _vector_strides(kept)
     summed_strides = _vector_strides(summed) if along else _strides(summed)
-    sweep = Sweep(
-        *_computing(dtypes), specialise_formula(formula), _extents(kept), (columns,), kept_strides
-    )
-    reduced = Reduced(kind, _extents(summed), summed_strides[1:], float(divisor))
+    before, after = map(specialise_formula, formulas)
+    sweep = Sweep(*_computing(dtypes), before, _extents(kept), (columns,), kept_strides)
+    reduced = Reduced(kind, _extents(summed), summed_strides[1:], float(divisor), after)
     kernel = reduce_along_kernel if along else reduce_across_kernel
     return Step(kernel, (sweep, reduced), prod(sweep.grid))
 

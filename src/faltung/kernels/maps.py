@@ -108,12 +108,16 @@ def _map_plane(
 
 @dataclass(frozen=True)
 class Reduced:
-    """The axes that are reduced, with each operand's strides, and a divisor for the result."""
+    """The axes that are reduced, with each operand's strides, and what becomes of each total."""
 
     kind: str
     extents: Shape
     strides: tuple[Shape, ...]
     divisor: float
+    after: Formula
+
+    def finish(self, builder: Builder, total: Vector) -> Vector:
+        return evaluate(self.after, [total / self.divisor], builder.zero(total.dtype))
 
     def runs(self, builder: Builder, length: int) -> Iterator[tuple[Shape, int]]:
         """Cover them in runs along the last axis: (first index, length)."""
@@ -141,7 +145,7 @@ def reduce_across_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced
                 (totals + start).store(combine((totals + start).load(), run.value))
         step = sweep.strides[0][-1]
         for start, count in builder.vectors(columns, y.lanes):
-            (y + start * step).store((totals + start).load() / reduced.divisor, count, step)
+            (y + start * step).store(reduced.finish(builder, (totals + start).load()), count, step)
 
 
 def reduce_along_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced: Reduced) -> None:
@@ -168,4 +172,4 @@ def reduce_along_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced:
             value = total.value
             for bit in range(lanes.bit_length() - 1):
                 value = combine(value, value.shuffle(value, [i ^ 1 << bit for i in range(lanes)]))
-            (y + column * sweep.strides[0][-1]).store(value / reduced.divisor, count=1)
+            (y + column * sweep.strides[0][-1]).store(reduced.finish(builder, value), count=1)

@@ -15,6 +15,7 @@ from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.quantized import dequantize_array, quantize_array
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, broadcast
+from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula, Ref
 from faltung.problem.nest import Shape
 
@@ -61,15 +62,16 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """It keeps the reduced axes, with an extent of 1."""
+    """It keeps the reduced axes, with an extent of 1. `after` is a formula of each result."""
 
     kind: str
     axes: Shape
     formula: Formula = COPY
+    after: Formula = COPY
 
     @property
     def selects(self) -> bool:
-        return self.kind in ("max", "min") and self.formula == COPY
+        return self.kind in ("max", "min") and self.formula == self.after == COPY
 
     def infer(self, *shapes: Extents) -> Inferred:
         return [1 if axis in self.axes else n for axis, n in enumerate(broadcast(*shapes))]
@@ -91,11 +93,11 @@ class Reduce(Op):
         shape = operands[0].shape
         rest = [axis for axis in range(len(shape)) if axis not in self.axes]
         order, kept = (*rest, *self.axes), [shape[axis] for axis in rest]
-        terms = site.temporary(shape, order)
+        terms = self._temporary(site, shape, order)
         site.map(self.formula, operands, terms)
         rows = site.reshaped(terms.transposed(order), (*kept, prod(shape[a] for a in self.axes)))
         totals = site.reshaped(y, (*kept, 1))
-        Reduce(self.kind, (len(rest),))._in_stages(site, [rows], totals, divisor)
+        Reduce(self.kind, (len(rest),), after=self.after)._in_stages(site, [rows], totals, divisor)
 
     def _in_stages(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
         shape, order = operands[0].shape, _leader(operands).order
@@ -103,8 +105,8 @@ class Reduce(Op):
         if longest is not None and shape[longest] > 4 * _PIECE:
             partial = self._by_pieces(site, operands, longest, order)
         elif kept := self._kept_at_first(shape, order):
-            first = replace(self, axes=tuple(axis for axis in self.axes if axis not in kept))
-            partial = site.temporary(first._reduced(shape), order)
+            first = Reduce(self.kind, tuple(a for a in self.axes if a not in kept), self.formula)
+            partial = self._temporary(site, first._reduced(shape), order)
             first._at_once(site, operands, partial)
         else:
             self._at_once(site, operands, y, divisor)
@@ -120,12 +122,13 @@ class Reduce(Op):
 
         shape, pieces = operands[0].shape, operands[0].shape[axis] // _PIECE
         reduced = self._reduced(shape)
-        partial = site.temporary((*reduced[:axis], pieces + 1, *reduced[axis + 1 :]), order)
-        within = replace(self, axes=tuple(a + (a >= axis) for a in self.axes))
+        partial = self._temporary(site, (*reduced[:axis], pieces + 1, *reduced[axis + 1 :]), order)
+        first = replace(self, after=COPY)
+        within = replace(first, axes=tuple(a + (a >= axis) for a in self.axes))
         whole = [cut(x, 0, pieces, _PIECE) for x in operands]
         within._at_once(site, whole, cut(partial, 0, pieces, 1))
         rest = [x.sliced(axis, range(pieces * _PIECE, shape[axis])) for x in operands]
-        self._at_once(site, rest, partial.sliced(axis, range(pieces, pieces + 1)))
+        first._at_once(site, rest, partial.sliced(axis, range(pieces, pieces + 1)))
         return partial
 
     def _kept_at_first(self, shape: Shape, order: Shape) -> list[int]:
@@ -144,8 +147,12 @@ class Reduce(Op):
         if prod(y.shape):
             strides = [each.broadcast(shape).strides for each in (y, *operands)]
             dtypes = [each.dtype for each in (y, *operands)]
-            step = reduce_step(dtypes, self.formula, shape, strides, self.kind, self.axes, divisor)
+            formulas = self.formula, self.after
+            step = reduce_step(dtypes, formulas, shape, strides, self.kind, self.axes, divisor)
             site.sweep(step, [y, *operands], prod(shape))
+
+    def _temporary(self, site: Site, shape: Shape, order: Shape) -> Placed:
+        return site.temporary(shape, order, None if self.after == COPY else FLOAT32)
 
     def _reduced(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))

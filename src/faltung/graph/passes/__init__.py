@@ -8,8 +8,8 @@ from faltung.graph.network import Nodes
 from faltung.graph.passes.byte_convolutions import convolve_bytes, fuse_byte_epilogue
 from faltung.graph.passes.bytes import (
     dequantize_after_view,
-    fuse_stencil_input,
-    fuse_stencil_output,
+    fuse_dequantize,
+    fuse_quantize,
     prefer_unsigned,
     quantize_early,
     skip_copies,
@@ -32,7 +32,7 @@ _PASSES = (
     (inline_scalars, fold_constant),
     (recognise_activation, recognise_layer_norm),
     (expand_power, fuse_padding, fuse_byte_epilogue),
-    (fuse_stencil_input, fuse_stencil_output),
+    (fuse_dequantize, fuse_quantize),
     (fuse_formulas,),
     (fuse_input_activation,),
 )

@@ -13,7 +13,7 @@ from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.pointwise import Map, Reduce
 from faltung.graph.ops.quantized import Levels
 from faltung.graph.ops.stencils import Spatial
-from faltung.graph.ops.views import Broadcast, Slice, Transpose
+from faltung.graph.ops.views import Slice, Transpose
 from faltung.graph.passes.constants import fold_constant
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
 from faltung.problem.activation import Activation
@@ -65,8 +65,8 @@ def quantize_early(rewriter: Rewriter, node: Node, moves: int = 0) -> Node | Non
         return replace(node, op=Map(COPY), inputs=source.inputs)
     if _saturation_implies(levels, function):
         return quantized(source.inputs[0])
-    changes_count = isinstance(op, Slice | Broadcast | Reduce)  # too much, or of the wrong ones
-    if not op.selects or changes_count or not rewriter.is_private(node.inputs[0]):
+    is_wasteful = isinstance(op, Slice | Reduce)  # most of what it reads is dropped
+    if not op.selects or is_wasteful or not rewriter.is_private(node.inputs[0]):
         return None
     if isinstance(op, Pad):
         op = replace(op, fill=float(levels.nearest(op.fill)))
@@ -97,7 +97,8 @@ def prefer_unsigned(rewriter: Rewriter, node: Node) -> Node | None:
     return moved[rewriter.current]
 
 
-def fuse_stencil_input(rewriter: Rewriter, node: Node) -> Node | None:
+def fuse_dequantize(rewriter: Rewriter, node: Node) -> Node | None:
+    """Into the pool or resize after it."""
     source = rewriter.nodes[node.inputs[0]]
     if not isinstance(node.op, Spatial) or not levels_of(rewriter, source, "dequantize"):
         return None
@@ -106,11 +107,13 @@ def fuse_stencil_input(rewriter: Rewriter, node: Node) -> Node | None:
     return joined(fused, source.inputs, source, node, name=node.name)
 
 
-def fuse_stencil_output(rewriter: Rewriter, node: Node) -> Node | None:
+def fuse_quantize(rewriter: Rewriter, node: Node) -> Node | None:
+    """Into the pool, resize or reduction before it."""
     source, levels = rewriter.nodes[node.inputs[0]], levels_of(rewriter, node, "quantize")
-    if not (levels and isinstance(source.op, Spatial) and rewriter.is_private(node.inputs[0])):
+    op = source.op
+    if not (levels and isinstance(op, Spatial | Reduce) and rewriter.is_private(node.inputs[0])):
         return None
-    fused = replace(source.op, after=(levels.quantizing(operand(0)),))
+    fused = replace(op, after=(levels.quantizing(operand(0)),))
     return joined(fused, source.inputs, source, node)
 
 
