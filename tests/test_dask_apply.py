@@ -139,6 +139,16 @@ def test_several_outputs_and_an_integer_store_without_batch_or_channels():
         assert_close(computed(y), whole[0])
 
 
+def test_a_quantized_graph_takes_only_what_fits_its_bytes():
+    g = faltung.Graph()
+    x = g.dequantize(g.input("x", (1, 1, None), "uint8"), 0.5)
+    model = g.compile(g.quantize(g.avg_pool(x, 3, stride=1), 0.5))
+    x = np.random.default_rng(0).integers(0, 256, (1, 1, 40), np.uint8)
+    assert np.array_equal(computed(apply(model, da.from_array(x, 16))), model(x))
+    with pytest.raises(TypeError, match="must fit the model's uint8 as it is, got int16"):
+        apply(model, x.astype(np.int16))
+
+
 def test_channels_last():
     def build(g, x):
         return g.transpose(unet(g, g.transpose(x, (0, 2, 1))), (0, 2, 1))

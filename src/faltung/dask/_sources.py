@@ -117,6 +117,8 @@ class Source:
 
     def blocks(self, dtype: np.dtype[Any], padding_mode: str = "zeros") -> Blocks:
         own = np.dtype(self._array.dtype)
+        if dtype.kind in "iu" and not np.can_cast(own, dtype):
+            raise TypeError(f"{self._name} must fit the model's {dtype} as it is, got {own}")
         if own.kind not in "biu" and not np.can_cast(own, dtype):
             raise TypeError(
                 f"{self._name} must hold integers, or floats no wider than the weights' {dtype}, "
