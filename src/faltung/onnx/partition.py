@@ -28,6 +28,7 @@ Part = NativePart | HostPart
 _PLANNING_SECONDS = 500e-6  # where lengths vary, most calls bring a region a size that is new
 # The positions of their weights.
 _CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
+_CONVOLUTIONS["com.microsoft.QLinearConv"] = 3
 _MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "QLinearMatMul": 3, "com.microsoft.QGemm": 3}
 
 

@@ -63,10 +63,11 @@ def quantize_early(rewriter: Rewriter, node: Node, moves: int = 0) -> Node | Non
     op, (function, _) = source.op, applied(source)
     if levels_of(rewriter, source, "dequantize") == levels:
         return replace(node, op=Map(COPY), inputs=source.inputs)
+    is_private = rewriter.is_private(node.inputs[0])
     if _saturation_implies(levels, function):
-        return quantized(source.inputs[0])
+        return quantized(source.inputs[0]) if is_private else replace(node, inputs=source.inputs)
     is_wasteful = isinstance(op, Slice | Reduce)  # most of what it reads is dropped
-    if not op.selects or is_wasteful or not rewriter.is_private(node.inputs[0]):
+    if not op.selects or is_wasteful or not is_private:
         return None
     if isinstance(op, Pad):
         op = replace(op, fill=float(levels.nearest(op.fill)))
