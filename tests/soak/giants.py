@@ -60,7 +60,8 @@ def check(algorithm, direction, dtype="float32"):
         """So small that every dtype holds their sums."""
         return np.random.default_rng(seed).integers(-2, 3, shape).astype(numpy_dtype(dtype))
 
-    w, result_dtype = integers(WEIGHTS[algorithm], 0), "int32" if dtype == "int8" else dtype
+    shape = (8, 8, 5) if (algorithm, direction) == ("fft", "wgrad") else WEIGHTS[algorithm]
+    w, result_dtype = integers(shape, 0), "int32" if dtype == "int8" else dtype
     channels, size = len(w), (1 << 31) // len(w) + FAR
     geometry = {"padding": w.shape[2] // 2, "groups": channels // w.shape[1]}
     x, dy = (integers((1, channels, FAR), seed) for seed in (1, 2))
@@ -83,8 +84,5 @@ def check(algorithm, direction, dtype="float32"):
 
 if __name__ == "__main__":
     for case in CASES:
-        try:
-            check(*case)
-            print(*case, "is right", flush=True)
-        except faltung.UnsupportedError as refusal:
-            print(*case, "is refused:", refusal)
+        check(*case)
+        print(*case, "is right", flush=True)
