@@ -11,6 +11,7 @@ import numpy as np
 
 from faltung._arrays import Array
 from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
+from faltung.graph.batches import Stretch, stretches
 from faltung.graph.network import Network
 from faltung.graph.node import named
 from faltung.graph.placed import ARENA, Buffer, Placed
@@ -56,18 +57,30 @@ class Lowering:
         self.reserved: dict[int, Placed] = dict(
             zip(reversed(network.outputs), reversed(outputs), strict=True)
         )
-        for index, node in network.nodes.items():
-            if index not in self.placed:
-                op = resolve(node.op, shapes) if index in network.with_sizes else node.op
-                try:
-                    self.placed[index] = op.lower(
-                        self._site(index), *map(self.placed.__getitem__, node.inputs)
-                    )
-                except ValueError as error:
-                    raise named(error, node.name, node.kinds[0]) from None
+        for stretch in stretches(network, shapes, host_target().l3_bytes // 4):
+            for samples in stretch.rounds:
+                _Round(self, stretch, samples).lower(stretch.nodes)
+            if stretch.rounds:
+                self.placed |= {index: self.reserved[index] for index in stretch.lasting}
+            else:
+                self.lower(stretch.nodes)
         for index, output in zip(network.outputs, outputs, strict=True):
             if self.placed[index] != output:
                 self._site(index).copy(self.placed[index], output)
+
+    def lower(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            node = self.network.nodes[index]
+            op = resolve(node.op, self.shapes) if index in self.network.with_sizes else node.op
+            try:
+                inputs = map(self.placed.__getitem__, node.inputs)
+                self.placed[index] = op.lower(self._site(index), *inputs)
+            except ValueError as error:
+                raise named(error, node.name, node.kinds[0]) from None
+
+    def has_a_place(self, index: int) -> bool:
+        """Whether a node must write where `reserve` says."""
+        return index in self.reserved or index in self.network.homes
 
     def reserve(self, index: int, order: Shape) -> Placed:
         """Where a node writes: in an output, in its part of a concatenation, or in the arena."""
@@ -85,6 +98,32 @@ class Lowering:
         return Site(self, index, self.shapes[index], self.network.nodes[index].dtype)
 
 
+class _Round(Lowering):
+    """A stretch of nodes on some of the samples. Its launches and buffers join the whole's."""
+
+    def __init__(self, whole: Lowering, stretch: Stretch, samples: range) -> None:
+        vars(self).update(vars(whole))
+        self._whole, self._lasting, self._samples = whole, stretch.lasting, samples
+        network = whole.network
+        self.shapes = {index: (len(samples), *whole.shapes[index][1:]) for index in stretch.nodes}
+        sources = {source for index in stretch.nodes for source in network.nodes[index].inputs}
+        self.reserved, self.placed = (
+            {},
+            {
+                index: network.placed_constants.get(index) or whole.placed[index].sliced(0, samples)
+                for index in sources - self.shapes.keys()
+            },
+        )
+
+    def has_a_place(self, index: int) -> bool:
+        return index in self._lasting
+
+    def reserve(self, index: int, order: Shape) -> Placed:
+        if index in self._lasting:
+            return self._whole.reserve(index, order).sliced(0, self._samples)
+        return super().reserve(index, order)
+
+
 @dataclass
 class Site:
     """What an operation lowers itself with."""
@@ -97,7 +136,7 @@ class Site:
     def result(self, order: Shape, reusable: Iterable[int] = ()) -> Placed:
         """It may be the memory of one of the `reusable` inputs, if nothing reads that again."""
         lowering, network = self.lowering, self.lowering.network
-        if self.index not in lowering.reserved and self.index not in network.homes:
+        if not lowering.has_a_place(self.index):
             for position in reusable:
                 source = network.nodes[self.index].inputs[position]
                 placed = lowering.placed[source]

@@ -57,7 +57,7 @@ class Network:
                     node.op, node.inputs, has_sizes, node.name, node.kinds[0]
                 )
         self._rules = dict(sorted(self._rules.items()))
-        self.homes = self._find_homes()
+        self.homes, self.readers = self._find_homes(), dict(readers_of(nodes, outputs))
         self._roots, self._last_reader = self._find_last_readers()
 
     def __getstate__(self) -> dict[str, Any]:
