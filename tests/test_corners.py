@@ -187,6 +187,7 @@ def test_strips_serve_any_channel_count_and_dilation(channels, dilation, padding
     [
         Case((2, 3, 37, 41), (20, 3, 7, 7), {"stride": 2, "padding": 3}, layout="contiguous"),
         Case((1, 3, 47, 51), (16, 3, 11, 11), {"stride": 4, "padding": 2}),
+        Case((1, 11, 17, 9), (16, 11, 5, 3), {"stride": (2, 1)}, layout="contiguous"),
         Case((1, 2, 99), (6, 1, 10), {"stride": 5, "groups": 2}, bias=True),
         Case((1, 2, 6, 13, 15), (8, 2, 3, 5, 4), {"stride": (1, 2, 3), "padding": 1}),
     ],

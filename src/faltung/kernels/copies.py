@@ -58,12 +58,14 @@ def copy_rows(
 ) -> None:
     """target[i * pitch + j] = activation(source[i * strides[0] + j * strides[1]]).
 
-    Each row's last vector is stored whole, filled up with harmless numbers. Rows are written in
-    order, so a pitch under one vector works too.
+    Each row's last vector is stored whole, filled up with harmless numbers. The next row's first
+    is always stored later, so a pitch may leave no room for them.
     """
     (row_stride, lane_stride), (rows, columns), lanes = strides, shape, source.lanes
     if is_known(row_stride, 1):
-        for column in builder.range(columns, step=lanes):
+        last = (columns - 1) // lanes * lanes
+        for done in builder.range(columns, step=lanes):
+            column = select(pitch < last + lanes, last - done, done)
             lines = [source + minimum(column + j, columns - 1) * lane_stride for j in range(lanes)]
             for row, count in builder.vectors(rows, lanes):
                 for i, vector in enumerate(transpose([(line + row).load(count) for line in lines])):
