@@ -199,3 +199,15 @@ def test_stems_with_their_phases_stacked_as_channels(case):
     spoilt = case.but()
     spoilt.values["x"].flat[::401] = np.nan
     np.testing.assert_allclose(spoilt.run(plans[0]), spoilt.expected(), 1e-3, 1e-3)
+
+
+def test_stacked_phases_share_no_packing_between_strides():
+    def packings(stride):
+        case = Case((1, 1, 60), (16, 1, 4), {"stride": stride})
+        plans = case.plans([True], ["winograd"], every=True)
+        return {plan._call.packing for plan in plans if "stacked" in plan.configuration}
+
+    halved, thirded = packings(2), packings(3)
+    assert halved
+    assert thirded
+    assert not halved & thirded

@@ -78,7 +78,8 @@ class TransformedSchedule(Schedule):
 
     @property
     def packing(self) -> Hashable:
-        return "transformed", self.transforms.weights, self.piece, self.repair.packing
+        phases = self.stacked and tuple(axis.stride for axis in self.nest.axes)
+        return "transformed", self.transforms.weights, phases, self.piece, self.repair.packing
 
     @property
     def packed_bytes(self) -> int:
