@@ -24,6 +24,7 @@ from faltung.algorithms import ALGORITHMS
 from faltung.planner.planner import Planner
 from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.layout import strides_in_order
+from faltung.problem.quantization import channel_zero_points
 
 ALGORITHM_NAMES = [algorithm.name for algorithm in ALGORITHMS]
 GRADIENTS = ["dgrad", "wgrad"]
@@ -105,7 +106,7 @@ def pack_guarded(plan, w, edge, quantization=None):
     executable, table = plan._call.executable, plan._call.table(quantization)
     packed = guarded_bytes(-(-executable.packed_bytes // ALIGNMENT) * ALIGNMENT, edge)
     executable.pack(w.ctypes.data, packed.ctypes.data, 0 if table is None else table.ctypes.data)
-    return PackedWeights(plan._call.packing, packed)
+    return PackedWeights(plan._call.packing, channel_zero_points(quantization), packed)
 
 
 def as_plan(problem, options, executable):

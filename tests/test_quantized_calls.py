@@ -52,6 +52,9 @@ def test_a_plan_takes_its_scales_at_each_call():
             call()
     with pytest.raises(ValueError, match="zero points"):
         plan(X, W, BIAS, quantization=Quantization(**SCALES))
+    other = CASE.but(numbers=NUMBERS | {"w_zero_point": np.arange(len(W))})
+    with pytest.raises(ValueError, match="another w_zero_point"):
+        plan(X, plan.pack(W, **other.extras), BIAS, **CASE.extras)
 
 
 @pytest.mark.parametrize("options", [{"search": "measure"}, {"workspace_limit": 0}], ids=str)

@@ -12,7 +12,7 @@ from faltung.planner.cache import plan_cache
 from faltung.problem.layout import significant
 from faltung.problem.options import current_options
 from faltung.problem.problem import Problem
-from faltung.problem.quantization import Quantization, encoding_of
+from faltung.problem.quantization import Quantization, channel_zero_points, encoding_of
 from faltung.problem.values import changed, lazy
 
 
@@ -57,8 +57,9 @@ def checked_problem(problem: object) -> Problem:
 class PackedWeights:
     """A snapshot of weights in the order that a plan reads them. `Plan.pack` makes it."""
 
-    def __init__(self, packing: Hashable, data: Array) -> None:
+    def __init__(self, packing: Hashable, zero_points: bytes | None, data: Array) -> None:
         self._packing = packing
+        self._zero_points = zero_points  # of its channels, which have been taken off
         self._data = data
 
     @property
@@ -97,7 +98,8 @@ class Plan:
     @property
     def math(self) -> str:
         """How products are formed. "ieee" is at the full precision of the dtype. A GPU also has
-        "tf32", and "half" for exact products of halves that are summed in float32."""
+        "tf32", and "half" for exact products of halves that are summed in float32. A CPU with a
+        dot product of "bfloat16" may use that."""
         return self._call.executable.math
 
     @property
@@ -148,7 +150,8 @@ class Plan:
         encoding = self.problem.quantization
         needed = quantization is not None or (encoding and encoding.w_zero is None)
         table = self._table(quantization) if needed else None
-        return PackedWeights(self._packed_call.packing, self._packed_call.pack(w, table))
+        call = self._packed_call
+        return PackedWeights(call.packing, channel_zero_points(quantization), call.pack(w, table))
 
     def __call__(
         self,
@@ -180,7 +183,10 @@ class Plan:
         arrays = {names[0]: image, names[1]: raw, "bias": bias, "residual": residual, "out": target}
         self._check(arrays)
         table = self._table(quantization)
-        call, weights = self._with_weights(w if raw is None else raw, workspace is not None, table)
+        if raw is None:
+            call, weights = self._packed_call, self._unwrapped(w, quantization)
+        else:
+            call, weights = self._call, self._as_planned(raw, workspace is not None, table)
         scratch = None if workspace is None else _checked_workspace(workspace, call, arrays)
         start = 0 if scratch is None else start_of(scratch)
         return deliver(call.run(image, weights, bias, residual, target, start, table), x, out)
@@ -196,21 +202,22 @@ class Plan:
         problem = changed(self.problem, packed=True)
         return Call.of(problem, self._call.options, self._call.executable.with_packed_weights())
 
-    def _with_weights(
-        self, w: Array | PackedWeights, own_workspace: bool, table: Array | None
-    ) -> tuple[Call, Array]:
-        if isinstance(w, PackedWeights):
-            if w._packing != self._packed_call.packing:
-                raise ValueError("w was packed for another shape or layout; use this plan's pack")
-            return self._packed_call, w._data
+    def _unwrapped(self, w: PackedWeights, quantization: Quantization | None) -> Array:
+        if w._packing != self._packed_call.packing:
+            raise ValueError("w was packed for another shape or layout; use this plan's pack")
+        if w._zero_points != channel_zero_points(quantization):
+            raise ValueError("w was packed with another w_zero_point; pack it with this one")
+        return w._data
+
+    def _as_planned(self, w: Array, own_workspace: bool, table: Array | None) -> Array:
         if not self.problem.packed:
-            return self._call, w
+            return w
         if own_workspace:
             raise ValueError(
                 "w must come from plan.pack: the problem has packed=True, "
                 "so the workspace has no room for packing"
             )
-        return self._call, self._call.pack(w, table)
+        return self._call.pack(w, table)
 
     def _table(self, quantization: Quantization | None) -> Array | None:
         planned, given = self.problem.quantization, encoding_of(quantization)

@@ -203,6 +203,13 @@ def encoding_of(quantization: object) -> Encoding | None:
     )
 
 
+def channel_zero_points(quantization: Quantization | None) -> bytes | None:
+    """Those of the weights, as a key, if they differ between channels: `Encoding` then has none."""
+    if quantization is None or quantization._encoding.w_zero is not None:
+        return None
+    return quantization._w_zeros.astype(np.int32).tobytes()
+
+
 def rescales_first(activation: Activation | None) -> bool:
     """Whether the channels' factors take in y_scale too, which saves a multiplication."""
     return activation is None or activation.kind in _SCALE_FREE
