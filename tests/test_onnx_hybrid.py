@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 from onnx_models import Builder, compare, runtimes
 
+import faltung.onnx
 from faltung.graph.regions import Operation, find_regions
 from faltung.onnx import InferenceSession
 
@@ -48,6 +49,23 @@ def test_parts_alternate_and_share_one_host_session():
 def test_small_convolutions_are_not_worth_a_cut():
     b = Builder()
     assert runtimes(compare(sandwich(b), {"x": b.normal(1, 8, 6, 6)}, native=False)) == [HOST]
+
+
+@pytest.mark.parametrize("ort", [faltung.onnx, onnxruntime])
+def test_settings_are_spelled_as_in_onnx_runtime_and_reach_it(ort):
+    settings = ort.SessionOptions()
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    settings.enable_cpu_mem_arena = False
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    assert "CPUExecutionProvider" in ort.get_available_providers()
+    assert ort.get_device() == "CPU"
+
+    session = InferenceSession(sandwich(Builder()), settings, ort.get_available_providers())
+
+    theirs = session._schedules.latest._parts[0].session.get_session_options()
+    assert theirs.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    assert not theirs.enable_cpu_mem_arena
 
 
 def test_threads_share_a_session():

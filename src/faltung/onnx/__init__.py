@@ -9,9 +9,26 @@ if find_spec("onnx") is None:
 
 from faltung.onnx.errors import InvalidModelError
 from faltung.onnx.report import Report
-from faltung.onnx.session import InferenceSession, SessionOptions
+from faltung.onnx.session import InferenceSession
+from faltung.onnx.settings import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+)
 
-__all__ = ["InferenceSession", "InvalidModelError", "Report", "SessionOptions", "backend"]
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "InvalidModelError",
+    "Report",
+    "SessionOptions",
+    "backend",
+    "get_available_providers",
+    "get_device",
+]
 
 
 def __getattr__(name: str) -> Any:

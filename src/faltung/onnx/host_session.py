@@ -100,8 +100,9 @@ def _session(name: str, content: bytes, settings: Any, threads: int) -> Any:
 
     options = onnxruntime.SessionOptions()
     for setting in _PASSED_ON:
-        if getattr(settings, setting, None) is not None:
-            setattr(options, setting, getattr(settings, setting))
+        if (value := getattr(settings, setting, None)) is not None:
+            its_type = type(getattr(options, setting))  # it refuses our enumerations
+            setattr(options, setting, its_type(int(value)))
     options.intra_op_num_threads = threads
     # Its workers wait actively between its own nodes, and must not while ours run.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -42,6 +42,7 @@ class Report:
 
     @property
     def is_native(self) -> bool:
+        """Whether nothing runs on ONNX Runtime."""
         return all(part.runtime == NATIVE for part in self.parts)
 
     @property

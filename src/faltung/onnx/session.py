@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +13,10 @@ from faltung.onnx.messages import TensorProto
 from faltung.onnx.model import load
 from faltung.onnx.report import Report
 from faltung.onnx.schedule import Schedules
+from faltung.onnx.settings import SessionOptions, get_available_providers
 from faltung.onnx.values import Info, declared
 from faltung.problem.checks import integer
 from faltung.problem.options import options
-
-PROVIDERS = "FaltungExecutionProvider", "CPUExecutionProvider"
-
-
-@dataclass
-class SessionOptions:
-    """For a program that does not load ONNX Runtime, whose own class will do too."""
-
-    intra_op_num_threads: int = 0  # 0 leaves it to faltung's `threads` option
 
 
 class NodeArg(NamedTuple):
@@ -99,9 +90,11 @@ class InferenceSession:
         return self._schedules.find(values).profile(values, repeats)
 
     def get_inputs(self) -> list[NodeArg]:
+        """The `name`, `type` and `shape` of each. A size that varies is a name or None."""
         return [_argument(each) for each in self._proto.graph.input if each.name in self._inputs]
 
     def get_outputs(self) -> list[NodeArg]:
+        """As `get_inputs`, in the order of `run`'s results."""
         return [_argument(each) for each in self._proto.graph.output]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -109,12 +102,15 @@ class InferenceSession:
         return []
 
     def get_providers(self) -> list[str]:
-        return list(PROVIDERS)
+        """The same whichever were named: the session runs on the CPU."""
+        return get_available_providers()
 
     def get_session_options(self) -> Any:
+        """The `sess_options` that were given, or the defaults."""
         return self._settings
 
     def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, names, descriptions, version and `custom_metadata_map`."""
         model, graph = self._proto, self._proto.graph
         return ModelMetadata(
             model.producer_name,
