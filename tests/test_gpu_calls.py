@@ -176,7 +176,7 @@ def test_without_the_extra_or_a_card_the_error_says_so():
     except ImportError as error:
         print(error)
     """
-    assert "need triton: install faltung with its gpu extra" in run_python(script)
+    assert 'need triton: pip install "faltung[gpu]"' in run_python(script)
     with pytest.raises(faltung.UnsupportedError, match=r"cuda:99 does not exist.*finds \d GPUs"):
         faltung.plan(replace(LAYER, device="cuda:99"))
 

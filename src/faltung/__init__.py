@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from faltung import torch as torch
     from faltung.graph.graph import Graph
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AssumptionWarning",
     "Clip",

@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from faltung import __version__
 from faltung.cli import bench, cache, explain, info, run, tune
 from faltung.cli.pasting import PastingCommand
 
@@ -16,8 +18,17 @@ app.command()(info.info)
 app.add_typer(cache.app, name="cache")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"faltung {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+
+
 @app.callback()
-def main() -> None:
+def main(version: Annotated[bool, _VERSION] = False) -> None:
     """A convolution engine that generates its own vector kernels."""
     # A layer's name that the terminal cannot show must not cost the results.
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -46,8 +46,10 @@ def load_model(
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read if that library loads.
     path, *inputs = words
     with _usage_errors():
+        from faltung.onnx import InferenceSession  # First, since it says what to install.
+
+        # isort: split
         from faltung.cli.quantizing import is_quantized, quantize
-        from faltung.onnx import InferenceSession
 
         session, original = InferenceSession(path), None
         feeds = _feeds(session._inputs, inputs, batch, invents)

@@ -25,8 +25,8 @@ def quantize(path: str, feeds: dict[str, Any]) -> bytes:
         from onnxruntime import quantization
     except ImportError as error:
         raise ImportError(
-            f"quantising a model needs onnxruntime and sympy ({error}); "
-            "install them, or give a model that is quantised already"
+            f"quantising a model needs onnxruntime and sympy ({error}): "
+            "pip install onnxruntime sympy, or give a model that is quantised already"
         ) from None
 
     samples = iter([feeds])

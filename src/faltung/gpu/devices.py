@@ -27,10 +27,7 @@ def exports_gpu_memory(array: Any) -> bool:
 def missing_extra() -> str | None:
     """What to tell a user who lacks it."""
     if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
-        return (
-            f"convolutions on a GPU need {' and '.join(missing)}: "
-            "install faltung with its gpu extra, as in pip install '.[gpu]'"
-        )
+        return f'convolutions on a GPU need {" and ".join(missing)}: pip install "faltung[gpu]"'
     return None
 
 

@@ -158,8 +158,9 @@ def make_geometry(
 def check_weight_shape(w_shape: Shape) -> None:
     """What holds in either data format."""
     if not 3 <= len(w_shape) <= 5:
+        hint = "; faltung.signal filters arrays that have no channels" * (len(w_shape) < 3)
         raise ValueError(
-            f"w must have two channel axes and one to three spatial axes, got shape {w_shape}"
+            f"w must have two channel axes and one to three spatial axes, got shape {w_shape}{hint}"
         )
     if 0 in w_shape:
         raise ValueError(f"w must not be empty, got shape {w_shape}")

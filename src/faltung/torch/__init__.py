@@ -1,5 +1,12 @@
 """faltung in PyTorch: the six functional convolutions, and `accelerate` for whole models."""
 
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        'faltung.torch needs torch: pip install "faltung[torch]"', name="torch"
+    )
+
 from faltung.torch._accelerate import accelerate, report, restore
 from faltung.torch._explain import Explanation, explain
 from faltung.torch._functional import (
