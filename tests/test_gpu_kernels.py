@@ -204,12 +204,14 @@ def test_sweep_of_each_form(gpu, name, direction):
 @pytest.mark.gpu_sweep
 def test_sweep_of_odd_geometry(gpu, name, direction):
     case = GpuCase.of(ODD_GEOMETRY[name], dtype="float16").going(direction)
-    plans = case.a_few_plans()
-    if not gpu.real:  # leave out what would take the interpreter minutes
-        plans = [plan for plan in plans if _steps(plan) < 500]
-    if not plans:
-        pytest.skip("too long for the interpreter")
-    case.check(plans)
+    if gpu.real:
+        case.check()
+        return
+    # The library's stand-in, PyTorch on a CPU, rounds its running sums to float16.
+    wide = case.but(dtype="float32")
+    if plans := [plan for plan in wide.a_few_plans() if plan.algorithm not in OURS]:
+        wide.check(plans)
+    check_ours(case, case.a_few_plans())
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -218,10 +220,10 @@ def test_sweep_of_random_geometry(gpu, seed):
     case = GpuCase.of(random_case(seed)).going([*DIRECTIONS, "transposed"][seed % 4])
     with faltung.options(allow_tf32=seed % 3 == 0):
         plans = with_epilogue(case).a_few_plans()
-    plans = [plan for plan in plans if gpu.real or _steps(plan) < 500]
-    if not plans:
-        pytest.skip("too long for the interpreter")
-    with_epilogue(case).check(plans)
+    if gpu.real:
+        with_epilogue(case).check(plans)
+    else:
+        check_ours(with_epilogue(case), plans)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -232,7 +234,15 @@ def test_sweep_of_channel_counts(kind):
         case.check([case.plan_like("depthwise" if kind == "depthwise" else "direct")])
 
 
+def check_ours(case, plans):
+    plans = [plan for plan in plans if plan.algorithm in OURS and _steps(plan) < 500]
+    if not plans:
+        pytest.skip("too long for the interpreter")
+    case.check(plans)
+
+
 def _steps(plan):
     schedules = [choice.schedule for choice in plan._call.executable.choices]
-    own = (each for each in schedules if hasattr(each, "tasks"))
-    return sum(each.tasks(each.nest) * (5 + each.steps_a_task * each.tile.run) for each in own)
+    return sum(
+        each.tasks(each.nest) * (5 + each.steps_a_task * each.tile.run) for each in schedules
+    )

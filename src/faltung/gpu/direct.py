@@ -11,7 +11,15 @@ from typing import Any
 
 from faltung.algorithms.base import Family
 from faltung.gpu import costs
-from faltung.gpu.arguments import VECTOR, Form, channels_of, flattened, six_strides, weights_of
+from faltung.gpu.arguments import (
+    VECTOR,
+    Form,
+    channels_of,
+    flattened,
+    needs_wide_indices,
+    six_strides,
+    weights_of,
+)
 from faltung.gpu.kernels.gemm import gemm, gemm_wgrad
 from faltung.gpu.launch import Launch, itemsize
 from faltung.gpu.schedule import (
@@ -140,7 +148,7 @@ class GemmSchedule(KernelSchedule):
         else:
             dense = all(_in_vectors(view, channels_of(nest)[1]) for view in views)
         light = not nest.residual and (not nest.activation or nest.activation.kind == "relu")
-        return 32 if not dense else 128 if light else 64
+        return 32 if not dense else 128 if light and not needs_wide_indices(nest, 0) else 64
 
     def _blocks_of_terms(self, size: int) -> int:
         inputs, taps = channels_of(self.nest)[0], prod(taps_a_phase(self.nest))
