@@ -16,6 +16,7 @@ import faltung
 from faltung._call import Call
 from faltung.gpu import devices
 from faltung.gpu.algorithms import ALGORITHMS
+from faltung.gpu.cuda import Gpu
 from faltung.gpu.launch import ALIGNMENT
 from faltung.planner.planner import Planner
 from faltung.problem.dtypes import numpy_dtype
@@ -108,9 +109,15 @@ def install(monkeypatch, real):
         return gpu
     _prepare_the_interpreter()
     gpu = InterpretedGpu()
-    monkeypatch.setattr(devices, "gpu", lambda device: gpu)
+    monkeypatch.setattr(devices, "gpu", partial(_only, gpu))
+    monkeypatch.setattr(devices, "machines", devices.machines.__wrapped__)
     monkeypatch.setattr(devices, "device_of", lambda tensor: "cuda:0" if tensor.is_cpu else None)
     return gpu
+
+
+def _only(gpu, name):
+    """The real class refuses the others."""
+    return gpu if name == "cuda:0" else Gpu(name)
 
 
 def device():

@@ -338,3 +338,11 @@ def test_a_workspace_that_cannot_be_had_is_done_without(gpu, monkeypatch):
         fixed(x, dy)
     case.assert_right(plan(x, dy))
     assert plan.workspace_bytes == 0
+
+
+def test_calls_are_logged_with_their_device(gpu, monkeypatch, caplog):
+    monkeypatch.setattr("faltung._call.is_verbose", lambda: True)
+    with caplog.at_level("INFO", "faltung"):
+        CASE.but(dtype="bfloat16").call(**CASE.but(dtype="bfloat16").tensors())
+    assert [line.split()[1] for line in caplog.messages] == ["plan", "call"]
+    assert all("dtype=bfloat16" in line and "device=cuda:0" in line for line in caplog.messages)

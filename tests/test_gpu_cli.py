@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import faltung
-from faltung.cli import app, selection
+from faltung.cli import app, cache, selection
 from faltung.cli import gpu as on_gpu
 
 LAYER = "mb1ic4ih4oc4kh2"
@@ -56,6 +56,9 @@ def test_what_tune_finds_is_what_explain_shows(gpu):
     shown = run("explain", LAYER, "--device", "cuda").stdout
     assert "on cuda:0" in shown
     assert "remembered from the tuning database" in shown
+    assert cache.usage_json()["tuning"]["usable"] == 1
+    regret = run("bench", LAYER, "--device", "cuda", "--regret", "--json").stdout
+    assert json.loads(regret)["layers"]
 
 
 @pytest.mark.parametrize(

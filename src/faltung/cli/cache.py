@@ -27,6 +27,8 @@ from faltung.cli.console import (
 )
 from faltung.cli.notations.reading import decode, read_text
 from faltung.cli.summaries import Json
+from faltung.gpu import devices
+from faltung.gpu.target import is_gpu_machine
 from faltung.jit.code_cache import code_cache
 from faltung.planner.database import Record, tuning_database
 from faltung.planner.records import from_export, to_entry, to_export
@@ -134,7 +136,9 @@ def usage_lines() -> dict[str, str]:
 
 
 def _applies(record: Record) -> bool:
-    return (record.key.machine, record.key.kernel_version) == (machine_name(), KERNEL_VERSION)
+    machine = record.key.machine
+    here = devices.machines() if is_gpu_machine(machine) else [machine_name()]
+    return machine in here and record.key.kernel_version == KERNEL_VERSION
 
 
 def _json(record: Record) -> Json:

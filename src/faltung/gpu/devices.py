@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from faltung.problem.errors import UnsupportedError
 from faltung.problem.fork import no_fork
 
 if TYPE_CHECKING:
@@ -44,3 +46,13 @@ def gpu(device: str) -> Gpu:
         from faltung.gpu.cuda import Gpu
 
     return Gpu(device)
+
+
+@cache
+def machines() -> list[str]:
+    """What the tuning database calls the GPUs that can be used here."""
+    names: list[str] = []
+    with suppress(ImportError, UnsupportedError):  # there is none, or no further one
+        while True:
+            names.append(gpu(f"cuda:{len(names)}").target.machine)
+    return names

@@ -11,13 +11,12 @@ from torch import Tensor
 from faltung.gpu.launch import ALIGNMENT, Launch
 from faltung.gpu.library import Library
 from faltung.gpu.vendor import LibraryCall
+from faltung.jit.target import CACHE_LINE
 from faltung.problem.errors import WorkspaceError
 from faltung.problem.nest import Slot
 
 if TYPE_CHECKING:
     from faltung.gpu.cuda import Gpu, Launcher
-
-_LINE = 64  # bytes: a workspace is booked with room to start on one
 
 
 class GpuProgram:
@@ -56,7 +55,8 @@ class GpuProgram:
             held = self._workspace()  # the allocator keeps it for this stream once it is dropped
             workspace = held.data_ptr()
         operands = [0 if t is None else t.data_ptr() for t in (None, x, w, y, bias, residual)]
-        operands[Slot.WORKSPACE] = workspace + -workspace % _LINE
+        # The workspace is booked with room to start on a line.
+        operands[Slot.WORKSPACE] = workspace + -workspace % CACHE_LINE
         for index, launch in enumerate(self.launches):
             addresses = launch.addresses(operands)
             aligned = not any(address % ALIGNMENT for address in addresses if address)

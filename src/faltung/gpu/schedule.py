@@ -17,6 +17,7 @@ from faltung.gpu.copies import dense, moved
 from faltung.gpu.launch import Launch, Pointer, itemsize
 from faltung.gpu.target import GpuTarget
 from faltung.jit.integers import ceil_div, round_up
+from faltung.jit.target import CACHE_LINE
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import changed
 
@@ -27,7 +28,6 @@ OUTPUTS_INNERMOST = (3, 4, 5, 2, 0, 1)
 _GROUPED_INPUTS_INNERMOST = (3, 4, 5, 1, 0, 2)
 _CHANNELS_LAST, _CHANNELS_FIRST = (2, 3, 4, 5, 0, 1), (2, 0, 1, 3, 4, 5)
 
-_LINE = 64  # bytes: each region of the workspace starts on one
 _FEWEST_STEPS = 4  # in a share
 
 
@@ -101,7 +101,7 @@ class GpuSchedule(Schedule):
     @property
     def own_offset(self) -> int:
         """Where the workspace is free for what `launches` keeps there."""
-        return round_up(self.packed_bytes, _LINE) * (self.weights == "repacked")
+        return round_up(self.packed_bytes, CACHE_LINE) * (self.weights == "repacked")
 
     @property
     def own_bytes(self) -> int:
@@ -264,7 +264,7 @@ class KernelSchedule(GpuSchedule):
 
     @property
     def _share_stride(self) -> int:
-        return round_up(prod(self._result_extents), _LINE // 4)
+        return round_up(prod(self._result_extents), CACHE_LINE // 4)
 
     @property
     def _partial_order(self) -> Shape:

@@ -41,3 +41,7 @@ class GpuTarget:
         """Cards that agree in this share their tuning. A slice of a card has fewer processors."""
         architecture = f"sm_{self.architecture}" if self.backend == "cuda" else self.architecture
         return f"{self.name} {architecture} processors={self.processors} {self.software}".strip()
+
+
+def is_gpu_machine(machine: str) -> bool:
+    return " processors=" in machine
