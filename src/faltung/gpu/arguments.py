@@ -170,11 +170,6 @@ def strides_of(view: View) -> Strides:
     return Strides(hinted(view.group), hinted(view.channel), tuple(map(hinted, view.axes)))
 
 
-def six_strides(view: View) -> Shape:
-    """In the order of the extents that `Nest.operands` gives."""
-    return view.group, view.channel, *view.axes
-
-
 def parameters_of(activation: Activation | None) -> tuple[float, ...] | None:
     return (activation and activation.parameters) or None
 
@@ -191,7 +186,7 @@ def is_wide(*numbers: int) -> bool:
 
 def needs_wide_indices(nest: Nest, share_reach: int) -> bool:
     """Offsets that are masked may wrap. Coordinates, which decide the masks, must not."""
-    offsets = [reach(six_strides(view), extents) for view, extents in nest.operands()]
+    offsets = [reach(view.strides, extents) for view, extents in nest.operands()]
     coordinates = [
         2 * (axis.size + abs(axis.before) + axis.span(axis.outputs + 256, axis.taps + 8))
         + axis.stride**2 * (nest.kind == "dgrad")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from faltung.gpu.arguments import Box, Form, hinted, is_wide, parameters_of, reach, six_strides
+from faltung.gpu.arguments import Box, Form, hinted, is_wide, parameters_of, reach
 from faltung.gpu.kernels.copies import add_up
 from faltung.gpu.launch import Launch, Pointer
 from faltung.jit.integers import ceil_div
@@ -32,10 +32,10 @@ def moved(
     bias, residual, activation = (
         (epilogue.bias, epilogue.residual, epilogue.activation) if epilogue else (None,) * 3
     )
-    order = _order(extents, six_strides(x), six_strides(y))
+    order = _order(extents, x.strides, y.strides)
 
     def strides(view: View) -> Shape:
-        return tuple(hinted(six_strides(view)[axis]) for axis in order)
+        return tuple(hinted(view.strides[axis]) for axis in order)
 
     sizes = tuple(hinted(extents[axis]) for axis in order)
     box = Box(
@@ -49,7 +49,7 @@ def moved(
         hinted(share_stride),
     )
     views = x, y, bias, residual
-    furthest = max(reach(six_strides(view), extents) for view in views if view)
+    furthest = max(reach(view.strides, extents) for view in views if view)
     rows = 4 if sizes[0] <= 8 else 32
     form = Form(
         rows,

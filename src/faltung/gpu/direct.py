@@ -17,7 +17,6 @@ from faltung.gpu.arguments import (
     channels_of,
     flattened,
     needs_wide_indices,
-    six_strides,
     weights_of,
 )
 from faltung.gpu.kernels.gemm import gemm, gemm_wgrad
@@ -135,7 +134,7 @@ class GemmSchedule(KernelSchedule):
             return (outputs if self.tile.folded else inputs) % VECTOR == 0
         w = weights_of(nest)
         summed = w.axes[0] == 1 and inputs % VECTOR == 0 and not self.tile.folded
-        return _all_but_one_divide(six_strides(nest.w)) and (
+        return _all_but_one_divide(nest.w.strides) and (
             summed or (w.channel == 1 and outputs % VECTOR == 0)
         )
 
@@ -144,7 +143,7 @@ class GemmSchedule(KernelSchedule):
         nest = self.nest
         views = [view for view in (nest.y, nest.residual) if view]
         if self._is_wgrad:
-            dense = all(v.axes[0] == 1 and _all_but_one_divide(six_strides(v)) for v in views)
+            dense = all(v.axes[0] == 1 and _all_but_one_divide(v.strides) for v in views)
         else:
             dense = all(_in_vectors(view, channels_of(nest)[1]) for view in views)
         light = not nest.residual and (not nest.activation or nest.activation.kind == "relu")
@@ -229,7 +228,7 @@ def _up_to(limit: int, values: Shape) -> list[int]:
 
 
 def _in_vectors(image: View, channels: int) -> bool:
-    return image.channel == 1 and channels % VECTOR == 0 and _all_but_one_divide(six_strides(image))
+    return image.channel == 1 and channels % VECTOR == 0 and _all_but_one_divide(image.strides)
 
 
 def _all_but_one_divide(strides: Shape) -> bool:

@@ -15,8 +15,6 @@ from triton.errors import TritonError
 
 from faltung.gpu import devices
 from faltung.gpu.algorithms import ALGORITHMS
-from faltung.gpu.arguments import six_strides
-from faltung.gpu.launch import dtype_of
 from faltung.gpu.program import GpuProgram
 from faltung.gpu.schedule import GpuSchedule
 from faltung.gpu.target import GpuTarget
@@ -64,7 +62,7 @@ class GpuTestbed:
 
     def __init__(self, nest: Nest, cold: bool, target: GpuTarget) -> None:
         self._nest, self._gpu = nest, devices.gpu(target.device)
-        self._dtype = getattr(torch, dtype_of(nest.x))
+        self._dtype = getattr(torch, nest.x.dtype or "float32")
 
     def race(self, executables: Sequence[GpuExecutable], packed: bool) -> list[float]:
         """The seconds that each takes: infinitely many if the card cannot run it."""
@@ -108,7 +106,7 @@ def _schedule(choice: Choice) -> GpuSchedule:
 
 
 def _elements(view: View, extents: Shape) -> int:
-    steps = zip(extents, six_strides(view), strict=True)
+    steps = zip(extents, view.strides, strict=True)
     return 1 + sum(max(extent - 1, 0) * stride for extent, stride in steps)
 
 

@@ -68,7 +68,7 @@ class Testbed:
 
     def _place(self, view: View, extents: Shape, dtype: np.dtype[Any]) -> int:
         size = dtype.itemsize
-        strides = [stride * size for stride in (view.group, view.channel, *view.axes)]
+        strides = [stride * size for stride in view.strides]
         reaches = [max(n - 1, 0) * stride for n, stride in zip(extents, strides, strict=True)]
         origin = -sum(reach for reach in reaches if reach < 0)
         memory = _map(sum(map(abs, reaches)) + size, dtype)

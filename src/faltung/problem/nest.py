@@ -109,6 +109,11 @@ class View:
     dtype: str | None = None
     zero: int | None = None
 
+    @property
+    def strides(self) -> Shape:
+        """In the order of the extents that `Nest.operands` gives."""
+        return self.group, self.channel, *self.axes
+
     def moved(self, group: int = 0, channel: int = 0, pixel: Shape = (0, 0, 0, 0)) -> View:
         distance = group * self.group + channel * self.channel + dot(pixel, self.axes)
         return replace(self, offset=self.offset + distance)

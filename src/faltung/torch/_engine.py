@@ -12,12 +12,13 @@ from typing import Any
 
 from torch import Tensor
 
-import faltung
 from faltung._arrays import Array, address
 from faltung._call import Call, describe
+from faltung._functional import conv_bgrad
 from faltung.gpu import devices
 from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache
+from faltung.problem.options import options
 from faltung.problem.values import changed
 from faltung.torch._job import Job
 from faltung.torch._tensors import aligned, array
@@ -79,8 +80,8 @@ def sum_channels(grad: Tensor, job: Job) -> Tensor:
     if devices.device_of(grad):
         return grad.sum([0, *range(2, grad.ndim)])
     total = grad.new_empty(grad.shape[1])
-    with faltung.options(**job.options._asdict()):
-        faltung.conv_bgrad(array(grad), out=array(total))
+    with options(**job.options._asdict()):
+        conv_bgrad(array(grad), out=array(total))
     return total
 
 
