@@ -18,7 +18,7 @@ OURS, HOST = "faltung", "onnxruntime"
 @pytest.fixture(autouse=True)
 def _any_convolution_pays(monkeypatch, request):
     if "small" not in request.node.name:
-        monkeypatch.setattr("faltung.onnx.partition.convolution_gain", lambda *_, **__: 1.0)
+        monkeypatch.setattr("faltung.onnx._partition.convolution_gain", lambda *_, **__: 1.0)
 
 
 def block(b, x):

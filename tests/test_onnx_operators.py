@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx_models import Builder, compare
 
-from faltung.onnx import InferenceSession, schedule
+from faltung.onnx import InferenceSession, _schedule
 
 CONVOLUTIONS = [
     ((6, 4, 3, 3), {"pads": [1, 0, 2, 1]}),
@@ -142,7 +142,7 @@ def test_lengths_that_are_inputs_share_one_graph():
 
 
 def test_axes_that_are_inputs_get_a_graph_each(monkeypatch):
-    monkeypatch.setattr(schedule, "_MOST_SPECIALISED", 2)
+    monkeypatch.setattr(_schedule, "_MOST_SPECIALISED", 2)
     b = Builder()
     y = b.ReduceSum(b.input("x", [2, 3, 4]), b.input("axes", [1], "int64"))
     feeds = [{"x": b.normal(2, 3, 4), "axes": np.array([axis])} for axis in (0, 1, -1, 0)]

@@ -10,7 +10,7 @@ from onnx import helper
 from onnx_models import Builder, compare, reference
 
 import faltung
-from faltung.onnx import InferenceSession, InvalidModelError, SessionOptions, partition
+from faltung.onnx import InferenceSession, InvalidModelError, SessionOptions, _partition
 
 X = Builder().normal(2, 3, 8, 8)
 
@@ -102,7 +102,7 @@ session = faltung.onnx.InferenceSession({str(external)!r})
 session.run(None, {{"x": numpy.ones((1, 3, 8, 8), "float32")}})
 assert not {{"onnx", "onnxruntime"}} & sys.modules.keys()
 import onnx
-assert faltung.onnx.messages.ModelProto is onnx.ModelProto
+assert faltung.onnx._messages.ModelProto is onnx.ModelProto
 faltung.onnx.backend.prepare(onnx.load({str(external)!r}))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -186,7 +186,7 @@ def test_a_wrong_call(model, names, feed, error, message):
 
 
 def test_without_onnxruntime_the_missing_operators_are_listed(monkeypatch):
-    monkeypatch.setattr(partition, "_has_onnxruntime", lambda: False)
+    monkeypatch.setattr(_partition, "_has_onnxruntime", lambda: False)
     b = Builder()
     y = b.Cos(b.Relu(b.Sin(b.input("x", [3]))))
     with pytest.raises(faltung.UnsupportedError, match=r"(?s)pip install onnxruntime.*Cos.*Sin"):

@@ -88,7 +88,7 @@ class _Hybrid:
     """An ONNX model with parts on ONNX Runtime, which is set up again wherever it lands."""
 
     def __init__(self, model: Any, settings: Options) -> None:
-        from faltung.onnx.schedule import Schedules
+        from faltung.onnx._schedule import Schedules
 
         self._model, self._options = model, settings
         with options(**settings._asdict()):

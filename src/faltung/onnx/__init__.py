@@ -7,10 +7,10 @@ from typing import Any
 if find_spec("onnx") is None:
     raise ModuleNotFoundError('faltung.onnx needs onnx: pip install "faltung[onnx]"', name="onnx")
 
-from faltung.onnx.errors import InvalidModelError
-from faltung.onnx.report import Report
-from faltung.onnx.session import InferenceSession
-from faltung.onnx.settings import (
+from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._report import Report
+from faltung.onnx._session import InferenceSession
+from faltung.onnx._settings import (
     ExecutionMode,
     GraphOptimizationLevel,
     SessionOptions,

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from faltung.onnx.session import InferenceSession
-from faltung.onnx.values import declaration, info_of
+from faltung.onnx._session import InferenceSession
+from faltung.onnx._values import declaration, info_of
 
 
 class Prepared(BackendRep):  # type: ignore[misc]

@@ -9,12 +9,12 @@ from typing import Any
 
 from faltung._arrays import Array
 from faltung.graph.report import Profile
-from faltung.onnx.converters import OPERATORS
-from faltung.onnx.model import Model
-from faltung.onnx.native import NativePart
-from faltung.onnx.partition import Survey
-from faltung.onnx.report import make_report
-from faltung.onnx.values import is_plain
+from faltung.onnx._converters import OPERATORS
+from faltung.onnx._model import Model
+from faltung.onnx._native import NativePart
+from faltung.onnx._partition import Survey
+from faltung.onnx._report import make_report
+from faltung.onnx._values import is_plain
 from faltung.problem.options import current_options, options
 
 _MOST_SPECIALISED = 8  # each has its own packed weights

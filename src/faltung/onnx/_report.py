@@ -9,8 +9,8 @@ from textwrap import fill
 from typing import NamedTuple
 
 from faltung.graph.compiled import CompiledGraph
-from faltung.onnx.host import HostPart
-from faltung.onnx.partition import Part, Survey
+from faltung.onnx._host import HostPart
+from faltung.onnx._partition import Part, Survey
 from faltung.problem.text import plain
 
 NATIVE, HOST = "faltung", "onnxruntime"

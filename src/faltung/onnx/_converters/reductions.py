@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
-from faltung.onnx.converters.call import ON_TENSORS, Call, converts, require
-from faltung.onnx.converters.pointwise import log1p
+from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx._converters.pointwise import log1p
 from faltung.problem.activation import Clip
 
 

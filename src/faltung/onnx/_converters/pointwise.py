@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
-from faltung.onnx.converters.call import ON_TENSORS, Call, converts, require
-from faltung.onnx.messages import numpy_dtype
-from faltung.onnx.values import FLOATS, INTEGERS
+from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx._messages import numpy_dtype
+from faltung.onnx._values import FLOATS, INTEGERS
 from faltung.problem.activation import Clip, LeakyReLU
 
 

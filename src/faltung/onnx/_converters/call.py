@@ -11,9 +11,9 @@ from faltung._arrays import Array
 from faltung.graph.building.core import checked_axis
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
-from faltung.onnx.messages import attribute_value
-from faltung.onnx.model import Node
-from faltung.onnx.values import FLOATS, Info, Symbolic, Value, is_plain
+from faltung.onnx._messages import attribute_value
+from faltung.onnx._model import Node
+from faltung.onnx._values import FLOATS, Info, Symbolic, Value, is_plain
 from faltung.problem.errors import UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from faltung.onnx.errors import InvalidModelError
-from faltung.onnx.messages import package
-from faltung.onnx.model import Model
-from faltung.onnx.values import Info, declaration, declared, info_of
+from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._messages import package
+from faltung.onnx._model import Model
+from faltung.onnx._values import Info, declaration, declared, info_of
 
 _MOST_READ = 64  # elements: a larger constant decides no shape
 

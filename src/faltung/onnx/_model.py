@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung._arrays import Array
-from faltung.onnx.errors import InvalidModelError
-from faltung.onnx.expansion import check_expansion, subgraphs
-from faltung.onnx.messages import DecodeError, ModelProto, attribute_value, package
-from faltung.onnx.tensors import densified, embed, to_array
-from faltung.onnx.values import Info, declared
+from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._expansion import check_expansion, subgraphs
+from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
+from faltung.onnx._tensors import densified, embed, to_array
+from faltung.onnx._values import Info, declared
 
 _LITERALS = {
     "value_float": np.float32,

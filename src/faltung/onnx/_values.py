@@ -9,7 +9,7 @@ import numpy as np
 from faltung._arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.sizes import are_known
-from faltung.onnx.messages import numpy_dtype, package
+from faltung.onnx._messages import numpy_dtype, package
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 BYTES = np.dtype(np.uint8), np.dtype(np.int8)

@@ -12,9 +12,9 @@ from faltung._arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import derive
-from faltung.onnx.converters import OPERATORS, convert
-from faltung.onnx.model import Model, Node
-from faltung.onnx.values import BYTES, FLOATS, Info, Symbolic, Value, is_plain, settled
+from faltung.onnx._converters import OPERATORS, convert
+from faltung.onnx._model import Model, Node
+from faltung.onnx._values import BYTES, FLOATS, Info, Symbolic, Value, is_plain, settled
 
 FIRST_OPSET = 11
 _ALSO_IN_OPSET_10 = "QuantizeLinear", "DequantizeLinear", "ConvInteger", "QLinearConv"

@@ -12,10 +12,10 @@ import numpy as np
 from faltung._arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
-from faltung.onnx.converters.call import ON_ARRAYS, Call, converts, require
-from faltung.onnx.converters.pointwise import cast_target
-from faltung.onnx.tensors import to_array
-from faltung.onnx.values import Info, Symbolic, is_plain, settled
+from faltung.onnx._converters.call import ON_ARRAYS, Call, converts, require
+from faltung.onnx._converters.pointwise import cast_target
+from faltung.onnx._tensors import to_array
+from faltung.onnx._values import Info, Symbolic, is_plain, settled
 
 _INT64 = np.dtype(np.int64)
 _MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes

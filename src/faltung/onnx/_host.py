@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from faltung._arrays import Array
-from faltung.onnx.model import Node
+from faltung.onnx._model import Node
 
 
 @dataclass

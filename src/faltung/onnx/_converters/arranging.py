@@ -13,8 +13,8 @@ import numpy as np
 from faltung._arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
-from faltung.onnx.converters.call import ON_ARRAYS, ON_TENSORS, Call, converts, require
-from faltung.onnx.values import FLOATS, INTEGERS, settled
+from faltung.onnx._converters.call import ON_ARRAYS, ON_TENSORS, Call, converts, require
+from faltung.onnx._values import FLOATS, INTEGERS, settled
 
 _TO_THE_END = 2**63 - 1
 _MOST_GATHERED = 16  # slices that are concatenated

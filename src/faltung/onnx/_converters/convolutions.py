@@ -6,7 +6,7 @@ from typing import Any
 
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
-from faltung.onnx.converters.call import Call, converts, require
+from faltung.onnx._converters.call import Call, converts, require
 
 _NAMED_PADDINGS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 

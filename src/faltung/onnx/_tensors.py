@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from faltung._arrays import Array
-from faltung.onnx.messages import TensorProto, numpy_dtype, package
-from faltung.onnx.values import FLOATS, is_plain
+from faltung.onnx._messages import TensorProto, numpy_dtype, package
+from faltung.onnx._values import FLOATS, is_plain
 
 _TYPED_FIELDS = {"float32": "float_data", "int64": "int64_data"}
 

@@ -12,9 +12,9 @@ from faltung._arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.network import Network, needed
 from faltung.graph.sizes import nodes_behind, resolve
-from faltung.onnx.importer import Importer
-from faltung.onnx.model import Node
-from faltung.onnx.values import Symbolic
+from faltung.onnx._importer import Importer
+from faltung.onnx._model import Node
+from faltung.onnx._values import Symbolic
 from faltung.problem.nest import Shape
 
 _MOST_SIZES = 64

@@ -9,9 +9,9 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
-from faltung.onnx.converters.call import Call, converts, require
-from faltung.onnx.converters.convolutions import sliding
-from faltung.onnx.values import BYTES, FLOATS
+from faltung.onnx._converters.call import Call, converts, require
+from faltung.onnx._converters.convolutions import sliding
+from faltung.onnx._values import BYTES, FLOATS
 
 _PADDING_MODES = {
     "constant": "constant",

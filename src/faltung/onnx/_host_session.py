@@ -14,10 +14,10 @@ import onnx
 from onnx import helper
 
 from faltung._arrays import Array
-from faltung.onnx.errors import InvalidModelError
-from faltung.onnx.host import HostPart
-from faltung.onnx.model import Model
-from faltung.onnx.values import Info, declaration
+from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._host import HostPart
+from faltung.onnx._model import Model
+from faltung.onnx._values import Info, declaration
 
 _PASSED_ON = "graph_optimization_level", "log_severity_level", "enable_cpu_mem_arena"
 _SWITCH = Info(np.dtype(bool), ())

@@ -9,7 +9,7 @@ import numpy as np
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
-from faltung.onnx.converters import (  # noqa: F401
+from faltung.onnx._converters import (  # noqa: F401
     arranging,
     convolutions,
     pointwise,
@@ -18,9 +18,9 @@ from faltung.onnx.converters import (  # noqa: F401
     shapes,
     windows,
 )
-from faltung.onnx.converters.call import ON_ARRAYS, ON_TENSORS, Call
-from faltung.onnx.model import Node
-from faltung.onnx.values import Value
+from faltung.onnx._converters.call import ON_ARRAYS, ON_TENSORS, Call
+from faltung.onnx._model import Node
+from faltung.onnx._values import Value
 
 OPERATORS = frozenset([*ON_TENSORS, *ON_ARRAYS])
 _REFUSALS = ValueError, TypeError, LookupError, ArithmeticError

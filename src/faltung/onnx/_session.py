@@ -9,12 +9,12 @@ import numpy as np
 
 from faltung._arrays import readable
 from faltung.graph.report import Profile
-from faltung.onnx.messages import TensorProto
-from faltung.onnx.model import load
-from faltung.onnx.report import Report
-from faltung.onnx.schedule import Schedules
-from faltung.onnx.settings import SessionOptions, get_available_providers
-from faltung.onnx.values import Info, declared
+from faltung.onnx._messages import TensorProto
+from faltung.onnx._model import load
+from faltung.onnx._report import Report
+from faltung.onnx._schedule import Schedules
+from faltung.onnx._settings import SessionOptions, get_available_providers
+from faltung.onnx._values import Info, declared
 from faltung.problem.checks import integer
 from faltung.problem.options import options
 

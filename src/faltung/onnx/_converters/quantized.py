@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
-from faltung.onnx.converters.call import ON_TENSORS, Call, converts, require
-from faltung.onnx.converters.convolutions import geometry_of
-from faltung.onnx.messages import numpy_dtype
-from faltung.onnx.values import BYTES, INTEGERS
+from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx._converters.convolutions import geometry_of
+from faltung.onnx._messages import numpy_dtype
+from faltung.onnx._values import BYTES, INTEGERS
 from faltung.problem.dtypes import FLOAT32, INT32
 
 DEQUANTIZERS = "DequantizeLinear", "com.microsoft.DequantizeLinear"

@@ -13,14 +13,14 @@ import numpy as np
 
 from faltung._arrays import Array
 from faltung.graph.regions import Operation, convolution_gain, crossing_cost, find_regions
-from faltung.onnx.converters.quantized import DEQUANTIZERS
-from faltung.onnx.host import HostPart
-from faltung.onnx.importer import Importer
-from faltung.onnx.inference import infer_types
-from faltung.onnx.messages import attribute_value
-from faltung.onnx.model import Model, Node
-from faltung.onnx.native import NativePart
-from faltung.onnx.values import Info, info_of
+from faltung.onnx._converters.quantized import DEQUANTIZERS
+from faltung.onnx._host import HostPart
+from faltung.onnx._importer import Importer
+from faltung.onnx._inference import infer_types
+from faltung.onnx._messages import attribute_value
+from faltung.onnx._model import Model, Node
+from faltung.onnx._native import NativePart
+from faltung.onnx._values import Info, info_of
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options
 
@@ -81,7 +81,7 @@ class Survey:
                 raise UnsupportedError(self._missing())
             parts = self._try(find_regions(self._operations()))
         if hosted := [part for part in parts if isinstance(part, HostPart)]:
-            from faltung.onnx.host_session import connect  # which loads all of onnx
+            from faltung.onnx._host_session import connect  # which loads all of onnx
 
             threads = current_options().threads
             connect(hosted, self.model, self.constants, self.info, settings, threads)
