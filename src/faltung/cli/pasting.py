@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand
 
 
 class PastingCommand(TyperCommand):
@@ -10,9 +10,9 @@ class PastingCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
-            name: not option.is_flag
+            name: not getattr(option, "is_flag", False)
             for option in self.get_params(ctx)
-            if isinstance(option, TyperOption)
+            if option.param_type_name == "option"  # In older Typers, --help is no `TyperOption`.
             for name in (*option.opts, *option.secondary_opts)
         }
         ours: list[str] = []
