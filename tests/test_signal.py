@@ -183,7 +183,9 @@ def test_nan_stays_in_place_through_the_fft():
     [
         ({"mode": "circular"}, ValueError, "mode must be one of 'full'"),
         ({"method": "winograd"}, ValueError, "method must be one of 'auto'"),
-        ({"boundary": "symm"}, ValueError, "boundary must be one of 'constant'"),
+        ({"boundary": "edge"}, ValueError, "boundary must be one of 'constant'"),
+        ({"boundary": "symm"}, ValueError, "is boundary='reflect' here"),
+        ({"mode": "wrap"}, ValueError, "is mode='same', boundary='wrap' here"),
         ({"in2": [[1]]}, ValueError, "same number of axes"),
         ({"in1": []}, ValueError, "in1 must not be empty"),
         ({"in1": [[1], [1, 2]]}, ValueError, "in1 is not an array"),
@@ -200,6 +202,11 @@ def test_nan_stays_in_place_through_the_fft():
 def test_errors(name, changes, error, message):
     with pytest.raises(error, match=message):
         getattr(signal, name)(**{"in1": [1, 2, 3], "in2": [1, 1]} | changes)
+
+
+def test_scipys_other_names_lead_to_ours():
+    with pytest.raises(AttributeError, match="'fftconvolve'; use convolve"):
+        signal.fftconvolve([1], [1])
 
 
 def test_front_ends_load_on_first_use_and_without_scipy():

@@ -11,6 +11,7 @@ from faltung.signal._floats import METHODS, complex_sums, real_sums
 from faltung.signal._integers import integer_sums
 
 _WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}  # Bytes, by kind of dtype.
+_BOUNDARIES_IN_2D = {"fill": "constant", "symm": "reflect"}
 
 
 def convolve(
@@ -24,9 +25,13 @@ def convolve(
 ) -> Array:
     """The convolution of two arrays of up to three axes, as `scipy.signal.convolve` gives it.
 
-    `mode` is "full", "same" or "valid", and `method` is "auto", "direct" or "fft". `boundary` says
-    how `in1` goes on beyond its edges, in `scipy.ndimage`'s terms: "constant" (with `cval`),
-    "reflect", "mirror", "nearest" or "wrap". Integer results are exact, and wrap around.
+    in1, in2: with the same number of axes. Below, n and k are their sizes on one of them.
+    mode: "full" gives n + k - 1 outputs, "same" n, and "valid" |n - k| + 1.
+    method: "auto", "direct" or "fft".
+    boundary: how `in1` goes on beyond its edges, in `scipy.ndimage`'s terms: "constant" (with
+        `cval`), "reflect", "mirror", "nearest" or "wrap".
+
+    Returns a NumPy array of the inputs' common dtype. Integer results are exact, and wrap around.
     """
     return _convolve(_numbers("in1", in1), _numbers("in2", in2), mode, method, boundary, cval)
 
@@ -42,7 +47,7 @@ def correlate(
 ) -> Array:
     """The cross-correlation, as `scipy.signal.correlate` gives it.
 
-    It is `convolve` with `in2` reversed and conjugated, and takes the same arguments.
+    It is `convolve` with `in2` reversed and conjugated, with the same arguments and shapes.
     """
     first, second = _numbers("in1", in1), np.flip(_numbers("in2", in2))
     second = second.conj() if second.dtype.kind == "c" else second
@@ -50,12 +55,12 @@ def correlate(
 
 
 def _convolve(in1: Array, in2: Array, mode: str, method: str, boundary: str, cval: Any) -> Array:
-    choice("mode", mode, MODES)
+    _check_edges(mode, boundary)
     choice("method", method, METHODS)
-    choice("boundary", boundary, BOUNDARIES)
     if in1.ndim != in2.ndim:
         raise ValueError(
-            f"in1 and in2 must have the same number of axes, got shapes {in1.shape} and {in2.shape}"
+            f"in1 and in2 must have the same number of axes, got shapes {in1.shape} and "
+            f"{in2.shape}; give the kernel a size of 1 on each axis that it should not filter"
         )
     dtype = np.result_type(in1.dtype, in2.dtype)
     fill = _fill(cval, dtype) if BOUNDARIES[boundary] == "zeros" else None
@@ -68,6 +73,16 @@ def _convolve(in1: Array, in2: Array, mode: str, method: str, boundary: str, cva
         return complex_sums(x, w, edges, method, dtype)
     # The cast wraps around, and for bool says whether any product is true.
     return integer_sums(x, w, edges, method, 8 * dtype.itemsize).astype(dtype, copy=False)
+
+
+def _check_edges(mode: object, boundary: object) -> None:
+    """SciPy's other functions have other words for the edges, which are answered with ours."""
+    if isinstance(mode, str) and mode in BOUNDARIES:
+        raise ValueError(f"ndimage's mode={mode!r} is mode='same', boundary={mode!r} here")
+    if isinstance(boundary, str) and (ours := _BOUNDARIES_IN_2D.get(boundary)):
+        raise ValueError(f"convolve2d's boundary={boundary!r} is boundary={ours!r} here")
+    choice("mode", mode, MODES)
+    choice("boundary", boundary, BOUNDARIES)
 
 
 def _numbers(name: str, value: ArrayLike) -> Array:
