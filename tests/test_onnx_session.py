@@ -177,12 +177,17 @@ def test_an_inconsistent_model(model, damage, message):
         (None, {"x": X.astype(float)}, TypeError, "'x' must have dtype float32, got float64"),
         (None, {"x": None}, TypeError, "'x' must be a NumPy array"),
         (None, [X], TypeError, "input_feed must map"),
-        (["y"], {"x": X}, ValueError, "output_names must list some of"),
+        (["y"], {"x": X}, ValueError, "output_names must be None or a list of some of"),
     ],
 )
 def test_a_wrong_call(model, names, feed, error, message):
     with pytest.raises(error, match=message):
         InferenceSession(model).run(names, feed)
+
+
+def test_providers_in_the_place_of_the_options_are_refused(model):
+    with pytest.raises(TypeError, match="sess_options must be a SessionOptions"):
+        InferenceSession(model, ["CPUExecutionProvider"])
 
 
 def test_without_onnxruntime_the_missing_operators_are_listed(monkeypatch):

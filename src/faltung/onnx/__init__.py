@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 if find_spec("onnx") is None:
     raise ModuleNotFoundError('faltung.onnx needs onnx: pip install "faltung[onnx]"', name="onnx")
@@ -18,6 +18,9 @@ from faltung.onnx._settings import (
     get_device,
 )
 
+if TYPE_CHECKING:
+    from faltung.onnx import backend
+
 __all__ = [
     "ExecutionMode",
     "GraphOptimizationLevel",
@@ -31,8 +34,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """`backend` loads all of onnx, and so only on first use."""
-    if name != "backend":
-        raise AttributeError(f"module 'faltung.onnx' has no attribute {name!r}")
-    return import_module(f"{__name__}.backend")
+if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name == "backend":  # It loads all of onnx, and so only on first use.
+            return import_module(f"{__name__}.backend")
+        raise AttributeError(
+            f"module 'faltung.onnx' has no attribute {name!r}; it has {', '.join(__all__)}"
+        )

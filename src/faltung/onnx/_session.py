@@ -20,12 +20,16 @@ from faltung.problem.options import options
 
 
 class NodeArg(NamedTuple):
+    """An input or output of a model. `type` reads as "tensor(float)"."""
+
     name: str
     type: str
     shape: list[int | str | None]
 
 
 class ModelMetadata(NamedTuple):
+    """What a model says of itself, under ONNX Runtime's names."""
+
     producer_name: str
     graph_name: str
     graph_description: str
@@ -51,6 +55,8 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        if isinstance(sess_options, str | list | tuple | Mapping):
+            raise TypeError(f"sess_options must be a SessionOptions or None, got {sess_options!r}")
         threads = integer(
             "intra_op_num_threads", getattr(sess_options, "intra_op_num_threads", 0), 0
         )
@@ -66,12 +72,15 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        """The named outputs, or all of them for None, from an array for each input."""
-        for name in [output_names] if isinstance(output_names, str) else output_names or ():
-            if name not in self._outputs or isinstance(output_names, str):
-                raise ValueError(
-                    f"output_names must list some of {self._outputs}, got {output_names!r}"
-                )
+        """The named outputs, or all of them for None, with the shapes of `get_outputs`.
+
+        input_feed: for each of `get_inputs`, an array of its shape and type, with any strides.
+        """
+        if isinstance(output_names, str) or any(n not in self._outputs for n in output_names or ()):
+            raise ValueError(
+                f"output_names must be None or a list of some of {self._outputs}, "
+                f"got {output_names!r}"
+            )
         values = self._checked(input_feed)
         self._schedules.find(values).run(values)
         return [values[name] for name in output_names or self._outputs]
@@ -85,7 +94,7 @@ class InferenceSession:
         return self._schedules.latest.report
 
     def profile(self, input_feed: Mapping[str, Any], repeats: int = 5) -> list[Profile]:
-        """The time of each node, for each of the report's `graphs`."""
+        """For each of the report's `graphs`, each node's time and shape. It is fed as `run` is."""
         values = self._checked(input_feed)
         return self._schedules.find(values).profile(values, repeats)
 
