@@ -1,15 +1,15 @@
 """faltung: a convolution engine that generates its own vector kernels.
 
-The public interface is the names in `__all__`, and the submodules `dask`, `onnx`, `signal` and
-`torch`.
+The public interface is the names in `__all__`, here and in the submodules `dask`, `onnx`, `signal`
+and `torch`. Every other module is private, and may change in any release.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from faltung._functional import conv, conv_bgrad, conv_dgrad, conv_transpose, conv_wgrad
 from faltung._layers import Conv, ConvTranspose
-from faltung._plan import Plan, find, plan
+from faltung._plan import PackedWeights, Plan, find, plan
 from faltung.planner.cache import cache_clear, cache_info
 from faltung.problem.activation import Clip, LeakyReLU
 from faltung.problem.errors import AssumptionWarning, UnsupportedError
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from faltung import onnx as onnx
     from faltung import signal as signal
     from faltung import torch as torch
+    from faltung.graph.building.core import Tensor
+    from faltung.graph.compiled import CompiledGraph
     from faltung.graph.graph import Graph
 
 __version__ = "0.1.0"
@@ -31,13 +33,16 @@ __version__ = "0.1.0"
 __all__ = [
     "AssumptionWarning",
     "Clip",
+    "CompiledGraph",
     "Conv",
     "ConvTranspose",
     "Graph",
     "LeakyReLU",
+    "PackedWeights",
     "Plan",
     "Problem",
     "Quantization",
+    "Tensor",
     "UnsupportedError",
     "cache_clear",
     "cache_info",
@@ -52,15 +57,23 @@ __all__ = [
     "plan",
 ]
 
+# Graphs bring LLVM with them, and a front end its framework, so they load on first use.
+_GRAPH_MODULES = {"CompiledGraph": "compiled", "Graph": "graph", "Tensor": "building.core"}
+_FRONT_ENDS = "dask", "onnx", "signal", "torch"
+
 register_with_threadpoolctl()
 
 
-def __getattr__(name: str) -> Any:
-    """`Graph` brings LLVM with it, and a front end its framework, so they load on first use."""
-    if name in ("dask", "onnx", "signal", "torch"):
-        return import_module(f"{__name__}.{name}")
-    if name != "Graph":
-        raise AttributeError(f"module 'faltung' has no attribute {name!r}")
-    with no_fork:
-        from faltung.graph.graph import Graph
-    return Graph
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
+if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _FRONT_ENDS:
+            return import_module(f"{__name__}.{name}")
+        if name not in _GRAPH_MODULES:
+            raise AttributeError(f"module 'faltung' has no attribute {name!r}")
+        with no_fork:
+            return getattr(import_module(f"{__name__}.graph.{_GRAPH_MODULES[name]}"), name)

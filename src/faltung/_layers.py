@@ -79,7 +79,7 @@ class _Layer:
         return deliver(y, x, out)
 
     def plan(self, x: Any, residual: Any = None, out: Any = None) -> Plan:
-        """The plan that a call with these arrays runs under the current options."""
+        """The plan that a call on this (N, C, *spatial) runs under the current options."""
         residual = None if residual is None else readable("residual", residual, True)
         target = None if out is None else writable(out, True)
         return Plan(self._call_for(readable("x", x, True), residual, target))

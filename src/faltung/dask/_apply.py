@@ -95,7 +95,10 @@ def tiling(
     overlap: PerAxis | None = None,
     data_format: str = "channels_first",
 ) -> Tiling:
-    """The halo, the alignment and the extra work of `apply` with these arguments. x is not read."""
+    """The halo, the alignment and the extra work of `apply` with these arguments.
+
+    x is (N, C, *spatial), as there. Its values are not read.
+    """
     return _Job(as_model(model, 1), Source("x", x), tile, overlap, data_format).report()
 
 

@@ -40,6 +40,7 @@ class CompiledGraph:
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """From arrays of the inputs' shapes and dtypes: the output, or a tuple of them."""
         given = self._in_order(arrays, named)
         inputs = list(map(readable, self._names, given))
         instance = self._instance_for(inputs)

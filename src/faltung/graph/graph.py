@@ -133,7 +133,7 @@ class Graph(Quantizing):
         padding_mode: str = "zeros",
         name: str | None = None,
     ) -> Tensor:
-        """As `faltung.conv_wgrad`."""
+        """As `faltung.conv_wgrad`: x is (N, C, *spatial) and dy (N, K, *spatial)."""
         with self._adding("conv_wgrad", name):
             sliding = _sliding(stride, padding, dilation, groups, padding_mode)
             return self._gradient("wgrad", x, dy, w_shape, sliding)

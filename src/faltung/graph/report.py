@@ -36,6 +36,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The sum over the nodes."""
         return sum(node.seconds for node in self.nodes)
 
     def __str__(self) -> str:

@@ -18,7 +18,9 @@ _WIDTH = 100
 
 
 class PartReport(NamedTuple):
-    runtime: str  # "faltung" or "onnxruntime"
+    """Nodes that run together on one `runtime`: "faltung", as `graph`, or "onnxruntime"."""
+
+    runtime: str
     nodes: tuple[str, ...]
     operators: Mapping[str, int]
     inputs: tuple[str, ...]
@@ -27,6 +29,8 @@ class PartReport(NamedTuple):
 
 
 class Refusal(NamedTuple):
+    """A node that faltung cannot run, and why."""
+
     node: str
     operator: str
     reason: str

@@ -65,13 +65,13 @@ class Arithmetic(Arranging):
     sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
 
     def activation(self, x: Any, activation: ActivationLike, *, name: str | None = None) -> Tensor:
-        """Any that `conv` takes: a name such as "gelu", a `LeakyReLU` or a `Clip`."""
+        """At each element, any that `conv` takes: a name such as "gelu", `LeakyReLU` or `Clip`."""
         with nullcontext() if self._current else naming(name or "activation", "activation"):
             resolved = resolve_activation(activation)
         return self._pointwise(resolved, name, x) if resolved else self._tensor(x)
 
     def relu(self, x: Any, *, name: str | None = None) -> Tensor:
-        """max(x, 0)."""
+        """max(x, 0), at each element."""
         return self.activation(x, "relu", name=name)
 
     def softmax(self, x: Any, axis: Axes = -1, *, name: str | None = None) -> Tensor:

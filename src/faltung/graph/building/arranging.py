@@ -18,7 +18,7 @@ from faltung.problem.geometry import PADDING_MODES
 
 class Arranging(Core):
     def reshape(self, x: Any, shape: Sequence[Any], *, name: str | None = None) -> Tensor:
-        """In C order. One size may be -1."""
+        """The same elements in C order, in this shape. One size may be -1."""
         with self._adding("reshape", name):
             return self._add(Reshape(checked_extents("shape", shape)), x)
 
@@ -63,7 +63,7 @@ class Arranging(Core):
     def split(
         self, x: Any, sizes: Any, axis: int = 1, *, name: str | None = None
     ) -> tuple[Tensor, ...]:
-        """Into parts of these sizes, or into so many parts, of which the last may be shorter."""
+        """Along an axis, into parts of these sizes, or so many, whose last may be shorter."""
         with self._adding("split", name):
             x = self._tensor(x)
             extent: Any = x.shape[checked_axis(axis, x.ndim)]
@@ -76,7 +76,7 @@ class Arranging(Core):
             return tuple(self.slice(x, axis, *pair) for pair in pairwise(ends))
 
     def concat(self, tensors: Sequence[Any], axis: int = 1, *, name: str | None = None) -> Tensor:
-        """The nodes that compute the tensors write straight into the result."""
+        """Join tensors that differ on this axis alone. Their nodes write into the result."""
         with self._adding("concat", name):
             if not is_sequence(tensors) or not len(tensors):
                 raise ValueError(f"tensors must be a sequence of at least one, got {tensors!r}")

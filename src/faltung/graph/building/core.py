@@ -48,14 +48,17 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
         return self._graph._nodes[self._index].dtype
 
     @property
     def name(self) -> str:
+        """That of its node, as errors and reports give it."""
         return self._graph._nodes[self._index].name
 
     __add__, __radd__ = _operator("add"), _operator("add", flipped=True)

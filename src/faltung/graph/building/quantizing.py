@@ -43,7 +43,7 @@ class Quantizing(Windows):
     def dequantize(
         self, x: Any, scale: Any, zero_point: Any = 0, *, axis: int = 1, name: str | None = None
     ) -> Tensor:
-        """(x - zero_point) * scale in float32, for x in uint8, int8 or int32. See `quantize`."""
+        """(x - zero_point) * scale in float32, for uint8, int8 or int32. Shapes as `quantize`."""
         with self._adding("dequantize", name):
             tensors = [self._tensor(x)]
             dtype = dtype_among("the dtype of x", tensors[0].dtype, (*BYTES, "int32"))

@@ -26,7 +26,7 @@ class Windows(Arithmetic):
         ceil_mode: bool = False,
         name: str | None = None,
     ) -> Tensor:
-        """As PyTorch's, with the paddings that `conv` takes. The stride defaults to the kernel."""
+        """Of (N, C, *spatial), with the paddings of `conv`. The stride defaults to the kernel."""
         with self._adding("max_pool", name):
             return self._pool("max", x, kernel, (stride, padding, dilation), ceil_mode, False)
 
@@ -42,19 +42,19 @@ class Windows(Arithmetic):
         count_include_pad: bool = True,
         name: str | None = None,
     ) -> Tensor:
-        """As `max_pool`. With `count_include_pad`, padding counts as zeros."""
+        """As `max_pool`, of (N, C, *spatial). With `count_include_pad`, padding counts as zeros."""
         with self._adding("avg_pool", name):
             return self._pool(
                 "mean", x, kernel, (stride, padding, dilation), ceil_mode, count_include_pad
             )
 
     def adaptive_avg_pool(self, x: Any, sizes: Any = 1, *, name: str | None = None) -> Tensor:
-        """To these spatial sizes, as PyTorch's. A size of 1 is global pooling."""
+        """(N, C, *spatial) to (N, C, *sizes), as PyTorch's. A size of 1 is global pooling."""
         with self._adding("adaptive_avg_pool", name):
             return self._adaptive_pool("mean", x, sizes)
 
     def adaptive_max_pool(self, x: Any, sizes: Any = 1, *, name: str | None = None) -> Tensor:
-        """As `adaptive_avg_pool`."""
+        """(N, C, *spatial) to (N, C, *sizes), as `adaptive_avg_pool`."""
         with self._adding("adaptive_max_pool", name):
             return self._adaptive_pool("max", x, sizes)
 
@@ -70,7 +70,7 @@ class Windows(Arithmetic):
         cubic_coefficient: float = -0.75,
         name: str | None = None,
     ) -> Tensor:
-        """To spatial sizes, or by scales. Given both, the scales place the outputs.
+        """(N, C, *spatial) to (N, C, *sizes), or by scales. Given both, scales place the outputs.
 
         mode: "nearest", "linear" or "cubic".
         coordinates: ONNX's "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric",
