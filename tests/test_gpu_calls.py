@@ -1,8 +1,11 @@
 """The public functions, layers and plans on a GPU's arrays, and how their plans are chosen."""
 
+import io
 import pickle
 import sys
 from dataclasses import replace
+from subprocess import CalledProcessError
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -101,6 +104,13 @@ def test_a_layer_keeps_a_snapshot_and_pickles(forced):
     CASE.assert_right(layer(x))
     CASE.assert_right(pickle.loads(pickle.dumps(layer))(x))
     assert (layer.plan(x).algorithm, layer.plan(x).problem.device) == (forced, "cuda:0")
+
+
+def test_a_layer_is_not_loaded_onto_another_device(gpu):
+    torch.save(faltung.Conv(CASE.tensors()["w"]), file := io.BytesIO())
+    file.seek(0)
+    with pytest.raises(ValueError, match="stays on cuda:0, but its weights were loaded on meta"):
+        torch.load(file, map_location="meta", weights_only=False)
 
 
 def test_arrays_of_another_library_come_and_go_by_dlpack(gpu, monkeypatch):
@@ -243,6 +253,29 @@ def test_the_library_is_told_of_tf32_and_the_flags_are_restored(planning, monkey
     assert (cudnn.benchmark, cudnn.conv.fp32_precision) == before
 
 
+def test_pytorchs_tf32_flags_follow_each_other_as_before():
+    script = """
+    import torch
+    from faltung.gpu.library import library_flags
+    backends, cudnn = torch.backends, torch.backends.cudnn
+
+    def state():
+        seen, own = [], backends.fp32_precision
+        for backends.fp32_precision in ("ieee", "tf32", "none", own):
+            seen.append((cudnn.fp32_precision, cudnn.conv.fp32_precision))
+        return seen
+
+    for flags in (None, backends, cudnn, cudnn.conv):
+        if flags:
+            backends.fp32_precision, flags.fp32_precision = "none", "tf32"
+        before = state()
+        with library_flags(False, allow_tf32=False):
+            print(cudnn.conv.fp32_precision)
+        assert state() == before, flags
+    """
+    assert run_python(script).split() == ["ieee"] * 4
+
+
 @pytest.mark.parametrize("target", [H100, MI300X], ids=lambda target: target.backend)
 @pytest.mark.parametrize("groups", [1, 64])
 def test_a_deterministic_sum_depends_on_neither_batch_nor_strides(gpu, target, groups):
@@ -291,14 +324,25 @@ def test_the_library_wins_unless_it_is_beaten(planning):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_kernel_that_the_card_refuses_is_left_out(planning, monkeypatch):
-    def launcher(launch, aligned):
-        raise OutOfResources(2, 1, "shared memory")
-
-    monkeypatch.setattr(planning, "launcher", launcher)
-    with pytest.warns(RuntimeWarning, match="left out of the search.*shared memory"):
+@pytest.mark.parametrize(
+    "error",
+    [OutOfResources(2, 1, "shared memory"), CalledProcessError(1, "gcc")],
+    ids=["card", "compiler"],
+)
+def test_a_kernel_that_cannot_be_built_is_left_out(planning, monkeypatch, error):
+    monkeypatch.setattr(planning, "launcher", Mock(side_effect=error))
+    with pytest.warns(RuntimeWarning, match="left out of the search: Triton cannot build"):
         plans = faltung.find(on_gpu(x_shape=(1, 64, 3, 3)))
     assert [plan.algorithm for plan in plans] == ["vendor"]
+    with faltung.options(algorithm="direct"), pytest.raises(faltung.UnsupportedError) as raised:
+        CASE.call(**CASE.tensors())
+    assert str(error) in str(raised.value)
+
+
+def test_a_layer_that_the_library_refuses_goes_to_our_kernels(planning, monkeypatch):
+    monkeypatch.setattr(torch, "_convolution", Mock(side_effect=RuntimeError("no engine")))
+    with faltung.options(search="measure"), pytest.warns(RuntimeWarning, match="no engine"):
+        assert faltung.plan(on_gpu(x_shape=(1, 64, 3, 3))).algorithm == "direct"
 
 
 def out_of_memory(*arguments, **keywords):

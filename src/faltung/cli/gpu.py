@@ -88,7 +88,7 @@ def library_calls(case: Any, threads: int) -> list[Call]:
     wanted = [problem.direction == "dgrad", problem.direction == "wgrad", False]
 
     def call() -> Tensor:
-        with library_flags(benchmark=True, tf32=tf32):
+        with library_flags(benchmark=True, allow_tf32=tf32):
             if problem.direction == "forward":
                 result = torch.convolution(x, w, bias, *geometry, problem.groups)
             else:

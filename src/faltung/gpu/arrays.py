@@ -116,6 +116,9 @@ class GpuArray:
         else:
             destination.like(out)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.tensor, self.device)
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.broadcast_to:
             try:
@@ -138,6 +141,16 @@ class GpuArray:
             "version": 3,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _unpickled(tensor: Tensor, device: str) -> GpuArray:
+    """`torch.load` can move a tensor, whose address a kernel must then never see."""
+    if devices.device_of(tensor) != device:
+        raise ValueError(
+            f"a layer stays on {device}, but its weights were loaded on {tensor.device}; "
+            "load it without map_location, or save the weights and build it again"
+        )
+    return GpuArray(tensor, device)
 
 
 @cache

@@ -18,7 +18,7 @@ from faltung.problem.errors import UnsupportedError
 Launcher = Callable[[Sequence[int | None]], object]
 
 _REPEATS = 4
-_HEAD_START_CYCLES = 1_000_000
+_HEAD_STARTS = (1_000_000, 10_000_000)  # cycles
 
 
 class Gpu:
@@ -33,20 +33,7 @@ class Gpu:
         if triton.knobs.runtime.interpret:
             raise UnsupportedError("TRITON_INTERPRET is set, so no kernel can run on a GPU")
         self.device = torch.device(device)
-        with torch.cuda.device(self._index):
-            driver = triton.runtime.driver.active
-            machine = driver.get_current_target()
-            properties = driver.utils.get_device_properties(self._index)
-        self.target = GpuTarget(
-            device,
-            torch.cuda.get_device_name(self._index),
-            machine.backend,
-            machine.arch,
-            machine.warp_size,
-            properties["multiprocessor_count"],
-            properties["max_shared_mem"],
-            f"triton={triton.__version__} library={torch.backends.cudnn.version()}",
-        )
+        self.target = _target(device, torch.cuda.get_device_properties(self._index))
 
     def selected(self) -> AbstractContextManager[Any]:
         if torch.cuda.current_device() == self._index:
@@ -67,14 +54,18 @@ class Gpu:
                 pool.submit(compiled, variant, self.target)
 
     def seconds(self, run: Callable[[], object]) -> float:
-        """Of the device's time. It first idles while the host enqueues, so it never waits after."""
+        """Of the device's time. It idles while the host enqueues, and longer if that ends early."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(_HEAD_START_CYCLES)
-        start.record()
-        for _ in range(_REPEATS):
-            run()
-        end.record()
-        end.synchronize()
+        for cycles in _HEAD_STARTS:
+            torch.cuda._sleep(cycles)
+            start.record()
+            for _ in range(_REPEATS):
+                run()
+            end.record()
+            host_was_late = start.query()
+            end.synchronize()
+            if not host_was_late:
+                break
         return float(start.elapsed_time(end)) / 1e3 / _REPEATS
 
     def wait(self) -> None:
@@ -85,3 +76,24 @@ class Gpu:
     def release(self) -> None:
         """Hand the memory that PyTorch has cached back to the driver."""
         torch.cuda.empty_cache()
+
+
+def _target(device: str, card: Any) -> GpuTarget:
+    """From PyTorch's properties. Triton's need a C compiler, which the library can do without."""
+    architecture: int | str
+    if torch.version.hip:
+        backend, architecture = "hip", card.gcnArchName.partition(":")[0]
+        shared_bytes = getattr(card, "shared_memory_per_block", 64 << 10)
+    else:
+        backend, architecture = "cuda", 10 * card.major + card.minor
+        shared_bytes = card.shared_memory_per_block_optin
+    return GpuTarget(
+        device,
+        card.name,
+        backend,
+        architecture,
+        card.warp_size,
+        card.multi_processor_count,
+        shared_bytes,
+        f"triton={triton.__version__} library={torch.backends.cudnn.version()}",
+    )

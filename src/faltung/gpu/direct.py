@@ -23,6 +23,7 @@ from faltung.gpu.kernels.gemm import gemm, gemm_wgrad
 from faltung.gpu.launch import Launch, itemsize
 from faltung.gpu.schedule import (
     GpuRequest,
+    GpuSchedule,
     KernelSchedule,
     is_planar,
     math_of,
@@ -32,9 +33,9 @@ from faltung.gpu.schedule import (
     weight_order,
     weights_knob,
 )
-from faltung.gpu.target import GpuTarget
 from faltung.jit.integers import ceil_div
-from faltung.problem.nest import Nest, Shape, View
+from faltung.problem.nest import Nest, Shape, Slot, View
+from faltung.problem.values import changed
 
 _SIDES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64)
@@ -176,9 +177,11 @@ class Direct:
             yield Family(name, build, knobs, _likely(build, knobs) if wanted else [])
 
 
-def frugal(nest: Nest, target: GpuTarget, math: str) -> GemmSchedule:
-    """A schedule that serves any nest, with no workspace."""
-    return GemmSchedule(nest, target, math, "raw", Form(64, 32, 16, planar=is_planar(nest)))
+def frugal_steps(schedule: GpuSchedule) -> list[Any]:
+    """What serves in the place of any schedule: on its packed weights, and with no workspace."""
+    nest = changed(schedule.nest, w=schedule.packed_view(Slot.W, 0))
+    tile = Form(64, 32, 16, planar=is_planar(nest))
+    return GemmSchedule(nest, schedule.target, schedule.math, "raw", tile).launches(nest)
 
 
 def _build(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,10 +78,8 @@ class Library:
         return torch._convolution(x, w, None, *self._geometry, *flags)
 
     def _wgrad(self, x: Tensor, dy: Tensor) -> Tensor:
-        w = x.new_empty(0).new_empty_strided(*self._layouts[Slot.Y])  # only its layout is read
-        with library_flags(
-            self._call.benchmark, self._call.tf32 if x.dtype is torch.float32 else None
-        ):
+        w = x.new_empty_strided(*self._layouts[Slot.Y])  # only its layout is read
+        with library_flags(self._call.benchmark, self._call.tf32 or x.dtype is not torch.float32):
             wanted = False, True, False
             return torch.ops.aten.convolution_backward(dy, x, w, None, *self._geometry, wanted)[1]
 
@@ -108,20 +107,41 @@ class Library:
 
 
 @contextmanager
-def library_flags(benchmark: bool, tf32: bool | None) -> Iterator[None]:
+def library_flags(benchmark: bool, allow_tf32: bool) -> Iterator[None]:
     """The weight gradient reads the process's flags, so they change for the length of the call."""
-    cudnn = torch.backends.cudnn
     with _changing_flags:
-        before = cudnn.benchmark, cudnn.conv.fp32_precision
-        switches = tf32 is not None and tf32 != (before[1] == "tf32")
+        switches = benchmark and not torch.backends.cudnn.benchmark
         try:
-            if benchmark and not before[0]:
+            if switches:
                 torch._C._set_cudnn_benchmark(True)  # the attribute may be frozen
-            if switches:
-                cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
-            yield
+            with nullcontext() if allow_tf32 or not _uses_tf32() else _without_tf32():
+                yield
         finally:
-            if benchmark and not before[0]:
-                torch._C._set_cudnn_benchmark(False)
             if switches:
-                cudnn.conv.fp32_precision = before[1]
+                torch._C._set_cudnn_benchmark(False)
+
+
+def _uses_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Each flag follows a broader one until it is set, and reading it does not tell if it has been.
+
+    The convolutions' own can never be returned to its default, so it is set only if it must be.
+    """
+    cudnn, change = torch.backends.cudnn, partial(torch._C._set_fp32_precision_setter, "cuda")
+    before = cudnn.fp32_precision
+    change("all", "ieee")
+    was_set = _uses_tf32()
+    try:
+        if was_set:
+            change("conv", "ieee")
+        yield
+    finally:
+        if was_set:
+            change("conv", "tf32")
+        change("all", "none")
+        if cudnn.fp32_precision != before:
+            change("all", before)

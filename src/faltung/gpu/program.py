@@ -12,7 +12,7 @@ from faltung.gpu.launch import ALIGNMENT, Launch
 from faltung.gpu.library import Library
 from faltung.gpu.vendor import LibraryCall
 from faltung.jit.target import CACHE_LINE
-from faltung.problem.errors import WorkspaceError
+from faltung.problem.errors import UnsupportedError, WorkspaceError
 from faltung.problem.nest import Slot
 
 if TYPE_CHECKING:
@@ -62,9 +62,17 @@ class GpuProgram:
             aligned = not any(address % ALIGNMENT for address in addresses if address)
             launcher = self._launchers.get((index, aligned))
             if launcher is None:
-                launcher = self._launchers[index, aligned] = self._gpu.launcher(launch, aligned)
+                launcher = self._launchers[index, aligned] = self._load(launch, aligned)
             launcher(addresses)
         return y
+
+    def _load(self, launch: Launch, aligned: bool) -> Launcher:
+        try:
+            return self._gpu.launcher(launch, aligned)
+        except Exception as error:  # Triton's passes, its C compiler and the driver share no class
+            raise UnsupportedError(
+                f"Triton cannot build {launch.kernel.__name__} for {self._gpu.target.name}: {error}"
+            ) from error
 
     def _workspace(self) -> Tensor:
         size = self._workspace_bytes

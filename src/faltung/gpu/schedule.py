@@ -124,12 +124,6 @@ class GpuSchedule(Schedule):
     def packing_steps(self, slot: int, offset: int) -> list[Any]:
         return [moved(self._weight_extents, self.nest.w, self.packed_view(slot, offset))]
 
-    def frugal_steps(self, slot: int, offset: int) -> list[Any]:
-        from faltung.gpu.direct import frugal  # which is built on this class
-
-        nest = changed(self.nest, w=self.packed_view(slot, offset))
-        return frugal(nest, self.target, self.math).launches(nest)
-
     @property
     def _weight_extents(self) -> Shape:
         return self.nest.groups, self.nest.outputs, *self.nest.reduction

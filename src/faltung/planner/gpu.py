@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.errors import TritonError
 
 from faltung.gpu import devices
-from faltung.gpu.algorithms import ALGORITHMS
+from faltung.gpu.algorithms import ALGORITHMS, frugal_steps
 from faltung.gpu.program import GpuProgram
 from faltung.gpu.schedule import GpuSchedule
 from faltung.gpu.target import GpuTarget
 from faltung.planner.backends import Backend
 from faltung.planner.executable import Choice, Executable
 from faltung.planner.timing import race
-from faltung.problem.errors import WorkspaceError
+from faltung.problem.errors import UnsupportedError, WorkspaceError
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import lazy
 
@@ -48,7 +47,7 @@ class GpuExecutable(Executable):
     def gpu_program(self) -> GpuProgram:
         steps: list[Any] = []
         for schedule in map(_schedule, self.choices):
-            steps += (schedule.frugal_steps if self.frugal else schedule.steps)(Slot.W, 0)
+            steps += frugal_steps(schedule) if self.frugal else schedule.steps(Slot.W, 0)
         return GpuProgram(devices.gpu(self.target.device), steps, self.workspace_bytes)
 
     @lazy
@@ -113,7 +112,9 @@ def _elements(view: View, extents: Shape) -> int:
 def _can_run(run: Callable[[], object], executable: GpuExecutable) -> bool:
     try:
         run()
-    except TritonError as error:
+    except torch.OutOfMemoryError:
+        raise
+    except (UnsupportedError, RuntimeError) as error:  # the second is how the library refuses
         name = executable.choices[0].configuration
         warnings.warn(f"{name} is left out of the search: {error}", RuntimeWarning, stacklevel=2)
         return False
