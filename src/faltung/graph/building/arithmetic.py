@@ -18,7 +18,7 @@ from faltung.problem.checks import integer, is_sequence
 Axes = int | Sequence[int] | None
 
 
-def _unary(function: str, formula: str) -> Any:
+def _unary(function: str, formula: str) -> Callable[..., Tensor]:
     def add(self: Arithmetic, x: Any, *, name: str | None = None) -> Tensor:
         return self._pointwise(function, name, x)
 
@@ -26,7 +26,7 @@ def _unary(function: str, formula: str) -> Any:
     return add
 
 
-def _binary(function: str, formula: str) -> Any:
+def _binary(function: str, formula: str) -> Callable[..., Tensor]:
     def add(self: Arithmetic, a: Any, b: Any, *, name: str | None = None) -> Tensor:
         return self._pointwise(function, name, a, b)
 
@@ -34,7 +34,7 @@ def _binary(function: str, formula: str) -> Any:
     return add
 
 
-def _reduction(kind: str) -> Any:
+def _reduction(kind: str) -> Callable[..., Tensor]:
     def add(
         self: Arithmetic,
         x: Any,

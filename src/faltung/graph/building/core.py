@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
@@ -23,7 +23,7 @@ from faltung.problem.limits import MOST_NODES
 _DTYPES = (*WIDE_FLOATS, *BYTES, "int32")
 
 
-def _operator(function: str, flipped: bool = False) -> Any:
+def _operator(function: str, flipped: bool = False) -> Callable[..., Tensor]:
     def apply(self: Tensor, *others: Any) -> Tensor:
         return self._graph._pointwise(function, None, *(self, *others)[:: -1 if flipped else 1])
 
