@@ -29,12 +29,15 @@ class SessionOptions:
 
     intra_op_num_threads: for both runtimes. 0 leaves it to faltung's `threads` option.
     graph_optimization_level, log_severity_level, enable_cpu_mem_arena: passed on to ONNX Runtime.
+    execution_mode, inter_op_num_threads: ignored, since nodes run one after another.
     """
 
     intra_op_num_threads: int = 0
     graph_optimization_level: int = GraphOptimizationLevel.ORT_ENABLE_ALL
     log_severity_level: int = -1
     enable_cpu_mem_arena: bool = True
+    execution_mode: int = ExecutionMode.ORT_SEQUENTIAL
+    inter_op_num_threads: int = 0
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Accepted and ignored."""
