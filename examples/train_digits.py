@@ -1,5 +1,6 @@
 """Train a small CNN on scikit-learn's digits twice, on PyTorch and on faltung, and compare.
 
+    pip install ".[torch]" scikit-learn
     python examples/train_digits.py
 
 Both runs start from the same weights and see the same batches. They differ by one line.
