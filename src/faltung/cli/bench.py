@@ -83,28 +83,21 @@ def bench(
         workload = select(layers, patterns, directions, batch, layout, packed, plain, dtype, device)
         if regret:
             _against_the_search(workload, opts, rounds, plot, as_json)
-        elif workload.device != "cpu":
-            peers = _library_of(workload, peer) if not no_peers else {}
-            settings = Settings(opts.threads, rounds, verify, peers)
-            _against_peers(workload, opts, settings, None, worst, plot, as_json)
-        else:
-            problems = [row.problem for row in workload.layers]
-            peers = (
-                {}
-                if no_peers
-                else chosen_peers(peer, problems)
-                if peer
-                else installed_peers(problems)
-            )
-            if worst and not peers:
-                fail("--worst needs a peer, and none is installed for these layers", USAGE_STATUS)
-            packages = peer or ([] if no_peers else list(PACKAGES))
-            settings = Settings(opts.threads, rounds, verify, peers)
-            whole = race(model, opts.threads, rounds, packages) if model else None
-            _against_peers(workload, opts, settings, whole, worst, plot, as_json)
+            return
+        peers = {} if no_peers else _peers(workload, peer)
+        if worst and not peers:
+            fail("--worst needs a peer, and none is installed for these layers", USAGE_STATUS)
+        whole = None
+        if model and workload.device == "cpu":
+            whole = race(model, opts.threads, rounds, [] if no_peers else peer or PACKAGES)
+        settings = Settings(opts.threads, rounds, verify, peers)
+        _against_peers(workload, opts, settings, whole, worst, plot, as_json)
 
 
-def _library_of(workload: Workload, packages: list[str] | None) -> dict[str, Peer]:
+def _peers(workload: Workload, packages: list[str] | None) -> dict[str, Peer]:
+    if workload.device == "cpu":
+        problems = [layer.problem for layer in workload.layers]
+        return chosen_peers(packages, problems) if packages else installed_peers(problems)
     from faltung.cli.gpu import library_calls  # It loads PyTorch.
 
     if set(packages or ()) - {"torch"}:
@@ -153,7 +146,7 @@ def _against_peers(
         kind = (
             "error in steps" if wrong[0].layer.problem.dtype_of("y") in BYTES else "relative error"
         )
-        fail(f"{kind} above {wrong[0].tolerance:.0e} in {names}")
+        fail(f"{kind} above {wrong[0].tolerance:.3g} in {names}")
 
 
 def _against_the_search(

@@ -66,14 +66,7 @@ def explain(
     with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
         if names_model(source):
             reject_layer_flags(
-                "explain",
-                layer=patterns,
-                direction=directions,
-                layout=layout,
-                packed=packed,
-                plain=plain or None,
-                dtype=dtype,
-                device=device,
+                "explain", patterns, directions, layout, packed, plain, dtype, device
             )
             with faltung.options(search="measure" if measure else opts.search):
                 describe_model(load_model(source, batch, dtype), opts, as_json)

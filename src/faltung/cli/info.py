@@ -11,6 +11,7 @@ from faltung.algorithms import KERNEL_VERSION
 from faltung.cli import flags
 from faltung.cli.cache import usage_json, usage_lines
 from faltung.cli.console import byte_size, print_json
+from faltung.cli.peers import PACKAGES
 from faltung.cli.summaries import Json
 from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
@@ -19,7 +20,7 @@ from faltung.problem.cores import usable_cores
 from faltung.problem.options import current_options
 from faltung.problem.storage import cache_folder
 
-_PACKAGES = ("faltung", "numpy", "llvmlite", "torch", "onnxruntime", "openvino", "ncnn")
+_PACKAGES = ("faltung", "numpy", "llvmlite", "triton", "dask", "onnx", *PACKAGES)
 
 
 def info(as_json: flags.Json = False) -> None:

@@ -62,7 +62,20 @@ def load_model(
         return Loaded(path, session, feeds, outputs, content, quantized, original)
 
 
-def reject_layer_flags(command: str, dtype: str | None, **given: object) -> None:
+def reject_layer_flags(
+    command: str,
+    patterns: Sequence[str] | None,
+    directions: Sequence[str] | None,
+    layout: str | None,
+    packed: bool | None,
+    plain: bool,
+    dtype: str | None,
+    device: str | None,
+) -> None:
+    """They come in the order that `select` takes them."""
+    given: dict[str, object]
+    given = {"layer": patterns, "direction": directions, "layout": layout, "packed": packed}
+    given |= {"plain": plain or None, "device": device}
     if dtype not in (None, "int8"):
         fail(f"{command} takes a model as a whole, and so no --dtype but int8", USAGE_STATUS)
     if names := [f"--{name}" for name, value in given.items() if value is not None]:

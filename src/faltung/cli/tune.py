@@ -54,26 +54,15 @@ def tune(
     """Time the candidate plans of each layer, and remember the fastest on this machine."""
     with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
         if names_model(source):
-            reject_layer_flags(
-                "tune",
-                layer=patterns,
-                direction=directions,
-                layout=layout,
-                packed=packed,
-                plain=plain or None,
-                dtype=dtype,
-                device=device,
-            )
+            reject_layer_flags("tune", patterns, directions, layout, packed, plain, dtype, device)
             _tune_model(source, batch, dtype, as_json)
             return
         workload = select(source, patterns, directions, batch, layout, packed, plain, dtype, device)
         began = perf_counter()
         results = run_each(workload.layers, _tune)
-        seconds = perf_counter() - began
+        outcome = _outcome(began)
         tuned = [result for result in results if isinstance(result, Tuned)]
-        path, stored = tuning_database.path, _is_stored()
         if as_json:
-            outcome = {"database": str(path), "stored": stored, "seconds": seconds}
             rows = [_json(result) for result in tuned]
             print_json(run_json(workload, opts, results) | outcome | {"layers": rows})
         else:
@@ -81,10 +70,7 @@ def tune(
                 typer.echo(heading(workload.name, group, opts))
                 show(_table(group))
     report_skipped(results)
-    if not stored:
-        fail(f"the results could not be stored in {path}")
-    if not as_json:
-        typer.echo(f"Tuned {counted(len(tuned), 'layer')} in {seconds:.1f} s, into {path}")
+    _conclude(counted(len(tuned), "layer"), outcome, as_json)
 
 
 def _tune_model(source: Sequence[str], batch: int | None, dtype: str | None, as_json: bool) -> None:
@@ -92,18 +78,25 @@ def _tune_model(source: Sequence[str], batch: int | None, dtype: str | None, as_
     began = perf_counter()
     with faltung.options(search="measure") as options:
         model = load_model(source, batch, dtype)
-    seconds, path, stored = perf_counter() - began, tuning_database.path, _is_stored()
-    describe_model(model, options, as_json, database=str(path), stored=stored, seconds=seconds)
-    if not stored:
-        fail(f"the results could not be stored in {path}")
+    outcome = _outcome(began)
+    describe_model(model, options, as_json, **outcome)
     if not as_json:
-        typer.echo(f"\nTuned {model.path} in {seconds:.1f} s, into {path}")
+        typer.echo()
+    _conclude(model.path, outcome, as_json)
 
 
-def _is_stored() -> bool:
-    """A second view of the file lacks the records that are held in memory alone."""
-    on_disk = TuningDatabase(tuning_database.path.parent).records()
-    return set(tuning_database.records()) <= set(on_disk)
+def _outcome(began: float) -> Json:
+    seconds, path = perf_counter() - began, tuning_database.path
+    # A second view of the file lacks the records that are held in memory alone.
+    stored = set(tuning_database.records()) <= set(TuningDatabase(path.parent).records())
+    return {"database": str(path), "stored": stored, "seconds": seconds}
+
+
+def _conclude(what: str, outcome: Json, as_json: bool) -> None:
+    if not outcome["stored"]:
+        fail(f"the results could not be stored in {outcome['database']}")
+    if not as_json:
+        typer.echo(f"Tuned {what} in {outcome['seconds']:.1f} s, into {outcome['database']}")
 
 
 def _tune(layer: Layer) -> Tuned:
