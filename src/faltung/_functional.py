@@ -211,10 +211,8 @@ def _compute(
     residual = None if residual is None else readable("residual", residual, True)
     target = None if out is None else writable(out, True)
     stride, padding, dilation, groups, padding_mode, activation, data_format = settings
-    options, encoding = (
-        current_options(),
-        None if quantization is None else encoding_of(quantization),
-    )
+    options = current_options()
+    encoding = None if quantization is None else encoding_of(quantization)
     key = (
         kind,
         signature(image),
@@ -257,12 +255,10 @@ def _pose(
     **settings: Any,
 ) -> tuple[Problem, str | None]:
     """The problem, and what had to be assumed of it."""
-    if kind == "forward":
-        return describe(*arrays, quantization=encoding, **settings), None
     if kind == "transposed":
-        return describe(
-            *arrays, transposed=True, output_padding=extra, quantization=encoding, **settings
-        ), None
+        settings |= {"transposed": True, "output_padding": extra}
+    if kind in ("forward", "transposed"):
+        return describe(*arrays, quantization=encoding, **settings), None
     first, second, *_, out = arrays
     del settings["activation"]
     given = out.shape if extra is None and out is not None else extra

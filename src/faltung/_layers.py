@@ -39,19 +39,13 @@ class _Layer:
         check_weight_shape(self._w.shape)
         choice("data_format", data_format, layout.DATA_FORMATS)
         geometry = make_geometry(layout.as_weights(self._w.shape, data_format), **sliding)
-        bias_shape = geometry.channels[1:]
-        if self._bias is not None and dtype in BYTES:
-            dtype_among(f"the dtype of bias, with w in {dtype},", self._bias.dtype, ["int32"])
-        elif self._bias is not None and self._bias.dtype != dtype:
-            raise TypeError(f"bias must have the dtype of w, {dtype}, got {self._bias.dtype}")
-        device = self._w.device
-        if self._bias is not None and self._bias.device != device:
-            raise ValueError(f"bias must be on the device of w, {device}, got {self._bias.device}")
-        if self._bias is not None and self._bias.shape != bias_shape:
-            raise ValueError(f"bias must have shape {bias_shape}, got {self._bias.shape}")
+        outputs, device = geometry.channels[1], self._w.device
+        if self._bias is not None:
+            _check_bias(self._bias, self._w, outputs)
+        activation = resolve_activation(activation)
         self._settings = {
             **{name: getattr(geometry, name) for name in sliding},
-            "activation": resolve_activation(activation),
+            "activation": activation,
             "data_format": data_format,
         }
         self._table = None
@@ -59,7 +53,7 @@ class _Layer:
             dtype_among("the dtype of w, with a quantization,", dtype, BYTES)
             assert quantization
             self._settings["quantization"] = encoding
-            self._table = quantization._table(bias_shape[0], dtype, resolve_activation(activation))
+            self._table = quantization._table(outputs, dtype, activation)
         # Layers that differ in values alone share plans by this text, which hashes only once.
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
         self._text = f"w={dtype}{list(self._w.shape)}, bias={bias is not None}, {settings}"
@@ -112,6 +106,17 @@ class _Layer:
         packed = call.pack(self._w, self._table)
         self._packings = ((wanted, packed), *self._packings)[: self._most_packings]
         return packed
+
+
+def _check_bias(bias: Array, w: Array, outputs: int) -> None:
+    if w.dtype.name in BYTES:
+        dtype_among(f"the dtype of bias, with w in {w.dtype},", bias.dtype, ["int32"])
+    elif bias.dtype != w.dtype:
+        raise TypeError(f"bias must have the dtype of w, {w.dtype}, got {bias.dtype}")
+    if bias.device != w.device:
+        raise ValueError(f"bias must be on the device of w, {w.device}, got {bias.device}")
+    if bias.shape != (outputs,):
+        raise ValueError(f"bias must have shape {(outputs,)}, got {bias.shape}")
 
 
 class Conv(_Layer):

@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from faltung._arrays import Array
 
 MODES = ("full", "same", "valid")
 # ndimage's name: that of `conv`

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from faltung._arrays import Array
 from faltung.problem.checks import choice
-from faltung.signal._edges import BOUNDARIES, MODES, Array, arrange
+from faltung.signal._edges import BOUNDARIES, MODES, arrange
 from faltung.signal._floats import METHODS, complex_sums, real_sums
 from faltung.signal._integers import integer_sums
 

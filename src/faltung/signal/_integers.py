@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung.signal._edges import Array, Edges
+from faltung._arrays import Array
+from faltung.signal._edges import Edges
 from faltung.signal._floats import run_conv
 
 _DIRECT_BITS = 53
