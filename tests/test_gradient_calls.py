@@ -234,7 +234,7 @@ GOOD = {
         (conv_wgrad, {"w_shape": None, "x": X[:, :0]}, ValueError, "empty"),
         (conv_bgrad, {"dy": DY[0, 0]}, ValueError, "dy must have a batch"),
         (conv_bgrad, {"dy": DY[:, :0]}, ValueError, "only N may be zero"),
-        (conv_bgrad, {"dy": DY.astype("float16")}, TypeError, "dy must.*float16"),
+        (conv_bgrad, {"dy": DY.astype("int32")}, TypeError, "dy must.*int32"),
         (conv_bgrad, {"out": normal((6, 1))}, ValueError, r"out must have shape \(6,\)"),
         (conv_bgrad, {"out": np.empty(6)}, TypeError, "out has dtype float64"),
         (conv_bgrad, {"residual": normal(5)}, ValueError, "residual must broadcast"),
