@@ -8,7 +8,7 @@ __all__ = ["convolve", "correlate"]
 
 _INSTEAD = {
     "convolve2d": "convolve",
-    "correlate2d": "correlate",
+    "correlate2d": "correlate, whose mode 'same' centres an even kernel differently",
     "fftconvolve": "convolve, which takes an FFT where that is faster",
     "oaconvolve": "convolve, which takes an FFT where that is faster",
 }
