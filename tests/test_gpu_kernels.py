@@ -102,6 +102,12 @@ def test_split_sums(case, algorithm, sums):
     case.check([plan])
 
 
+@pytest.mark.parametrize("w_shape", [(1, 1, 1), (1, 1, 3), (3, 1, 1)])
+def test_weights_with_at_most_one_long_axis_are_packed(w_shape):
+    case = GpuCase((1, 1, 5), w_shape)
+    case.check([case.plan_like("vendor", packed=True)])
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_all_axes_differ(direction):
     geometry = {"stride": (1, 2, 3), "padding": ((0, 1), (2, 0), (1, 2)), "dilation": (2, 2, 1)}

@@ -67,4 +67,5 @@ def _order(extents: Shape, x: Shape, y: Shape) -> list[int]:
     """The innermost axis of x, then the others as they lie in y: reads and writes both coalesce."""
     axes = [axis for axis, extent in enumerate(extents) if extent > 1] or [0]
     first = min(axes, key=lambda axis: abs(x[axis]))
-    return [first, *sorted(set(axes) - {first}, key=lambda axis: abs(y[axis]))]
+    others = sorted(set(axes) - {first}, key=lambda axis: abs(y[axis]))
+    return [first, *(others or [first - 1])]  # a tile's columns need an axis, even of one element
