@@ -69,6 +69,14 @@ def writes_to_pytorchs_result(x, w):
     return F.conv2d(y, w), y
 
 
+def writes_through_dropout(x, w):
+    y = F.conv2d(x, w)
+    z = F.dropout(y, training=False)
+    z += 1
+    torch.dropout(x, 0.0, True).relu_()
+    return F.conv2d(y, w), z
+
+
 def reshapes_in_place(x, w):
     y = F.conv2d(x, w)
     z = y[..., :7, :] * 2
@@ -92,6 +100,7 @@ def changes_modes(x, w):
         writes_under_a_view,
         reads_the_old_name,
         writes_to_pytorchs_result,
+        writes_through_dropout,
         reshapes_in_place,
         changes_modes,
     ],

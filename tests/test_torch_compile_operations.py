@@ -152,6 +152,7 @@ def test_what_cannot_be_honoured_stays_in_pytorch():
             F.interpolate(x, (46, 14)),
             torch.div(x, 0.3, rounding_mode="floor"),
             F.softplus(x, threshold=1),
+            F.elu_(torch.cumsum(x, 1), 1.0, 2.0),
             x.max(1),
             x.sum(1, dtype=torch.float64),
             x[:, [1, 0]],

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.nn import functional
 
 from faltung.problem.nest import Shape
 from faltung.torch._request import memory_order
 from faltung.torch._tensors import GRAPH_DTYPES
+
+_ORIGINALS = "_faltung_originals"  # on a graph: the storages that others stand for
 
 
 class Form(NamedTuple):
@@ -35,7 +38,17 @@ def tensors_of(node: Node) -> list[Tensor]:
 def storages_of(node: Node) -> set[int]:
     """Nodes that share one are views of each other."""
     dense = (t for t in tensors_of(node) if type(t) is FakeTensor and t.layout is torch.strided)
-    return {tensor.untyped_storage()._cdata for tensor in dense}
+    originals = vars(node.graph).get(_ORIGINALS, {})
+    return {originals.get(own := tensor.untyped_storage()._cdata, own) for tensor in dense}
+
+
+def note_hidden_aliases(graph: Graph) -> None:
+    """A dropout that drops nothing returns its argument, but its example is a copy."""
+    originals = vars(graph)[_ORIGINALS] = dict[int, int]()
+    for node in graph.nodes:
+        if node.target in (functional.dropout, torch.dropout):
+            source = node.args[0] if node.args else node.kwargs["input"]
+            originals.update(zip(storages_of(node), storages_of(source), strict=False))
 
 
 def is_alias(node: Node) -> bool:

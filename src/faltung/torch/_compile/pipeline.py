@@ -15,7 +15,13 @@ from torch.fx import Node
 from faltung.problem.checks import flag
 from faltung.torch._compile.choosing import choose_regions
 from faltung.torch._compile.cutting import cut
-from faltung.torch._compile.examples import example, records_gradient, storages_of, tensors_of
+from faltung.torch._compile.examples import (
+    example,
+    note_hidden_aliases,
+    records_gradient,
+    storages_of,
+    tensors_of,
+)
 from faltung.torch._compile.pinning import Pinning
 from faltung.torch._compile.redirecting import redirect_convolutions
 from faltung.torch._compile.support import find_objections, is_item, operations_of, tidy
@@ -34,6 +40,7 @@ def backend(
     _specialise_floats(graph)
     weights = _weights(module, example_inputs)
     tidy(graph)
+    note_hidden_aliases(graph)
     objections, operations = find_objections(graph), operations_of(graph)
     frozen = _never_written(weights, objections) if freeze else set()
     left = dict.fromkeys(operations, "no gain is predicted") | objections

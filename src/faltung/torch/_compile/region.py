@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 
+from faltung.problem.values import lazy
 from faltung.torch._compile.program import Blueprint, Program
 from faltung.torch._compile.redirecting import redirect_convolutions
 from faltung.torch._explain import RegionReport, recording
@@ -64,7 +64,7 @@ class Region(ABC):
         programs[key] = program, watches
         return program
 
-    @cached_property
+    @lazy
     def _in_pytorch(self) -> Any:
         graph = fx.Graph()
         graph.output(graph.graph_copy(self._blueprint.graph, {}))

@@ -127,6 +127,7 @@ def _prelu(graph: Graph, input: Any, weight: Any) -> Any:
 
 @converts("elu")
 def _elu(graph: Graph, input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
+    require(isinstance(inplace, bool), "it has a scale")  # which `elu_` takes in this place
     return graph.relu(input) + alpha * (graph.exp(graph.minimum(input, 0)) - 1)
 
 
