@@ -24,7 +24,8 @@ gpu-check: export PYTHONPATH := src
 gpu-check:
 	timeout 220 $(PYTHON) -m pytest --gpu --gpu-sweep --numprocesses logical --maxprocesses 12 \
 		$(filter-out %_compile.py,$(wildcard tests/test_gpu_*.py)); tested=$$?; \
-	FALTUNG_CACHE_DIR=$$(mktemp -d) $(PYTHON) benchmarks/gpu.py --seconds 220 && exit $$tested
+	FALTUNG_CACHE_DIR=$$(mktemp -d) timeout 250 $(PYTHON) -u benchmarks/gpu.py --seconds 210 \
+		&& exit $$tested
 
 # Without one: many more cases under the interpreter, and the largest tiles compiled.
 gpu-sweep: .venv/dev.stamp
