@@ -15,6 +15,7 @@ from platformdirs import user_cache_path
 from faltung.planner import database as module
 from faltung.planner import database_file
 from faltung.planner.database import Decision, Key, Record, TuningDatabase, tuning_database
+from faltung.planner.records import to_export
 from faltung.problem import storage
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -50,7 +51,7 @@ def reopened(database):
 
 def test_reading_creates_nothing(database):
     assert (database.lookup(KEY), database.records(), database.clear()) == ((), [], None)
-    assert json.loads(database.export_json())["entries"] == []
+    assert json.loads(to_export(database.records()))["entries"] == []
     assert not database.path.parent.exists()
 
 
@@ -118,7 +119,7 @@ def test_the_file_and_the_memory_are_bounded(database, monkeypatch):
         database.lookup(KEY._replace(threads=threads))
     assert len(database._view._known) <= 11
     with pytest.raises(ValueError, match="12 entries, and the database holds at most 5"):
-        database.import_json(module.to_export(records))
+        database.import_json(to_export(records))
 
 
 def test_version_1_stays_readable(database):
@@ -136,7 +137,7 @@ def test_exports_carry_every_machines_records(database, tmp_path):
         database.save(record)
     other, own = TuningDatabase(tmp_path / "other"), RECORD._replace(size=(7,))
     other.save(own)
-    assert other.import_json("\ufeff" + database.export_json()) == 3
+    assert other.import_json("\ufeff" + to_export(database.records())) == 3
     assert reopened(other).records() == [own, *VERSION_1]
 
 
@@ -162,7 +163,7 @@ def test_exports_carry_every_machines_records(database, tmp_path):
     ids=lambda text: text[:20],
 )
 def test_a_bad_export_changes_nothing_and_says_why(database, old, new, message):
-    text = module.to_export(VERSION_1).replace("\n]}", "]\n}")
+    text = to_export(VERSION_1).replace("\n]}", "]\n}")
     assert old in text
     with pytest.raises(ValueError, match=message):
         database.import_json(text.replace(old, new))
@@ -170,14 +171,14 @@ def test_a_bad_export_changes_nothing_and_says_why(database, old, new, message):
 
 
 def test_unknown_fields_are_skipped(database):
-    text = module.to_export([RECORD]).replace('"math"', '"code": "90c3", "math"')
+    text = to_export([RECORD]).replace('"math"', '"code": "90c3", "math"')
     assert database.import_json(text) == 1
     assert b"90c3" not in database.path.read_bytes()
     assert database.records() == [RECORD]
 
 
 def test_clearing_gives_the_room_back(database):
-    database.import_json(module.to_export(RECORD._replace(size=(n,)) for n in range(1000)))
+    database.import_json(to_export(RECORD._replace(size=(n,)) for n in range(1000)))
     database.clear()
     assert not database.lookup(KEY)
     assert database.path.stat().st_size < 20_000

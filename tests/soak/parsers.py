@@ -117,7 +117,7 @@ def _exports():
             (part,) = planner_for(case.problem(), current_options()).parts
             for choice in {choice.algorithm: choice for choice in reversed(part.ranked)}.values():
                 remember(part, choice)
-                exports.append((case, tuning_database.export_json()))
+                exports.append((case, to_export(tuning_database.records())))
                 tuning_database.clear()
     return exports
 

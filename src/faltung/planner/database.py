@@ -19,7 +19,6 @@ from faltung.planner.records import (
     from_entry,
     from_export,
     to_entry,
-    to_export,
 )
 from faltung.problem.fork import no_fork
 from faltung.problem.storage import cache_folder, report_trouble
@@ -56,9 +55,6 @@ class TuningDatabase:
     def records(self) -> list[Record]:
         with no_fork:
             return self._current().read(None)
-
-    def export_json(self) -> str:
-        return to_export(self.records())
 
     def import_json(self, text: str) -> int:
         """Add all of an export's records or none, and return how many."""

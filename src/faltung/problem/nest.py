@@ -32,9 +32,9 @@ import numpy as np
 
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import BYTES, bit_dtype
+from faltung.problem.geometry import Shape as Shape
 from faltung.problem.values import changed, lazy
 
-Shape = tuple[int, ...]
 PIXEL_AXES = 4
 _ROLES = {"forward": ("x", "w", "y"), "dgrad": ("y", "w", "x"), "wgrad": ("x", "y", "w")}
 

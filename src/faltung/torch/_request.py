@@ -46,15 +46,13 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
     """The job for these arguments, once the image has a batch axis. Raises `NotServedError`."""
     if torch._C._is_tracing():
         raise NotServedError("TorchScript is tracing")
-    if type(image) in _TENSOR_TYPES and (gpu := devices.device_of(image)):
-        _check_on_gpu(gpu, image, weight, bias)
-        options = options_on_gpu()
-    else:
-        _check_tensor(image, image)
-        _check_tensor(weight, image)
-        if bias is not None:
-            _check_tensor(bias, image)
-        options = options_in_force()
+    gpu = devices.device_of(image) if type(image) in _TENSOR_TYPES else None
+    if gpu and (missing := devices.missing_extra()):
+        warnings.warn(f"{missing}. PyTorch computes them instead", RuntimeWarning, stacklevel=1)
+        raise NotServedError(missing)
+    for tensor in (image, weight) if bias is None else (image, weight, bias):
+        _check_tensor(tensor, image, gpu)
+    options = options_on_gpu() if gpu else options_in_force()
     signature = (
         image.shape,
         image.stride(),
@@ -70,34 +68,19 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
         return _translate(*signature)
 
 
-def _check_tensor(tensor: Tensor, image: Tensor) -> None:
+def _check_tensor(tensor: Tensor, image: Tensor, gpu: str | None) -> None:
     if type(tensor) not in _TENSOR_TYPES:
         raise NotServedError(f"an argument is a {type(tensor).__name__}")
-    if not tensor.is_cpu:
+    if gpu and devices.device_of(tensor) != gpu:
+        raise NotServedError("the devices differ")
+    if not (gpu or tensor.is_cpu):
         raise NotServedError(f"the device is {tensor.device}")
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in (GPU_DTYPES if gpu else DTYPES):
         raise NotServedError(f"the dtype is {tensor.dtype}")
     if tensor.dtype is not image.dtype and not (autocast_dtype(image) and autocast_dtype(tensor)):
         raise NotServedError("the dtypes differ")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise NotServedError("a tensor is not dense")
-
-
-def _check_on_gpu(gpu: str, image: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if missing := devices.missing_extra():
-        warnings.warn(f"{missing}. PyTorch computes them instead", RuntimeWarning, stacklevel=1)
-        raise NotServedError(missing)
-    for tensor in (image, weight) if bias is None else (image, weight, bias):
-        if type(tensor) not in _TENSOR_TYPES:
-            raise NotServedError(f"an argument is a {type(tensor).__name__}")
-        if devices.device_of(tensor) != gpu:
-            raise NotServedError("the devices differ")
-        if tensor.dtype not in GPU_DTYPES:
-            raise NotServedError(f"the dtype is {tensor.dtype}")
-        if tensor.dtype is not image.dtype and autocast_dtype(image) is None:
-            raise NotServedError("the dtypes differ")
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise NotServedError("a tensor is not dense")
 
 
 def _translate(
