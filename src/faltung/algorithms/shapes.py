@@ -46,7 +46,7 @@ def even_box(extents: Shape, limit: int) -> Shape:
 
 def pixel_block(nest: Nest, tile: Tile, pixels: int) -> Shape:
     """A box of at most so many output pixels. A cut row is a whole number of tiles if it can be."""
-    halo = any(taps > 1 for taps in nest.kernel[:3])
+    halo = any(axis.taps >= 2 * axis.stride for axis in nest.axes[:3])
     limit = min(pixels, _WIDEST_WINDOW) if halo else pixels
     width = even_part(nest.pixels[3], limit)
     if width < nest.pixels[3] and round_up(width, tile.rows) <= limit:

@@ -57,6 +57,8 @@ class Pointer:
         kind = ir.VectorType(self._element, self.lanes)
         if count is None and is_known(stride, 1):
             return self._decoded(self.code.load(self.value, align=self.itemsize, typ=kind))
+        if count is None and self.code.target.isa != "avx512":
+            return self._decoded(self._load_lane_by_lane(kind, stride))
         if is_known(stride, 1) and self.itemsize < 4 and self.code.target.isa != "avx512":
             return self._decoded(self._load_in_halves(kind, cast(int, count)))
         name, operands = self._masked("load", "gather", kind, count, stride)
@@ -69,8 +71,7 @@ class Pointer:
         elif count is not None and is_known(stride, 1) and code.target.isa != "avx512":
             self._store_in_halves(stored, count)
         elif count is None and code.target.isa != "avx512":
-            # LLVM's stand-in for a scatter takes each address out of a vector too.
-            for lane in range(self.lanes):
+            for lane in range(self.lanes):  # for the same reason as a load
                 code.store(code.extract_element(stored, INT32(lane)), (self + lane * stride).value)
         else:
             name, operands = self._masked("store", "scatter", stored.type, count, stride)
@@ -123,6 +124,14 @@ class Pointer:
         if self.storage:
             return self.storage.decode(self.code, stored, self.dtype)
         return Vector(self.code, stored, self.dtype)
+
+    def _load_lane_by_lane(self, kind: ir.VectorType, stride: int) -> ir.Value:
+        """LLVM's stand-in for a gather takes each address out of a vector."""
+        code, loaded = self.code, kind(None)
+        for lane in range(self.lanes):
+            scalar = code.load((self + lane * stride).value, align=self.itemsize, typ=kind.element)
+            loaded = code.insert_element(loaded, scalar, INT32(lane))
+        return loaded
 
     def _load_in_halves(self, kind: ir.VectorType, count: int) -> ir.Value:
         """One load for each bit of `count`, from the end on: LLVM would take one for each lane."""
