@@ -10,7 +10,7 @@ from faltung.algorithms.base import Family, Request
 from faltung.algorithms.blocking import LONGEST_SUM, TASK_MULTIPLICATIONS
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.packed import PanelSchedule
-from faltung.algorithms.shapes import even_box, even_part
+from faltung.algorithms.shapes import CACHED_IMAGE, even_box, even_part
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.memory import lay_out, odd_lines
 from faltung.jit.program import Step
@@ -92,6 +92,7 @@ class PlanarSchedule(PanelSchedule):
             self._extents,
             self._plane,
             self._pitch,
+            self._lookahead,
             self._layout[0],
         )
         return [Step(planar_kernel, (by_rows, planes), prod(planes.grid(nest)), self.scratch_bytes)]
@@ -135,6 +136,14 @@ class PlanarSchedule(PanelSchedule):
     @lazy
     def _extents(self) -> Shape:
         return tuple(map(plane_extent, self.nest.axes, self.block))
+
+    @property
+    def _lookahead(self) -> int:
+        """A block's pixels, where they are one run in each plane of a large image."""
+        nest, pixels = self.nest, prod(self.block)
+        size = nest.groups * nest.outputs * prod(nest.pixels) * nest.itemsize(nest.y)
+        dense = dot([n - 1 for n in self.block], nest.y.axes) + 1 == pixels
+        return pixels if dense and size > CACHED_IMAGE else 0
 
     @property
     def _positions(self) -> int:

@@ -16,7 +16,7 @@ from faltung.kernels.window import Source, Staging
 from faltung.problem.nest import Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
 
-_CACHED_IMAGE = 2 << 20  # bytes
+CACHED_IMAGE = 2 << 20  # bytes
 _WIDEST_WINDOW = 64  # pixels; wider blocks have too few rows to share a halo
 
 
@@ -61,7 +61,7 @@ def lookahead(nest: Nest, block: Shape) -> Lookahead:
         return Lookahead()
 
     def length(view: View, channels: int, stride: int) -> int:
-        large = prod(nest.pixels) * stride * channels * nest.itemsize(view) > _CACHED_IMAGE
+        large = prod(nest.pixels) * stride * channels * nest.itemsize(view) > CACHED_IMAGE
         dense = view.channel == 1 and view.axes[3] == channels
         return prod(block) * stride * channels if large and dense else 0
 

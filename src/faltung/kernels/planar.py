@@ -9,16 +9,17 @@ that fall between two rows are not stored.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
 from math import prod
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import Const, ceil_div, minimum, unravel
+from faltung.jit.integers import Const, ceil_div, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
+from faltung.kernels.streams import Stream
 from faltung.kernels.tile import Product, Series, Tile, multiply
 from faltung.kernels.window import ONE_CHANNEL, Reading, Span, gather_window
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
@@ -34,6 +35,7 @@ class Planes:
     extents: Shape  # of a plane
     plane: int
     pitch: int  # of the sums
+    lookahead: int  # how much of each plane of y to fetch before it is stored
     offsets: Shape
 
     def grid(self, nest: Nest) -> Shape:
@@ -67,26 +69,37 @@ def planar_kernel(builder: Builder, worker: Worker, nest: Nest, planes: Planes) 
         for panel in builder.range(nest.outputs, step=lanes):
             outputs = minimum(lanes, nest.outputs - panel)
             for first in builder.range(depth, step=planes.piece):
-                terms, weights = minimum(planes.piece, depth - first), w.at(panel) + first * lanes
                 product = Product(
-                    weights,
-                    Const(1),
-                    Const(lanes),
-                    outputs,
-                    terms,
-                    window,
-                    sums,
-                    planes.pitch,
-                    first,
-                    table + first,
+                    x=w.at(panel) + first * lanes,
+                    rows=Const(1),
+                    steps=Const(lanes),
+                    height=outputs,
+                    depth=minimum(planes.piece, depth - first),
+                    w=window,
+                    sums=sums,
+                    pitch=planes.pitch,
+                    resume=first,
+                    panel_rows=table + first,
                 )
-                multiply(
-                    builder, planes.tile, product, Series(segments, 0, width, width, window), None
-                )
+                _multiply_block(builder, planes, product, segments, output.y, panel)
             for k, *row in builder.grid((outputs, *part.pixels[:3])):
                 line = sums + (k * planes.pitch + dot(row, strides[:3]))
                 for column, count in builder.vectors(part.pixels[3], lanes):
                     output.store_row((line + column).load(), panel + k, (*row, column), count)
+
+
+def _multiply_block(
+    builder: Builder, planes: Planes, whole: Product, segments: int, y: Operand, panel: int
+) -> None:
+    """In as many shares as there are planes of y to fetch meanwhile, one in each."""
+    width = planes.tile.width
+    shares = select(planes.lookahead > 0, minimum(whole.height, segments), 1)
+    for share in builder.range(shares):
+        first, end = (segments * n // shares for n in (share, share + 1))
+        product = replace(whole, w=whole.w + first * width, sums=whole.sums + first * width)
+        streams = (Stream(y.at(panel + share), planes.lookahead),)
+        series = Series(end - first, 0, width, width, whole.w, streams)
+        multiply(builder, planes.tile, product, series, None)
 
 
 def _fill_offsets(builder: Builder, table: Pointer, nest: Nest, planes: Planes) -> None:
