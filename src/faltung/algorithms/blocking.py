@@ -9,7 +9,15 @@ from math import prod
 
 from faltung.algorithms.arithmetic import in_words
 from faltung.algorithms.base import Family, Request, Schedule, last_resort
-from faltung.algorithms.costs import Counts, Work, add, add_traffic, add_weights, copy_kind
+from faltung.algorithms.costs import (
+    SCATTERED,
+    Counts,
+    Work,
+    add,
+    add_traffic,
+    add_weights,
+    copy_kind,
+)
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -183,6 +191,10 @@ class DirectSchedule(Schedule):
             add_traffic(counts, target, 2 * stored, stored)
         if tile.depthwise and chunks > 1:  # each task takes a piece of every pixel, twice
             add(counts, "line", 4 * blocks * chunks * pixels)
+            # Pixels that lie a power of two apart use few of a cache's sets.
+            pitch, moved = abs(nest.x.axes[3]) * size, 2 * blocks * pixels * nest.outputs * size
+            crowding = min(prod(self._window.extents) * (pitch & -pitch), target.l3_bytes) / 4
+            add_traffic(counts, target, SCATTERED * moved, crowding)
         elif chunks > 1 and prod(nest.pixels) * nest.outputs * size > target.l3_bytes // 4:
             add(counts, "line", blocks * pixels * nest.outputs * size / CACHE_LINE)  # out of order
         if self.raw_weights:

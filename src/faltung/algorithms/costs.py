@@ -33,6 +33,7 @@ CYCLES = {
     "l3_byte": 0.017,
     "memory_byte": 0.03,
 }
+SCATTERED = 4  # times the cost of a byte that comes in order
 _STREAMING_CYCLES = {"l3_byte": 0.07, "memory_byte": 0.08}  # they add up: 14 and 7 bytes a cycle
 _COLD_CYCLES, _UNHIDDEN = 0.2, 0.2  # for a byte from memory, and the least of it that shows
 _LAUNCH_CYCLES = 4000.0  # waking a team and waiting for it

@@ -24,9 +24,4 @@ class Fft:
         if not request.forced and all(a.taps <= (_FEWEST_TAPS - 1) * a.stride for a in nest.axes):
             raise UnsupportedError("Winograd's transforms do better on so few taps")
         long = [] if request.strict else spectral_families(nest, request)
-        try:
-            return transformed_families(nest, request, fourier_menu) + long
-        except UnsupportedError:
-            if not long:
-                raise
-            return long
+        return transformed_families(nest, request, fourier_menu, long)

@@ -76,10 +76,11 @@ def _sliding_counts(nest: Nest, chunk: int, target: Target) -> Counts:
     }
     # Each input takes a line. Those of a long kernel, or in few sets, do not stay in L1.
     pitch = abs(nest.x.axes[3]) * gap * nest.itemsize(nest.x)
-    crowded = strip.inputs * rows * min(pitch & -pitch, 4096) > 2 * target.l1_bytes
+    columns = min(strip.inputs, ceil_div(nest.axes[3].size, gap))
+    crowded = columns * rows * min(pitch & -pitch, 4096) > 2 * target.l1_bytes
     # Whole pages apart, they crowd L2 as well.
     misses = 1.4 if strip.rest is not None else crowded * (1 if pitch % 4096 else 2.5)
-    add(counts, "line", real * vectors * strip.inputs * rows * misses)
+    add(counts, "line", real * vectors * columns * rows * misses)
     inputs = real * vectors * strip.inputs * rows * target.vector_bytes
     add_traffic(
         counts,

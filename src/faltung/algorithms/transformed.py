@@ -9,7 +9,15 @@ from operator import mul
 
 from faltung.algorithms.base import Schedule
 from faltung.algorithms.blocking import DirectSchedule, frugal_schedule, weights_kind
-from faltung.algorithms.costs import Counts, Work, add, add_traffic, add_weights, copy_kind
+from faltung.algorithms.costs import (
+    SCATTERED,
+    Counts,
+    Work,
+    add,
+    add_traffic,
+    add_weights,
+    copy_kind,
+)
 from faltung.algorithms.shapes import (
     lookahead,
 )
@@ -255,7 +263,7 @@ class TransformedSchedule(Schedule):
             "strip": strips,
             "row": strips * prod(self._strip[:-1]) * 3,
         }
-        add_traffic(per_block, target, inputs, footprint)
+        add_traffic(per_block, target, SCATTERED * inputs, footprint)  # a line to each plane
         add_traffic(per_block, target, 2 * inputs, 2 * strip)
         return Work(blocks * chunks, counts, blocks, per_block, FIXED_CYCLES, weights)
 

@@ -39,7 +39,19 @@ _STACKED, _LONGEST_RUN = "stacked", 16  # the channels of all phases of the last
 _ROOM = LARGEST_WORKSPACE * 7 // 8  # for the transformed tiles of a block
 
 
-def transformed_families(nest: Nest, request: Request, menu: Menu) -> list[Family]:
+def transformed_families(
+    nest: Nest, request: Request, menu: Menu, besides: list[Family]
+) -> list[Family]:
+    """With an algorithm's other families. It is refused only if there are none of either."""
+    try:
+        return _tiled_families(nest, request, menu) + besides
+    except UnsupportedError:
+        if not besides:
+            raise
+        return besides
+
+
+def _tiled_families(nest: Nest, request: Request, menu: Menu) -> list[Family]:
     if request.strict and not nest.quantized:
         raise UnsupportedError('numerics="strict" allows direct summation only')
     offers = list(
@@ -133,5 +145,7 @@ def _families(
         # Small blocks stay in cache and no thread repeats another's, but each reads all weights.
         if points > MANY_POINTS and 2 * tile_bytes * nest.outputs <= request.target.l3_bytes:
             likely += [(few, "batch", 1, 2, "ahead") for few in (6, 12)]
+        elif nest.outputs <= 2 * tile.width and 30 * tile_bytes > request.target.l2_bytes:
+            likely.append((12, "batch", 1, 2, "ahead"))
         floor = fma_cycles(dense, tile, tiles * points)
         yield Family(tiling.name, partial(build, transforms), knobs, likely * promising, floor)

@@ -9,7 +9,6 @@ from faltung.algorithms.arithmetic import in_pairs
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.tilings import winograd_menu
 from faltung.algorithms.transformed_families import stacked_families, transformed_families
-from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
 
 
@@ -20,10 +19,4 @@ class Winograd:
     def families(self, nest: Nest, request: Request) -> Iterable[Family]:
         menu = partial(winograd_menu, whole=nest.quantized)
         nest = in_pairs(nest) if nest.quantized else nest
-        stacked = stacked_families(nest, request, menu)
-        try:
-            return transformed_families(nest, request, menu) + stacked
-        except UnsupportedError:
-            if not stacked:
-                raise
-            return stacked
+        return transformed_families(nest, request, menu, stacked_families(nest, request, menu))
