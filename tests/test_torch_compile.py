@@ -77,6 +77,13 @@ def writes_through_dropout(x, w):
     return F.conv2d(y, w), z
 
 
+def writes_after_an_idle_shuffle(x, w):
+    y = F.conv2d(x, w)
+    z = F.channel_shuffle(y, 1)
+    y += 1
+    return F.conv2d(y, w), z
+
+
 def reshapes_in_place(x, w):
     y = F.conv2d(x, w)
     z = y[..., :7, :] * 2
@@ -101,6 +108,7 @@ def changes_modes(x, w):
         reads_the_old_name,
         writes_to_pytorchs_result,
         writes_through_dropout,
+        writes_after_an_idle_shuffle,
         reshapes_in_place,
         changes_modes,
     ],

@@ -198,7 +198,7 @@ def _pixel_unshuffle(graph: Graph, input: Any, downscale_factor: int) -> Any:
     return graph.reshape(moved, (*outer, channels * block * block, height, width))
 
 
-@converts("channel_shuffle")
+@_view("channel_shuffle")  # its example is a view if nothing moves
 def _channel_shuffle(graph: Graph, input: Any, groups: int) -> Any:
     grouped = _unflatten(graph, input, 1, (groups, input.shape[1] // groups))
     return graph.reshape(_transpose(graph, grouped, 1, 2), input.shape)
