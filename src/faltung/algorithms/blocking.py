@@ -49,6 +49,7 @@ from faltung.problem.values import changed, lazy
 
 LONGEST_SUM = 288  # terms in one running sum, for accuracy; 32 channels of a 3 x 3 kernel
 _SHORT_SUM = 64
+_SMALL_PLANE = 64  # pixels
 _STACK_PANEL_BYTES = 8 << 10
 TASK_MULTIPLICATIONS = 1 << 29  # a task must end soon, so that an interrupt is seen
 
@@ -267,8 +268,12 @@ def direct_families(
     knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
     if unfold:  # each chunk of outputs unfolds anew
         shapes = [(10, 16, "ahead")]
+    elif depthwise and nest.x.channel != 1 and prod(nest.pixels[1:]) > _SMALL_PLANE:
+        # Each plane is a stream, and the hardware follows few at once.
+        strided = any(axis.stride > 1 for axis in nest.axes)
+        shapes = [(80, 1, modes[-1]), (80, 1 if strided else 2, "ahead")]
     elif depthwise:
-        shapes = [(80, 1, modes[-1]), (80, 4, "ahead"), (10, 16, "ahead")]
+        shapes = [(80, 1, modes[-1]), (40, 4, "ahead"), (10, 16, "ahead")]
     elif raw_weights:  # packing is repeated for each block, so those are large
         shapes = [(80, 1, "inline"), (20, 4, "ahead")]
     elif (

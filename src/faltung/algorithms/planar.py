@@ -8,7 +8,7 @@ from math import prod
 
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.blocking import LONGEST_SUM, TASK_MULTIPLICATIONS
-from faltung.algorithms.costs import Counts, Work, add, add_traffic
+from faltung.algorithms.costs import SCATTERED, Counts, Work, add, add_traffic
 from faltung.algorithms.packed import PanelSchedule
 from faltung.algorithms.shapes import CACHED_IMAGE, even_box, even_part
 from faltung.jit.integers import ceil_div, round_up
@@ -130,7 +130,8 @@ class PlanarSchedule(PanelSchedule):
                 counts, target, vectors * touched, vectors / tasks * tile.lanes * abs(step) * size
             )
             add(counts, "line", vectors * tile.lanes * (abs(step) * size >= 64))
-        add_traffic(counts, target, tasks * tiles * self.scratch_bytes / 2, self.scratch_bytes)
+        reread = tasks * tiles * self.scratch_bytes
+        add_traffic(counts, target, SCATTERED * reread, self.scratch_bytes)
         return Work(tasks, counts)
 
     @lazy
