@@ -10,13 +10,14 @@ from faltung.algorithms.costs import Counts, add_traffic, copy_kind
 from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.memory import odd_lines
 from faltung.jit.target import Target
-from faltung.kernels.streams import Lookahead
+from faltung.kernels.streams import Lookahead, Runs
 from faltung.kernels.tile import Tile, tiles_for
 from faltung.kernels.window import Source, Staging
 from faltung.problem.nest import Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
 
 CACHED_IMAGE = 2 << 20  # bytes
+_NEAR_IMAGE = 256 << 10
 _WIDEST_WINDOW = 64  # pixels; wider blocks have too few rows to share a halo
 
 
@@ -56,19 +57,38 @@ def pixel_block(nest: Nest, tile: Tile, pixels: int) -> Shape:
 
 def lookahead(nest: Nest, block: Shape) -> Lookahead:
     """For the large, dense, channels-last images, if blocks of pixels follow each other in them."""
-    first_cut = next((axis for axis in range(4) if block[axis] > 1), 3)
-    if any(block[axis] < nest.pixels[axis] for axis in range(first_cut + 1, 4)):
-        return Lookahead()
 
-    def length(view: View, channels: int, stride: int) -> int:
+    def runs(view: View, channels: int, stride: int) -> Runs:
         large = prod(nest.pixels) * stride * channels * nest.itemsize(view) > CACHED_IMAGE
         dense = view.channel == 1 and view.axes[3] == channels
-        return prod(block) * stride * channels if large and dense else 0
+        return Runs(prod(block) * stride * channels * (large and dense and _follow(nest, block)))
 
     every_input_is_read = all(axis.stride <= axis.taps for axis in nest.axes)
     stride = prod(axis.stride for axis in nest.axes) * every_input_is_read
-    outputs = nest.w if nest.kind == "wgrad" else nest.y
-    return Lookahead(length(nest.x, nest.inputs, stride), length(outputs, nest.outputs, 1))
+    return Lookahead(runs(nest.x, nest.inputs, stride), runs(nest.y, nest.outputs, 1))
+
+
+def patch_lookahead(nest: Nest, block: Shape, inputs: int, outputs: int) -> Lookahead:
+    """The same for a task of a weight gradient, which reads only so many channels of each pixel."""
+
+    def runs(view: View, channels: int, pixels: int, step: int) -> Runs:
+        pitch = view.axes[3] * step
+        large = prod(nest.pixels) * pitch * nest.itemsize(view) > _NEAR_IMAGE
+        wanted = large and view.channel == 1 and _follow(nest, block)
+        if channels >= pitch:
+            return Runs(pixels * pitch, wanted * 1, 0)
+        return Runs(channels, wanted * pixels, pitch)
+
+    row = nest.axes[3]
+    step = row.stride if row.taps == 1 else 1
+    spanned = prod(block) * prod(axis.stride for axis in nest.axes) // step
+    return Lookahead(runs(nest.x, inputs, spanned, step), runs(nest.w, outputs, prod(block), 1))
+
+
+def _follow(nest: Nest, block: Shape) -> bool:
+    """Whether each block is an interval of the pixels."""
+    first_cut = next((axis for axis in range(4) if block[axis] > 1), 3)
+    return all(block[axis] >= nest.pixels[axis] for axis in range(first_cut + 1, 4))
 
 
 def thriftiest_tile(nest: Nest, target: Target, depthwise: bool = False, rows: int = 0) -> Tile:

@@ -15,7 +15,7 @@ from faltung.algorithms.shapes import (
     Window,
     even_chunk,
     fma_cycles,
-    lookahead,
+    patch_lookahead,
     pixel_block,
     thriftiest_tile,
 )
@@ -140,9 +140,8 @@ class SummingSchedule(PatchSchedule):
 
     @property
     def method(self) -> Summing:
-        # An image is worth fetching whole only by a task that reads all of its channels.
-        patch = changed(self.nest, inputs=self.piece[0], outputs=min(self.chunk, self.nest.outputs))
-        ahead, offsets = lookahead(patch, self.block), self._layout[0][1:]
+        ahead = patch_lookahead(self.nest, self.block, self._channels, self.chunk)
+        offsets = self._layout[0][1:]
         return Summing(
             self.tile, self.block, self._window.source, self._slice_stride, ahead, *offsets
         )

@@ -19,7 +19,7 @@ from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
-from faltung.kernels.streams import Stream
+from faltung.kernels.streams import Runs, Stream
 from faltung.kernels.tile import Product, Series, Tile, multiply
 from faltung.kernels.window import ONE_CHANNEL, Reading, Span, gather_window
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
@@ -97,7 +97,7 @@ def _multiply_block(
     for share in builder.range(shares):
         first, end = (segments * n // shares for n in (share, share + 1))
         product = replace(whole, w=whole.w + first * width, sums=whole.sums + first * width)
-        streams = (Stream(y.at(panel + share), planes.lookahead),)
+        streams = (Stream(y.at(panel + share), Runs(planes.lookahead)),)
         series = Series(end - first, 0, width, width, whole.w, streams)
         multiply(builder, planes.tile, product, series, None)
 

@@ -6,9 +6,11 @@ memory. In a channels-last image the next block starts where this one ends.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from faltung.jit.builder import Builder
+from faltung.jit.integers import ceil_div, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.target import CACHE_LINE
@@ -17,30 +19,57 @@ from faltung.problem.nest import Nest, View
 
 
 @dataclass(frozen=True)
+class Runs:
+    """Stretches of `length` elements, `pitch` apart. Without a pitch there is only one."""
+
+    length: int = 0
+    count: int = 1
+    pitch: int | None = None
+
+
+@dataclass(frozen=True)
 class Stream:
     start: Pointer
-    length: int
-
-    @property
-    def line(self) -> int:
-        return CACHE_LINE // self.start.itemsize
+    runs: Runs
 
     def part(self, index: int, parts: int) -> Stream:
-        length = self.length // parts
-        return Stream(self.start + index * length, length)
+        if self.runs.pitch is None:
+            length = self.runs.length // parts
+            return Stream(self.start + index * length, replace(self.runs, length=length))
+        count = ceil_div(self.runs.count, parts)
+        return Stream(self.start + index * count * self.runs.pitch, replace(self.runs, count=count))
+
+    def fetcher(self, builder: Builder, turns: int) -> Callable[[], None]:
+        """What fetches all of it in so many turns, a few lines in each."""
+        runs, line = self.runs, CACHE_LINE // self.start.itemsize
+        skew = 0 if runs.pitch is None else self.start.address % CACHE_LINE // self.start.itemsize
+        lines = ceil_div(skew + runs.length, line)
+        pace = ceil_div(lines if runs.pitch is None else lines * runs.count, turns)
+        place, left = builder.variable(self.start), builder.variable(lines)
+
+        def fetch() -> None:
+            for _ in builder.range(pace):
+                place.value.prefetch()
+                place.value += line
+                if runs.pitch is not None:
+                    ended = left.value == 1
+                    place.value += select(ended, runs.pitch - lines * line, 0)
+                    left.value = select(ended, lines, left.value - 1)
+
+        return fetch
 
 
 @dataclass(frozen=True)
 class Lookahead:
-    """How many elements of the input and of the output image to fetch for each block."""
+    """What to fetch of the input and of the output image for each block."""
 
-    inputs: int = 0
-    outputs: int = 0
+    inputs: Runs = Runs()
+    outputs: Runs = Runs()
 
     def streams(
         self, builder: Builder, worker: Worker, block: Nest, outputs: View
     ) -> tuple[Stream, ...]:
-        """What follows a block. Its views start at the first channel."""
+        """What follows a block, from the first channel of its views on."""
         last_read = [axis.span(axis.outputs, axis.taps) - 1 - axis.before for axis in block.axes]
         last_written = [count - 1 for count in block.pixels]
         x, y = (Operand.bind(builder, worker, view, block.dtype) for view in (block.x, outputs))

@@ -1,4 +1,4 @@
-"""The register tile, which does every multiplication in faltung.
+"""The register tile, which does nearly all multiplications in faltung.
 
     sums[i, :] += Σ_d x[rows[i] + steps[d]] * w[d, :]
 
@@ -147,13 +147,7 @@ def multiply(
     usual, taller = of.height // tiles, of.height % tiles
     # The next panel arrives from far memory bit by bit, while this one is in use.
     pace = minimum(ceil_div(_UNROLL * tile.width, tiles * _prefetches(tile, of)), _line(of))
-    cursors = [
-        (
-            builder.variable(stream.start),
-            ceil_div(stream.length, series.count * tiles * stream.line),
-        )
-        for stream in series.streams
-    ]
+    fetchers = [stream.fetcher(builder, series.count * tiles) for stream in series.streams]
     for repeat in builder.range(series.count):
         w = of.w + repeat * series.w
         last = repeat == series.count - 1
@@ -168,9 +162,8 @@ def multiply(
             start = done.value
             done.value = of.height if lowest else start + count * height
             for first in builder.range(done.value, start, height):
-                for cursor, lines in cursors:
-                    for _ in builder.range(lines):
-                        _prefetch(cursor, 1, CACHE_LINE // cursor.value.itemsize)
+                for fetch in fetchers:
+                    fetch()
                 # Rows past the end repeat the last one, and store the same result again.
                 rows = [first + i for i in range(height)]
                 rows = [minimum(row, of.height - 1) for row in rows] if lowest else rows
