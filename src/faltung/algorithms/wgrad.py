@@ -236,7 +236,7 @@ def summing_families(
 
     knobs: dict[str, Sequence[Any]] = {
         "inputs": (16, 32, 96, 288),
-        "outputs": (16, 64, 128),
+        "outputs": (16, 64, 128, 192),
         "pixels": (64, 128, 256),
         "shares": SHARES,
         "staging": stagings,
@@ -247,7 +247,7 @@ def summing_families(
         shapes = [(16, 16, 256, "block"), (16, 64, 256 if depthwise else 64, "block")]
     elif prod(nest.kernel) == 1:
         shapes = [
-            (288, 128, 128, "block"),
+            (288, 128 if nest.inputs > 96 else 192, 128, "block"),
             (288, 16, 128, stagings[-1]),
             (96, 64, 128, stagings[-1]),
         ]

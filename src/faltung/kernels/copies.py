@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from faltung.jit.builder import Builder
-from faltung.jit.integers import ceil_div, is_known, maximum, minimum, select
+from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.activations import activate
@@ -87,6 +89,39 @@ def copy_rows(
         for column, count in builder.vectors(columns, lanes):
             vector = (line + column * lane_stride).load(count, lane_stride)
             (copy + column).store(activate(vector, activation))
+
+
+@dataclass(frozen=True)
+class Slices:
+    """The target's columns come in slices of a constant `width`, which lie `distance` apart."""
+
+    width: int
+    distance: int
+
+    def place(self, target: Pointer, column: int) -> Pointer:
+        return target + column // self.width * self.distance
+
+    def copy(
+        self,
+        builder: Builder,
+        source: Pointer,
+        row_stride: int,
+        target: Pointer,
+        pitch: int,
+        shape: tuple[int, int],
+    ) -> None:
+        """As `copy_rows`, for contiguous rows. Each is visited once for all of its whole slices."""
+        (rows, columns), starts = shape, range(0, self.width, source.lanes)
+        whole = columns // self.width * self.width
+        for row in builder.range(select(whole > 0, rows, 0)):
+            copy = builder.variable(target + row * pitch)
+            for first in builder.range(whole, step=self.width):
+                line = source + (row * row_stride + first)
+                copy.value.store_all([(line + column).load() for column in starts])
+                copy.value += self.distance
+        with builder.when(whole < columns):
+            last, strides = self.place(target, whole), (row_stride, Const(1))
+            copy_rows(builder, source + whole, strides, last, pitch, (rows, columns - whole))
 
 
 def fill_with_zeros(builder: Builder, target: Pointer, count: int, zero: int | None = None) -> None:

@@ -17,6 +17,7 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
+from faltung.kernels.copies import Slices
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.panels import Reduction
@@ -134,13 +135,10 @@ class Summing:
     def _inputs(self, builder: Builder, worker: Worker, block: Nest, window: Pointer) -> Pointer:
         if self.source.staging == "none":
             return first_input(builder, worker, block)
-        channels, width = block.outputs if self.tile.depthwise else block.inputs, self.tile.width
-        for c in builder.range(channels, step=width):
-            summed, place = (
-                Box((c, 0, 0, 0), block.reduction),
-                window + c // width * self.slice_stride,
-            )
-            self.source.stage(builder, worker, block, summed, minimum(width, channels - c), place)
+        channels = block.outputs if self.tile.depthwise else block.inputs
+        summed = Box((0, 0, 0, 0), block.reduction)
+        slices = Slices(Const(self.tile.width), self.slice_stride)
+        self.source.stage(builder, worker, block, summed, channels, window, slices)
         return window
 
     def _pack_gradients(
@@ -148,18 +146,10 @@ class Summing:
     ) -> None:
         width, axes = self.tile.width, zip(box.start, box.extents, part.pixels, strict=True)
         spans = tuple(Span(start, count, Const(1), size) for start, count, size in axes)
-        for k in builder.range(part.outputs, step=width):
-            dy = Operand.bind(builder, worker, part.w.moved(channel=k), part.dtype)
-            channels, panel = minimum(width, part.outputs - k), panels + k * prod(box.extents)
-            gather_window(
-                builder,
-                dy,
-                spans,
-                channels,
-                Reading(),
-                panel,
-                dense_strides(box.extents, width),
-            )
+        dy = Operand.bind(builder, worker, part.w, part.dtype)
+        strides = dense_strides(box.extents, width)
+        slices = Slices(Const(width), width * prod(box.extents))
+        gather_window(builder, dy, spans, part.outputs, Reading(), panels, strides, slices)
 
 
 @dataclass(frozen=True)

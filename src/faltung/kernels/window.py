@@ -11,7 +11,7 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
-from faltung.kernels.copies import copy_rows, fill_with_zeros
+from faltung.kernels.copies import Slices, copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, bind_input, input_zero
 from faltung.problem.activation import Activation
 from faltung.problem.nest import Box, Nest, Shape, dot
@@ -44,15 +44,15 @@ class Source:
         summed: Box,
         channels: int,
         window: Pointer,
+        slices: Slices | None = None,
     ) -> None:
         """Gather what a nest's pixels read for a box of its channels and taps."""
         if self.staging == "tap":
             single = replace(self, staging="piece")
             for tap in builder.grid(summed.extents[1:]):
                 box = Box((summed.start[0], *map(add, summed.start[1:], tap)), (channels, 1, 1, 1))
-                single.stage(
-                    builder, worker, nest, box, channels, window + dot(tap, self.step_strides[1:])
-                )
+                copy = window + dot(tap, self.step_strides[1:])
+                single.stage(builder, worker, nest, box, channels, copy, slices)
             return
         first_taps, taps = (0, *summed.start[1:]), (1, *summed.extents[1:])
         spans = tuple(
@@ -70,7 +70,7 @@ class Source:
         if nest.terms:
             channels = minimum(channels * nest.fold, nest.inputs - first)
         x, form = bind_input(builder, worker, nest, nest.x.moved(0, first)), Reading.of(nest)
-        gather_window(builder, x, spans, channels, form, window, self.strides)
+        gather_window(builder, x, spans, channels, form, window, self.strides, slices)
 
 
 def first_input(builder: Builder, worker: Worker, nest: Nest) -> Pointer:
@@ -103,7 +103,6 @@ class Reading:
         return cls(nest.padding_mode, nest.input_activation, input_zero(nest))
 
 
-@routine
 def gather_window(
     builder: Builder,
     x: Operand,
@@ -112,11 +111,31 @@ def gather_window(
     reading: Reading,
     window: Pointer,
     strides: Shape,
+    slices: Slices | None = None,
 ) -> None:
-    """window[dot(i, strides) + c] = activation(x[c, coordinates of i]).
+    """window[dot(i, strides) + c] = activation(x[c, coordinates of i]), or that for each slice.
 
     It may write one vector too far. The window's elements may be words of several channels.
     """
+    if slices is None or (is_known(x.channel, 1) and reading.activation is None):
+        _gather(builder, x, spans, channels, reading, window, strides, slices)
+        return
+    for c in builder.range(channels, step=slices.width):  # a few planes at a time
+        planes, count = replace(x, start=x.at(c)), minimum(slices.width, channels - c)
+        _gather(builder, planes, spans, count, reading, slices.place(window, c), strides, None)
+
+
+@routine
+def _gather(
+    builder: Builder,
+    x: Operand,
+    spans: tuple[Span, ...],
+    channels: int,
+    reading: Reading,
+    window: Pointer,
+    strides: Shape,
+    slices: Slices | None,
+) -> None:
     fold = window.itemsize // x.start.dtype.itemsize
     window, strides = window.cast(x.start.dtype), tuple(stride * fold for stride in strides)
     padding_mode, activation = reading.padding_mode, reading.activation
@@ -137,25 +156,24 @@ def gather_window(
             position = row.origin + first * row.step
             column, exists = padded_source(position, row.size, padding_mode)
             length = minimum(_run_length(position, row, padding_mode), row.count - first)
+            target = copy + first * pitch
             for copied in builder.branch(real & exists):
                 if not copied:
-                    fill_with_zeros(builder, copy + first * pitch, length * pitch, reading.zero)
+                    for c in builder.range(channels, step=slices.width) if slices else [0]:
+                        place = slices.place(target, c) if slices else target
+                        fill_with_zeros(builder, place, length * pitch, reading.zero)
                     continue
                 source, along = line + column * x.axes[3], x.axes[3]
-                step = along if is_known(row.step, 1) else along * row.step
-                target = copy + first * pitch
-                if type(channels) is Const:  # a plane: its vectors lie along the row
-                    _copy_line(builder, source, step, target, length, activation)
-                    continue
-                copy_rows(
-                    builder,
-                    source,
-                    (step, x.channel),
-                    target,
-                    pitch,
+                step, shape = (
+                    along if is_known(row.step, 1) else along * row.step,
                     (length, channels),
-                    activation,
                 )
+                if slices:
+                    slices.copy(builder, source, step, target, pitch, shape)
+                elif type(channels) is Const:  # a plane: its vectors lie along the row
+                    _copy_line(builder, source, step, target, length, activation)
+                else:
+                    copy_rows(builder, source, (step, x.channel), target, pitch, shape, activation)
             done.value = first + length
 
 
