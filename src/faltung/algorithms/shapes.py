@@ -17,7 +17,6 @@ from faltung.problem.nest import Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
 
 CACHED_IMAGE = 2 << 20  # bytes
-_NEAR_IMAGE = 256 << 10
 _WIDEST_WINDOW = 64  # pixels; wider blocks have too few rows to share a halo
 
 
@@ -68,16 +67,22 @@ def lookahead(nest: Nest, block: Shape) -> Lookahead:
     return Lookahead(runs(nest.x, nest.inputs, stride), runs(nest.y, nest.outputs, 1))
 
 
-def patch_lookahead(nest: Nest, block: Shape, inputs: int, outputs: int) -> Lookahead:
-    """The same for a task of a weight gradient, which reads only so many channels of each pixel."""
+def patch_lookahead(
+    nest: Nest, block: Shape, inputs: int, outputs: int, cached: float
+) -> Lookahead:
+    """The same for a task of a weight gradient, which reads only so many channels of each pixel.
+
+    Images of at most `cached` bytes are left alone.
+    """
 
     def runs(view: View, channels: int, pixels: int, step: int) -> Runs:
         pitch = view.axes[3] * step
-        large = prod(nest.pixels) * pitch * nest.itemsize(view) > _NEAR_IMAGE
-        wanted = large and view.channel == 1 and _follow(nest, block)
-        if channels >= pitch:
-            return Runs(pixels * pitch, wanted * 1, 0)
-        return Runs(channels, wanted * pixels, pitch)
+        large = prod(nest.pixels) * pitch * nest.itemsize(view) > cached
+        if not (large and view.channel == 1 and _follow(nest, block)):
+            return Runs(0, 0, pitch)
+        return (
+            Runs(pixels * pitch, 1, pitch) if channels >= pitch else Runs(channels, pixels, pitch)
+        )
 
     row = nest.axes[3]
     step = row.stride if row.taps == 1 else 1

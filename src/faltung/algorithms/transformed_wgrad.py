@@ -6,11 +6,19 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from math import prod
+from math import inf, prod
+from operator import mul
 
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.costs import Work, add, add_traffic, copy_kind
-from faltung.algorithms.shapes import even_box, even_chunk, fma_cycles, thriftiest_tile
+from faltung.algorithms.shapes import (
+    CACHED_IMAGE,
+    even_box,
+    even_chunk,
+    fma_cycles,
+    patch_lookahead,
+    thriftiest_tile,
+)
 from faltung.algorithms.tilings import (
     FIXED_CYCLES,
     MANY_POINTS,
@@ -27,7 +35,7 @@ from faltung.algorithms.wgrad import SHARES, PatchSchedule, can_share, enough_sh
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.memory import lay_out
 from faltung.jit.target import Target
-from faltung.kernels.strips import WEIGHT_SLICE, Transforms, gaps_of
+from faltung.kernels.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
 from faltung.kernels.wgrad import Repair
 from faltung.kernels.winograd_wgrad import Transforming
 from faltung.problem.nest import Nest, Shape
@@ -98,12 +106,17 @@ class TransformingSchedule(PatchSchedule):
     def method(self) -> Transforming:
         _, rows, inputs, gradients, products, first, second = self._layout[0]
         offsets = rows, inputs, gradients, products
+        pixels = tuple(map(mul, self.block, self.transforms.tile))
+        # Its scratch fills L2, so only an image from afar is worth the room.
+        cached = CACHED_IMAGE if is_dense(gaps_of(self.nest)) else inf
+        ahead = patch_lookahead(self.nest, pixels, self.piece[0], self.chunk, cached)
         return Transforming(
             self.transforms,
             self.tile,
             self.block,
             gaps_of(self.nest),
             *self._planes,
+            ahead,
             *offsets,
             (first, second),
         )

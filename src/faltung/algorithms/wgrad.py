@@ -35,6 +35,7 @@ from faltung.problem.values import changed, lazy
 SHARES = (1, 2, 8, 32)  # of the pixels; not by the threads, on which no sum may depend
 _MOST_ROWS = 1200
 _BLOCKS_A_SHARE = 3
+_NEAR_IMAGE = 256 << 10  # bytes that stay in L2
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class SummingSchedule(PatchSchedule):
 
     @property
     def method(self) -> Summing:
-        ahead = patch_lookahead(self.nest, self.block, self._channels, self.chunk)
+        ahead = patch_lookahead(self.nest, self.block, self._channels, self.chunk, _NEAR_IMAGE)
         offsets = self._layout[0][1:]
         return Summing(
             self.tile, self.block, self._window.source, self._slice_stride, ahead, *offsets

@@ -164,10 +164,8 @@ def _gather(
                         fill_with_zeros(builder, place, length * pitch, reading.zero)
                     continue
                 source, along = line + column * x.axes[3], x.axes[3]
-                step, shape = (
-                    along if is_known(row.step, 1) else along * row.step,
-                    (length, channels),
-                )
+                step = along if is_known(row.step, 1) else along * row.step
+                shape = length, channels
                 if slices:
                     slices.copy(builder, source, step, target, pitch, shape)
                 elif type(channels) is Const:  # a plane: its vectors lie along the row

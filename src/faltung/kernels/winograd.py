@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import prod
-from operator import mul
 
 from faltung.jit.builder import Builder
 from faltung.jit.integers import Const, ceil_div, maximum, minimum, select, unravel
@@ -75,9 +74,7 @@ def winograd_kernel(
         with builder.when(index // grid[-1] != transformed.value):
             transformed.value = index // grid[-1]
             task.transform_inputs(group, tiles)
-        size = tiling.panels.transforms.tile
-        pixels = Box(tuple(map(mul, tiles.start, size)), tuple(map(mul, tiles.extents, size)))
-        block = nest.crop(group, 0, nest.outputs, pixels)
+        block = nest.crop(group, 0, nest.outputs, tiles.times(tiling.panels.transforms.tile))
         streams = [
             s.part(chunk, grid[-1])
             for s in tiling.lookahead.streams(builder, worker, block, block.y)

@@ -16,6 +16,7 @@ from faltung.jit.integers import Const, ceil_div, minimum
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.operands import Operand
+from faltung.kernels.streams import Lookahead
 from faltung.kernels.strips import (
     WEIGHT_SLICE,
     Planes,
@@ -42,6 +43,7 @@ class Transforming:
     gaps: Shape
     tiles_plane: int
     products_plane: int
+    lookahead: Lookahead
     rows: int
     inputs: int
     gradients: int
@@ -75,19 +77,19 @@ class Transforming:
             transform_tiles(
                 builder, dy, tiles, adjoints, (part.outputs, width), buffers, planes(gradients)
             )
-            for index in builder.range(ceil_div(part.outputs, width)):
+            pixels = box.times(transforms.tile)
+            outputs = part.w.moved(pixel=pixels.start)
+            streams = self.lookahead.streams(builder, worker, part.within(pixels), outputs)
+            panels = ceil_div(part.outputs, width)
+            for index in builder.range(panels):
                 w, sums = gradients + index * panel, products + index * points * self.products_plane
                 depth, plane = prod(box.extents), self.tiles_plane
                 product = Product(
                     inputs, rows, Const(width), part.inputs, depth, w, sums, width, earlier
                 )
-                multiply(
-                    builder,
-                    self.tile,
-                    product,
-                    Series(points, plane, plane, self.products_plane, w + panel),
-                    None,
-                )
+                ahead = tuple(stream.part(index, panels) for stream in streams)
+                series = Series(points, plane, plane, self.products_plane, w + panel, ahead)
+                multiply(builder, self.tile, product, series, None)
         self._transform_products(builder, share, products, buffers)
 
     def _transform_products(

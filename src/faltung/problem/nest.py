@@ -126,6 +126,10 @@ class Box:
     start: Shape
     extents: Shape
 
+    def times(self, size: Shape) -> Box:
+        """The elements of a box of tiles."""
+        return Box(tuple(map(mul, self.start, size)), tuple(map(mul, self.extents, size)))
+
 
 @dataclass(frozen=True)
 class Nest:
