@@ -69,6 +69,9 @@ def transforming_families(nest: Nest, request: Request, menu: Menu) -> Iterator[
         points, likely = prod(transforms.points), []
         if points > MANY_POINTS:
             shapes = [(32, 32, 32), (16, 32, 32)]
+        elif transforms.rank == 2 and nest.axes[3].stride > 1 and nest.inputs >= 64:
+            # Each patch transforms a wide window anew.
+            shapes = [(128, 128, 128), (64, 64, 128), (32, 64, 64)]
         elif points > _FEW_POINTS:
             shapes = [(32, 32, 64), (16, 32, 64)]
         else:
