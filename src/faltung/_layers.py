@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 from faltung._arrays import Array, deliver, readable, writable
 from faltung._call import Call, describe, signature
+from faltung._packings import Packings
 from faltung._plan import Plan
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
@@ -17,8 +17,6 @@ from faltung.problem.dtypes import BYTES, FLOATS, dtype_among
 from faltung.problem.geometry import Padding, PerAxis, check_weight_shape, make_geometry
 from faltung.problem.options import current_options
 from faltung.problem.quantization import Quantization, encoding_of
-
-_MOST_PACKINGS = 2
 
 
 class _Layer:
@@ -59,9 +57,7 @@ class _Layer:
         self._text = f"w={dtype}{list(self._w.shape)}, bias={bias is not None}, {settings}"
         if device != "cpu":
             self._text += f", device={device}"
-        # A GPU's kernels read weights in one of a few orders, and a CUDA graph may hold any.
-        self._most_packings = _MOST_PACKINGS if device == "cpu" else None
-        self._packings: tuple[tuple[Hashable, Array], ...] = ()
+        self._packings = Packings(on_gpu=device != "cpu")
 
     def __call__(self, x: Any, residual: Any = None, out: Any = None) -> Any:
         """activation(conv(x, w) + bias + residual): (N, C, *spatial) to (N, K, *spatial)."""
@@ -69,7 +65,8 @@ class _Layer:
         residual = None if residual is None else readable("residual", residual, True)
         target = None if out is None else writable(out, True)
         call = self._call_for(image, residual, target)
-        y = call.run(image, self._packed(call), self._bias, residual, target, 0, self._table)
+        packed = self._packings.get(call.packing, call.pack, self._w, self._table)
+        y = call.run(image, packed, self._bias, residual, target, 0, self._table)
         return deliver(y, x, out)
 
     def plan(self, x: Any, residual: Any = None, out: Any = None) -> Plan:
@@ -80,9 +77,6 @@ class _Layer:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._text})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packings": ()}  # they suit this machine only
 
     def _call_for(self, x: Array, residual: Array | None, out: Array | None) -> Call:
         options = current_options()
@@ -96,16 +90,6 @@ class _Layer:
             problem = describe(x, self._w, self._bias, residual, out, packed=True, **self._settings)
             call = plan_cache.build(key, partial(Call.choose, problem, options))
         return call
-
-    def _packed(self, call: Call) -> Array:
-        """No lock: the tuple is replaced whole, and at worst two threads both pack."""
-        wanted = call.packing
-        for packing, packed in self._packings:
-            if packing is wanted or packing == wanted:
-                return packed
-        packed = call.pack(self._w, self._table)
-        self._packings = ((wanted, packed), *self._packings)[: self._most_packings]
-        return packed
 
 
 def _check_bias(bias: Array, w: Array, outputs: int) -> None:

@@ -250,9 +250,7 @@ def direct_families(
     if not nest.needs_gathering and vectors_fit:
         if nest.x.channel == 1:
             stagings = ["none"]
-        elif (
-            nest.inputs <= tile.lanes and not nest.terms
-        ):  # more planes than this would thrash the cache
+        elif nest.inputs <= tile.lanes and not nest.terms:  # more planes would thrash the cache
             stagings.append("none")
     if unfold:
         stagings = ["tap"]
@@ -266,26 +264,28 @@ def direct_families(
 
     modes = packing_modes(request)
     knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
-    if unfold:  # each chunk of outputs unfolds anew
-        shapes = [(10, 16, "ahead")]
-    elif depthwise and nest.x.channel != 1 and prod(nest.pixels[1:]) > _SMALL_PLANE:
-        # Each plane is a stream, and the hardware follows few at once.
-        strided = any(axis.stride > 1 for axis in nest.axes)
-        shapes = [(80, 1, modes[-1]), (80, 1 if strided else 2, "ahead")]
-    elif depthwise:
-        shapes = [(80, 1, modes[-1]), (40, 4, "ahead"), (10, 16, "ahead")]
-    elif raw_weights:  # packing is repeated for each block, so those are large
-        shapes = [(80, 1, "inline"), (20, 4, "ahead")]
-    elif (
-        prod(nest.reduction) <= _SHORT_SUM or nest.reduction[0] < tile.lanes
-    ):  # stores take the time, and like whole pixels
-        shapes = [(80, 2, "ahead"), (10, 16, "ahead")]
-    else:
-        shapes = [(20, 2 if prod(nest.reduction) <= LONGEST_SUM else 1, "ahead")]
+    # Each chunk of outputs unfolds anew.
+    shapes = [(10, 16, "ahead")] if unfold else _likely_shapes(nest, tile, modes)
     likely = [(tiles, panels, stagings[0], packing) for tiles, panels, packing in shapes]
     floor = fma_cycles(nest, tile, prod(nest.pixels) * prod(nest.kernel))
     blocks = Family("blocks", build, knobs | {"packing": modes}, likely, floor)
     return [blocks, last_resort(frugal)]
+
+
+def _likely_shapes(nest: Nest, tile: Tile, modes: tuple[str, ...]) -> list[tuple[int, int, str]]:
+    """The tiles and the panels of a task, and when its weights are packed."""
+    depth = prod(nest.reduction)
+    if tile.depthwise and nest.x.channel != 1 and prod(nest.pixels[1:]) > _SMALL_PLANE:
+        # Each plane is a stream, and the hardware follows few at once.
+        strided = any(axis.stride > 1 for axis in nest.axes)
+        return [(80, 1, modes[-1]), (80, 1 if strided else 2, "ahead")]
+    if tile.depthwise:
+        return [(80, 1, modes[-1]), (40, 4, "ahead"), (10, 16, "ahead")]
+    if "inline" in modes:  # packing is repeated for each block, so those are large
+        return [(80, 1, "inline"), (20, 4, "ahead")]
+    if depth <= _SHORT_SUM or nest.reduction[0] < tile.lanes:
+        return [(80, 2, "ahead"), (10, 16, "ahead")]  # stores take the time, and like whole pixels
+    return [(20, 2 if depth <= LONGEST_SUM else 1, "ahead")]
 
 
 def packing_modes(request: Request) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from math import prod
 
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.fill import FillSchedule
-from faltung.algorithms.summing import plain_families
+from faltung.algorithms.plain import plain_families
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import prod
 
 from faltung.algorithms.base import Family, Request
-from faltung.algorithms.summing import plain_families
+from faltung.algorithms.plain import plain_families
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Axis, Nest
 from faltung.problem.values import changed

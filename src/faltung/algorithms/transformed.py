@@ -120,8 +120,19 @@ class TransformedSchedule(Schedule):
         else:
             nest = replace(specialise_images(self.nest), w=nest.w)
         tiling = Tiling(
-            *(self._panels, packed, gaps, self.block, self.chunk, self.slice, *self._planes, ahead),
-            *(inputs, sums, weights, (buffers[0], buffers[1])),
+            panels=self._panels,
+            packed=packed,
+            gaps=gaps,
+            block=self.block,
+            chunk=self.chunk,
+            slice=self.slice,
+            input_plane=self._planes[0],
+            sums_plane=self._planes[1],
+            lookahead=ahead,
+            inputs=inputs,
+            sums=sums,
+            weights=weights,
+            buffers=(buffers[0], buffers[1]),
         )
         tasks = prod(tiling.grid(nest))
         return [Step(winograd_kernel, (nest, tiling, repair), tasks, self.scratch_bytes)]

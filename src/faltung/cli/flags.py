@@ -66,7 +66,9 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else on st
 
 Patterns = Annotated[
     list[str] | None,
-    _layer_option("--layer", help="Only layers with this name, as in 'res4*'. May be repeated."),
+    _layer_option(
+        "--layer", help="Only layers of this name, which may have wildcards. May be repeated."
+    ),
 ]
 Directions = Annotated[
     list[DirectionChoice] | None,

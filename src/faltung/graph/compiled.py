@@ -101,12 +101,14 @@ class CompiledGraph:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if known := self._instances.get(key):
                 return known
-            evictions = sum(weights.evictions for weights in network.weights.values())
+            evictions = sum(weights.packings.evictions for weights in network.weights.values())
             instance = Instance(
                 network, self._options, layouts, orders or [None] * len(network.outputs)
             )
             # Instances that read an evicted packing would keep it alive.
-            intact = evictions == sum(weights.evictions for weights in network.weights.values())
+            intact = evictions == sum(
+                weights.packings.evictions for weights in network.weights.values()
+            )
             by_age = sorted(self._instances.items(), key=lambda item: item[1].last_use)
             kept = by_age[1 - _MOST_INSTANCES :] if intact else []
             self._instances = dict([*kept, (key, instance)])

@@ -63,7 +63,7 @@ def describe(network: Network, instance: Instance | None) -> str:
         "activations": instance.arena_bytes,
         "workspace": instance.workspace_bytes,
         "constants": network.constant_bytes,
-        "packed weights": sum(weights.nbytes for weights in network.weights.values()),
+        "packed weights": sum(weights.packings.nbytes for weights in network.weights.values()),
     }
     parts = ", ".join(f"{what} {size / 2**20:.1f}" for what, size in sizes.items())
     return f"{table}\nPeak memory {sum(sizes.values()) / 2**20:.1f} MiB: {parts}"

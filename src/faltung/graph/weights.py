@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung._arrays import Allocator, Array, address
+from faltung._packings import Packings
 from faltung.planner.executable import Executable
 from faltung.problem.nest import Nest
 
-_MOST_PACKINGS = 2
 _NEARBY = 5.0  # times the work
 
 
@@ -25,12 +25,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._precedents: list[_Precedent] = []
-        self._packings: dict[Hashable, Array] = {}
-        self.evictions = 0
-
-    @property
-    def nbytes(self) -> int:
-        return sum(packed.nbytes for packed in list(self._packings.values()))
+        self.packings = Packings()
 
     def precedent(self, nest: Nest) -> Executable | None:
         work = nest.multiplications
@@ -43,12 +38,10 @@ class Weights:
     def packed(
         self, packing: Hashable, executable: Executable, raw: int, table: Array | None
     ) -> Array:
-        packed = self._packings.pop(packing, None)
-        if packed is None:
-            if len(self._packings) == _MOST_PACKINGS:
-                del self._packings[next(iter(self._packings))]
-                self.evictions += 1
-            packed = Allocator((executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
-            executable.pack(raw, address(packed), 0 if table is None else address(table))
-        self._packings[packing] = packed
-        return packed
+        return self.packings.get(packing, _pack, executable, raw, table)
+
+
+def _pack(executable: Executable, raw: int, table: Array | None) -> Array:
+    packed = Allocator((executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
+    executable.pack(raw, address(packed), 0 if table is None else address(table))
+    return packed

@@ -76,25 +76,17 @@ def clipped_kernel(builder: Builder, worker: Worker, nest: Nest, clipping: Clipp
                 for c in builder.range(part.inputs, step=clipping.piece):
                     depth, panel = minimum(clipping.piece, part.inputs - c), w.at(pixel=(c, *tap))
                     source = replace(x, start=x.at(c))
-                    gather_window(
-                        builder,
-                        source,
-                        spans,
-                        depth,
-                        Reading.of(part),
-                        window,
-                        by_pixel,
-                    )
+                    gather_window(builder, source, spans, depth, Reading.of(part), window, by_pixel)
                     product = Product(
-                        window,
-                        clipping.pitch,
-                        Const(1),
-                        prod(extents),
-                        depth,
-                        panel,
-                        sums,
-                        table,
-                        1,
+                        x=window,
+                        rows=clipping.pitch,
+                        steps=Const(1),
+                        height=prod(extents),
+                        depth=depth,
+                        w=panel,
+                        sums=sums,
+                        pitch=table,
+                        resume=1,
                     )
                     series = Series(panels, 0, width * w.channel, width, panel + depth * width)
                     multiply(builder, clipping.tile, product, series, None)

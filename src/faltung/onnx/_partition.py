@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from importlib.util import find_spec
 from math import prod
 from typing import Any
@@ -23,6 +22,7 @@ from faltung.onnx._native import NativePart
 from faltung.onnx._values import Info, info_of
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options
+from faltung.problem.values import lazy
 
 Part = NativePart | HostPart
 _PLANNING_SECONDS = 500e-6  # where lengths vary, most calls bring a region a size that is new
@@ -98,7 +98,7 @@ class Survey:
             seen.update(node.reads)
         return ordered
 
-    @cached_property
+    @lazy
     def _types(self) -> dict[str, Info]:
         return infer_types(self.model)
 
@@ -106,7 +106,7 @@ class Survey:
         inputs = self.model.inputs
         return inputs[name] if name in inputs else self._types.get(name, Info())
 
-    @cached_property
+    @lazy
     def _sources(self) -> list[tuple[int, ...]]:
         producers = {name: i for i, node in enumerate(self.nodes) for name in node.outputs}
         return [tuple(producers[n] for n in node.reads if n in producers) for node in self.nodes]

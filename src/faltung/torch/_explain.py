@@ -32,6 +32,8 @@ class Explanation:
     fallbacks: list[tuple[str, str]] = field(default_factory=list)
 
     def __str__(self) -> str:
+        if not (self.regions or self.convolutions or self.fallbacks):
+            return 'Nothing ran under torch.compile(..., backend="faltung").'
         inside = sum(len(region.operations) for region in self.regions)
         lines = [
             f"{_counted(inside, 'operation')} in {_counted(len(self.regions), 'region')}, "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,14 +9,13 @@ from torch import Tensor, nn
 
 from faltung._arrays import Array
 from faltung._call import Call
+from faltung._packings import Packings
 from faltung.gpu import devices
 from faltung.torch._autocast import autocast, autocast_dtype
 from faltung.torch._autograd import is_unobserved, run
 from faltung.torch._engine import compute, operand
 from faltung.torch._job import Job
 from faltung.torch._tensors import DTYPES, GPU_DTYPES
-
-_MOST_PACKINGS = 2  # of each weight
 
 
 class Snapshot:
@@ -28,7 +26,7 @@ class Snapshot:
         own = list(filter(_can_be_served, tensors))
         convolves = any(3 <= tensor.ndim <= 5 for tensor in own)
         self._copies = [(tensor, tensor.detach().clone()) for tensor in own] if convolves else []
-        self._packings: dict[int, tuple[tuple[Hashable, Array], ...]] = {}
+        self._packings: dict[int, Packings] = {}
         self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def covers(self, weight: Tensor, bias: Tensor | None) -> bool:
@@ -62,15 +60,10 @@ class Snapshot:
         return self._casts.setdefault((id(copy), dtype), copy.to(dtype)) if known is None else known
 
     def _packed(self, call: Call, weight: Tensor) -> Array:
-        """No lock: a tuple is replaced whole, and at worst two threads both pack."""
-        wanted, known = call.packing, self._packings.get(id(weight), ())
-        for packing, packed in known:
-            if packing is wanted or packing == wanted:
-                return packed
-        packed = call.pack(operand(weight))
-        most = _MOST_PACKINGS if call.problem.device == "cpu" else None  # as a `Conv` keeps them
-        self._packings[id(weight)] = ((wanted, packed), *known)[:most]
-        return packed
+        packings = self._packings.get(id(weight))
+        if packings is None:
+            packings = self._packings.setdefault(id(weight), Packings(call.problem.device != "cpu"))
+        return packings.get(call.packing, lambda: call.pack(operand(weight)))
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:
