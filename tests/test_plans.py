@@ -3,6 +3,7 @@
 import gc
 import pickle
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from harness import Case, assert_close, case_for, channels_last, normal
 
 import faltung
 from faltung._reference import reference_conv
+from faltung.jit.target import host_target
+from faltung.planner.planner import Planner
+from faltung.problem.options import current_options
 
 X, W = normal((1, 64, 30, 30)), normal((64, 64, 3, 3), 1)
 Y = reference_conv(X, W, padding=1)
@@ -172,12 +176,19 @@ def test_every_candidate_keeps_to_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("size", "inputs", "outputs"), [(56, 64, 256), (56, 256, 64), (14, 1024, 256), (7, 2048, 512)]
+    ("size", "inputs", "outputs"),
+    [(56, 64, 256), (56, 256, 64), (14, 1024, 256), (7, 2048, 512), (56, 40, 255)],
 )
 def test_a_packed_channels_last_1x1_books_nothing(size, inputs, outputs):
     shapes = (1, inputs, size, size), (outputs, inputs, 1, 1)
     keywords = {"padding": 0, "memory_format": "channels_last", "packed": True}
-    assert make_plan(*shapes, **keywords).workspace_bytes == 0
+    plan = make_plan(*shapes, **keywords)
+    assert plan.workspace_bytes == 0
+    widest = replace(host_target(), vector_bytes=64, registers=32)
+    assert (
+        Planner(plan.problem.nest(), current_options(), True, widest).estimate().workspace_bytes
+        == 0
+    )
 
 
 @pytest.mark.parametrize("packed", [False, True])

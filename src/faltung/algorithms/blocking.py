@@ -260,7 +260,13 @@ def direct_families(
         chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
         if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
             return None
-        return DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
+        schedule = DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
+        # A packed 1 x 1 that reads in place promises to book nothing.
+        promised = staging == "none" and not raw_weights and prod(nest.kernel) == 1
+        if promised and tiles > 1 and schedule.scratch_bytes > STACK_SCRATCH:
+            fitting = tiles * STACK_SCRATCH // schedule.scratch_bytes
+            return build(max(fitting, 1), panels, staging, packing)
+        return schedule
 
     modes = packing_modes(request)
     knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
