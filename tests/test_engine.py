@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import assert_close, normal
+from harness import assert_close, channels_last, normal
 
 import faltung
 from faltung._reference import reference_conv
@@ -28,6 +28,12 @@ def test_many_phases_give_the_right_gradient():
     dy, w = normal((1, 8, 2, 2)), normal((8, 3, 6, 6), 1)
     expected = np.einsum("nkij,kcrs->ncirjs", dy.astype(float), w).reshape(1, 3, 12, 12)
     assert_close(faltung.conv_dgrad(dy, w, expected.shape, stride=6), expected)
+
+
+def test_a_weight_gradient_does_not_fetch_the_rows_that_its_stride_skips():
+    x, dy = channels_last(normal((1, 16, 4, 2048))), channels_last(normal((1, 16, 3, 2048), 1))
+    dw = faltung.conv_wgrad(x, dy, (16, 16, 1, 1), stride=(10**9, 1), padding=(10**9, 0))
+    assert_close(dw[:, :, 0, 0], dy[0, :, 1].astype(float) @ x[0, :, 0].T)
 
 
 LATE_WORKER = """

@@ -26,7 +26,7 @@ class Packings:
         for place, (packing, packed) in enumerate(kept):
             if packing is wanted or packing == wanted:
                 if place and not self._on_gpu:
-                    self._kept = kept[::-1]
+                    self._kept = (kept[place], *kept[:place], *kept[place + 1 :])
                 return packed
         packed, kept = pack(*arguments), self._kept
         if len(kept) == _MOST_PACKINGS and not self._on_gpu:

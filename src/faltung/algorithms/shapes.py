@@ -56,11 +56,13 @@ def pixel_block(nest: Nest, tile: Tile, pixels: int) -> Shape:
 
 def lookahead(nest: Nest, block: Shape) -> Lookahead:
     """For the large, dense, channels-last images, if blocks of pixels follow each other in them."""
+    if not _follow(nest, block):
+        return Lookahead()
 
     def runs(view: View, channels: int, stride: int) -> Runs:
         large = prod(nest.pixels) * stride * channels * nest.itemsize(view) > CACHED_IMAGE
         dense = view.channel == 1 and view.axes[3] == channels
-        return Runs(prod(block) * stride * channels * (large and dense and _follow(nest, block)))
+        return Runs(prod(block) * stride * channels if large and dense else 0)
 
     every_input_is_read = all(axis.stride <= axis.taps for axis in nest.axes)
     stride = prod(axis.stride for axis in nest.axes) * every_input_is_read
@@ -79,14 +81,14 @@ def patch_lookahead(
         pitch = view.axes[3] * step
         large = prod(nest.pixels) * pitch * nest.itemsize(view) > cached
         if not (large and view.channel == 1 and _follow(nest, block)):
-            return Runs(0, 0, pitch)
-        return (
-            Runs(pixels * pitch, 1, pitch) if channels >= pitch else Runs(channels, pixels, pitch)
-        )
+            return Runs(0, 0, pitch=0)  # without a pitch, it would be another kernel
+        if channels >= pitch:
+            return Runs(pixels * pitch, 1, pitch)
+        return Runs(channels, pixels, pitch)
 
-    row = nest.axes[3]
+    row, skips_little = nest.axes[3], all(axis.stride <= max(axis.taps, 2) for axis in nest.axes)
     step = row.stride if row.taps == 1 else 1
-    spanned = prod(block) * prod(axis.stride for axis in nest.axes) // step
+    spanned = prod(block) * prod(axis.stride for axis in nest.axes) // step if skips_little else 0
     return Lookahead(runs(nest.x, inputs, spanned, step), runs(nest.w, outputs, prod(block), 1))
 
 

@@ -137,8 +137,8 @@ def _families(
             likely.append((fitting[-1], "batch", 1, 1, "inline"))
         if not likely or tiles > fitting[-1] or transforms.rank > 2:
             most, slices = (18, 2) if prod(nest.kernel) <= 4 else (30, 1)
-            if nest.x.channel != 1 and transforms.tile[3] == 1:  # else each plane's run is short
-                most = 64
+            if nest.x.channel != 1 and transforms.tile[3] == 1:
+                most = 64  # fewer tiles would make each plane's run short
             most = min(most, fitting[-1])
             spills = (
                 min(most, tiles) * tile_bytes > 4 * request.target.l2_bytes and inputs > 4 * piece

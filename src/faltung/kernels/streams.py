@@ -7,7 +7,7 @@ memory. In a channels-last image the next block starts where this one ends.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from faltung.jit.builder import Builder
 from faltung.jit.integers import ceil_div, select
@@ -33,11 +33,13 @@ class Stream:
     runs: Runs
 
     def part(self, index: int, parts: int) -> Stream:
-        if self.runs.pitch is None:
-            length = self.runs.length // parts
-            return Stream(self.start + index * length, replace(self.runs, length=length))
-        count = ceil_div(self.runs.count, parts)
-        return Stream(self.start + index * count * self.runs.pitch, replace(self.runs, count=count))
+        """Some of its runs, or a part of the only one."""
+        runs, length = self.runs, self.runs.length // parts
+        if runs.pitch is None:
+            return Stream(self.start + index * length, Runs(length))
+        single, count = runs.count == 1, ceil_div(runs.count, parts)
+        start = self.start + index * select(single, length, count * runs.pitch)
+        return Stream(start, Runs(select(single, length, runs.length), count, runs.pitch))
 
     def fetcher(self, builder: Builder, turns: int) -> Callable[[], None]:
         """What fetches all of it in so many turns, a few lines in each."""
