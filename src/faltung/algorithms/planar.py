@@ -130,8 +130,11 @@ class PlanarSchedule(PanelSchedule):
                 counts, target, vectors * touched, vectors / tasks * tile.lanes * abs(step) * size
             )
             add(counts, "line", vectors * tile.lanes * (abs(step) * size >= 64))
-        reread = tasks * tiles * self.scratch_bytes
-        add_traffic(counts, target, SCATTERED * reread, self.scratch_bytes)
+        window = self._plane_count * self._plane * size  # each tile of outputs reads it again
+        add_traffic(counts, target, SCATTERED * tasks * tiles * window, window)
+        add_traffic(counts, target, tasks * tiles * self.scratch_bytes / 2, self.scratch_bytes)
+        # In a large result, each run starts on a page that is far away.
+        add(counts, "plane", 10 * tasks * nest.outputs * (self._lookahead > 0))
         return Work(tasks, counts)
 
     @lazy
