@@ -141,6 +141,14 @@ def test_a_peer_that_saturates_is_marked(monkeypatch):
     assert result.stderr == "PyTorch is left out: it is not timed in int8\n"
 
 
+def test_a_model_with_external_data_is_quantised():
+    b = Builder()
+    model = b.model(b.Conv(b.input("x", [1, 32, 9, 9]), b.weights(32, 32, 3, 3)))
+    onnx.save(model, "m.onnx", save_as_external_data=True)
+    quantized = onnx.load_from_string(quantize("m.onnx", {"x": b.normal(1, 32, 9, 9)}))
+    assert "DequantizeLinear" in {node.op_type for node in quantized.graph.node}
+
+
 def test_a_model_is_quantised_or_taken_as_it_is():
     b = Builder()
     x = b.input("x", ["n", 16, 9, 9])

@@ -31,9 +31,10 @@ def quantize(path: str, feeds: dict[str, Any]) -> bytes:
 
     samples = iter([feeds])
     with TemporaryDirectory() as folder, _without_advice():
-        folded, result = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
+        source, folded, result = (Path(folder, f"{n}.onnx") for n in ("float", "folded", "int8"))
         try:
-            quantization.quant_pre_process(_modern(path), folded, skip_symbolic_shape=True)
+            onnx.save(_modern(path), source)  # it fails on a message that had external data
+            quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
             quantization.quantize_static(
                 folded,
                 result,
