@@ -4,6 +4,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnx_models import Builder
@@ -141,10 +142,10 @@ def test_a_peer_that_saturates_is_marked(monkeypatch):
     assert result.stderr == "PyTorch is left out: it is not timed in int8\n"
 
 
-def test_a_model_with_external_data_is_quantised():
+def test_a_model_with_a_constant_shape_is_quantised():
     b = Builder()
-    model = b.model(b.Conv(b.input("x", [1, 32, 9, 9]), b.weights(32, 32, 3, 3)))
-    onnx.save(model, "m.onnx", save_as_external_data=True)
+    y = b.Conv(b.input("x", [1, 32, 9, 9]), b.weights(32, 32, 3, 3))
+    onnx.save(b.model(b.Reshape(y, np.array([1, -1]))), "m.onnx")
     quantized = onnx.load_from_string(quantize("m.onnx", {"x": b.normal(1, 32, 9, 9)}))
     assert "DequantizeLinear" in {node.op_type for node in quantized.graph.node}
 

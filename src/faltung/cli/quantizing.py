@@ -33,7 +33,7 @@ def quantize(path: str, feeds: dict[str, Any]) -> bytes:
     with TemporaryDirectory() as folder, _without_advice():
         source, folded, result = (Path(folder, f"{n}.onnx") for n in ("float", "folded", "int8"))
         try:
-            onnx.save(_modern(path), source)  # it fails on a message that had external data
+            onnx.save(_modern(path), source)  # given a message, it fails on constant shapes
             quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
             quantization.quantize_static(
                 folded,
