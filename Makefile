@@ -7,8 +7,10 @@ PIP := $(BIN)/python -m pip --quiet
 demo: .venv/runtime.stamp
 	$(BIN)/faltung bench resnet18 --verify --no-peers
 
-# Two processes share the cores, so their idle OpenMP workers must not spin.
+# Two processes share the cores, so their idle OpenMP workers must not spin. Many tests start an
+# interpreter, which is much quicker with bytecode.
 test: .venv/dev.stamp
+	$(BIN)/python -m compileall -q src
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
 
 # Random cases for ten minutes. SOAK="--help" lists the options.

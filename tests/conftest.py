@@ -3,6 +3,7 @@ import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -61,6 +62,13 @@ def _nothing_is_left_on_disk():
         plan_cache.forget()
     shutil.rmtree(CACHE_FOLDER)
     Path(CACHE_FOLDER).mkdir(0o700)
+
+
+@pytest.fixture(autouse=True)
+def _the_environment_is_restored():
+    """A Dask cluster sets OMP_NUM_THREADS, which the scripts of later tests would inherit."""
+    with patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(params=ALGORITHM_NAMES)

@@ -346,6 +346,18 @@ def test_compiling_between_large_mappings():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="SSE is an x86 instruction set")
+def test_a_later_change_of_the_environment_is_no_choice_of_threads():
+    script = """
+        import os
+        from faltung.problem.options import current_options, threads_were_chosen
+
+        options = current_options()
+        os.environ["OMP_NUM_THREADS"] = "1"  # as Dask's LocalCluster does
+        assert not threads_were_chosen(options)
+    """
+    run_python(script)
+
+
 def test_plain_sse():
     script = """
         from faltung.jit.target import host_target

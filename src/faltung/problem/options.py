@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from faltung.problem.checks import choice, flag, integer
@@ -68,6 +70,7 @@ def default_options() -> Options:
     global _defaults
     if _defaults is None:
         _defaults = _from_environment()
+        _unchosen_threads()  # now, since Dask for one changes OMP_NUM_THREADS later
     return _defaults
 
 
@@ -75,6 +78,18 @@ def current_options() -> Options:
     """The options that a call made here and now runs under."""
     defaults, scope = _defaults or default_options(), _scope.get()
     return defaults if scope is None else scope.over(defaults)
+
+
+def threads_were_chosen(current: Options) -> bool:
+    scope = _scope.get()
+    in_scope = scope is not None and "threads" in scope.changes
+    return in_scope or current.threads != _unchosen_threads()
+
+
+@cache
+def _unchosen_threads() -> int | None:
+    """Their number if nobody has asked for any."""
+    return None if os.environ.get("FALTUNG_NUM_THREADS") else usable_cores()
 
 
 class _Scope:

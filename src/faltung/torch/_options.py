@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import os
-from functools import cache
-
 import torch
 
-from faltung.problem.cores import usable_cores
-from faltung.problem.options import Options, _scope, current_options
+from faltung.problem.options import Options, _scope, current_options, threads_were_chosen
 
 
 def options_in_force() -> Options:
     current = current_options()
     threads = torch.get_num_threads()
-    if current.threads == threads or _threads_were_chosen(current):
+    if current.threads == threads or threads_were_chosen(current):
         return current
     return current._replace(threads=threads)
 
@@ -27,14 +23,3 @@ def options_on_gpu() -> Options:
     if cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         return current._replace(deterministic=True)
     return current
-
-
-def _threads_were_chosen(current: Options) -> bool:
-    scope = _scope.get()
-    return (scope is not None and "threads" in scope.changes) or current.threads != _unchosen()
-
-
-@cache
-def _unchosen() -> int | None:
-    """The number of threads if nobody has asked for any."""
-    return None if os.environ.get("FALTUNG_NUM_THREADS") else usable_cores()
