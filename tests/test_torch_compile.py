@@ -253,7 +253,7 @@ def test_transforms(model, x):
 def test_options_and_threads_are_read_at_each_call(model, x, monkeypatch):
     seen, compile_ = [], Program._compile
     monkeypatch.setattr(Program, "_compile", lambda p, o: seen.append(o) or compile_(p, o))
-    monkeypatch.setattr("faltung.torch._options._threads_were_chosen", lambda _: False)
+    monkeypatch.setattr("faltung.torch._options.threads_were_chosen", lambda _: False)
     fast = compiled(model, freeze=True)
     fast(x)
     with faltung.options(numerics="strict"):
