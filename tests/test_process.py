@@ -287,11 +287,10 @@ def test_denormals_are_restored_on_pytorchs_threads(torch):
     assert ((tiny * 2).view(torch.int32) == 2).all()
 
 
-def test_every_worker_flushes_denormals():
-    x, w = np.ones((1, 32, 200, 200), "float32"), np.full((32, 32, 3, 3), 1e-42, "float32")
+def test_every_worker_keeps_denormals():
+    x, w = np.ones((1, 32, 200, 200), "float32"), np.full((32, 32, 1, 1), 2.0**-140, "float32")
     with faltung.options(threads=3):
-        assert not faltung.conv(x, w).any()
-    assert (w + w).all()
+        assert (faltung.conv(x, w) == np.float32(2.0**-135)).all()
 
 
 def test_ctrl_c_ends_a_long_call_and_the_next_one_works():

@@ -54,7 +54,7 @@ class Instance:
             network, options, shapes, arguments[: len(inputs)], arguments[len(inputs) :]
         )
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
-        self._program = Program([], host_target(), options.numerics != "strict")
+        self._program = Program([], host_target())
         places: list[tuple[int, int]] = []
         self._firsts = []
         for launch in self.launches:

@@ -179,7 +179,7 @@ class Site:
     def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
         options = self.lowering.options
         stage = Stage([step], min(options.threads, 1 + elements // TASK_ELEMENTS))
-        self._add(Program([stage], host_target(), options.numerics != "strict"), operands)
+        self._add(Program([stage], host_target()), operands)
 
     def convolve(
         self,

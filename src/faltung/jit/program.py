@@ -27,13 +27,6 @@ from faltung.jit.vectors import Real
 from faltung.problem.errors import WorkspaceError
 from faltung.problem.values import lazy
 
-# Round to nearest with exceptions masked, keyed by (x86, flush denormals).
-_FLOAT_CONTROL = {
-    (True, False): 0x1F80,
-    (True, True): 0x9FC0,
-    (False, False): 0,
-    (False, True): 1 << 24,
-}
 _FORMATS: dict[type, str] = {float: "d"}
 _STEP_WORDS = len(StepField)
 _job_pool = BufferPool()
@@ -105,9 +98,8 @@ class _Entry(NamedTuple):
 class Program:
     """Callable from many threads at once. Operand 0 is the workspace."""
 
-    def __init__(self, stages: Sequence[Stage], target: Target, flush_denormals: bool) -> None:
+    def __init__(self, stages: Sequence[Stage], target: Target) -> None:
         self.workspace_bytes = max((stage.workspace_bytes for stage in stages), default=0)
-        self._control = _FLOAT_CONTROL[target.x86, flush_denormals]
         self._entries = [_enter(step, stage, target) for stage in stages for step in stage.steps]
 
     def extend(self, other: Program, first_operand: int) -> None:
@@ -145,7 +137,7 @@ class Program:
         if sum(entry.tasks for entry in entries) >= runner.TASK_LIMIT:
             raise ValueError("the problem is too large: it has more than 2**31 blocks of work")
         threads = max((entry.threads for entry in entries), default=1)
-        words, distance = [threads, self._control, len(entries)], len(entries) * _STEP_WORDS
+        words, distance = [threads, len(entries)], len(entries) * _STEP_WORDS
         for kernel, arguments, tasks, *rest in entries:
             words += [kernel, distance, first_task, first_task + tasks, *rest]
             first_task, distance = first_task + tasks, distance + len(arguments) // 8 - _STEP_WORDS

@@ -10,9 +10,8 @@ STACK_SCRATCH = 28 << 10  # with the kernels' own frames, under 32 KiB of stack 
 
 class ProgramField(IntEnum):
     THREADS = 0
-    FLOAT_CONTROL = 1
-    STEP_COUNT = 2
-    STEPS = 3  # one StepField record after another
+    STEP_COUNT = 1
+    STEPS = 2  # one StepField record after another
 
 
 class StepField(IntEnum):

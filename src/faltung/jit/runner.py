@@ -33,6 +33,7 @@ TASK_LIMIT = 1 << 31  # a share is one word: back * TASK_LIMIT + front
 _PAUSE_NANOSECONDS = 100_000_000
 _SPIN_NANOSECONDS = 500_000  # bridges the Python between two layers
 _SPINS_BEFORE_YIELD = 2000
+_X86_CONTROL = 0x1F80  # round to nearest, keep denormals and mask exceptions, as 0 does on Arm
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _work(builder: Builder, job: Pointer, thread: int) -> None:
     worker[WorkerField.JOB], worker[WorkerField.THREAD] = job.address, thread
     operands = builder.pointer(job[JobField.OPERANDS])
     workspace = operands[0]
-    callers_control = builder.swap_float_control(program[ProgramField.FLOAT_CONTROL])
+    callers_control = builder.swap_float_control(_X86_CONTROL if builder.target.x86 else 0)
     with builder.when(thread < job[JobField.THREADS]), builder.loop() as leave_if:
         index = current.atomic_load()
         leave_if((index == program[ProgramField.STEP_COUNT]) | (paused.atomic_load() != 0))

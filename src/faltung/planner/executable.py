@@ -56,7 +56,6 @@ class Executable:
     leading: Choice | None
     itemsize: int
     target: Target
-    strict: bool
     frugal: bool = False  # memory ran out: read the same packed weights, with no workspace
 
     @property
@@ -78,7 +77,7 @@ class Executable:
     @property
     def notes(self) -> tuple[str, ...]:
         notes = [note for choice in self.choices for note in choice.schedule.notes]
-        return *dict.fromkeys(notes), *["denormals are flushed to zero"] * (not self.strict)
+        return tuple(dict.fromkeys(notes))
 
     @property
     def description(self) -> str:
@@ -133,7 +132,7 @@ class Executable:
     @lazy
     def _packer(self) -> Program:
         stages = [Stage(c.schedule.packing_steps(Slot.Y, at), c.threads) for c, at in self._placed]
-        return Program([stage for stage in stages if stage.steps], self.target, not self.strict)
+        return Program([stage for stage in stages if stage.steps], self.target)
 
     @lazy
     def program(self) -> Program:
@@ -141,4 +140,4 @@ class Executable:
             Stage(c.schedule.frugal_steps(Slot.W, at), c.threads) if self.frugal else c.stage(at)
             for c, at in self._placed
         ]
-        return Program(stages, self.target, not self.strict)
+        return Program(stages, self.target)

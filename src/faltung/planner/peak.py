@@ -19,7 +19,7 @@ _CHAINS, _ROUNDS, _TASKS_A_THREAD, _TRIALS = 12, 20_000, 100, 20
 def measure_peak_flops(threads: int) -> float:
     """The best of several runs of nothing but independent multiply-adds."""
     target, tasks = host_target(), threads * _TASKS_A_THREAD
-    program = Program([Stage([Step(_multiply_add, (_ROUNDS,), tasks)], threads)], target, True)
+    program = Program([Stage([Step(_multiply_add, (_ROUNDS,), tasks)], threads)], target)
     start = AlignedBuffer(_CHAINS * target.vector_bytes)
     start.array.view(_FLOAT)[:] = 0.25
     fastest = float("inf")

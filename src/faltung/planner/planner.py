@@ -141,9 +141,8 @@ class Planner:
 
     def _executable(self, choices: list[Choice], named: bool = True) -> Executable:
         leading = choices[self._leading] if named and self._leading is not None else None
-        strict = self._options.numerics == "strict"
         itemsize = self._nest.dtype.itemsize
-        return self._backend.executable(tuple(choices), leading, itemsize, self._target, strict)
+        return self._backend.executable(tuple(choices), leading, itemsize, self._target)
 
     def _unforce_refused_parts(self) -> Sequence[int]:
         """A forced algorithm must serve some part. The others get the best of the rest."""

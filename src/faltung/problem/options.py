@@ -43,7 +43,7 @@ def options(**changes: Unpack[Changes]) -> Iterator[Options]:
     """Override some options within a `with` block, for this thread or task alone.
 
     search: "heuristic" ranks plans by a cost model, and "measure" times the promising ones.
-    numerics: "fast", or "strict" for direct summation with no flushing of denormals.
+    numerics: "fast", or "strict" for direct summation with full products.
     deterministic: a sample's bits depend on neither the threads nor the rest of the batch.
     workspace_limit: the most scratch memory that a plan may book, in bytes; None for no limit.
     algorithm: a name to force; a call raises where it does not apply. None lets the planner pick.
