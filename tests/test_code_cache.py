@@ -72,8 +72,9 @@ def test_a_second_process_generates_nothing(warm):
 
 
 def test_loaded_code_runs_on_pytorchs_team(warm, torch):
-    script = f"import torch, faltung.jit.team as team; {NO_GENERATING}"
-    script = CONVOLVE.format(script) + "assert team.team.on_openmp"
+    host = "from faltung.problem.thread_limit import openmp_host as h; h.set(torch._C.__file__)"
+    script = CONVOLVE.format(f"import torch; {host}; {NO_GENERATING}")
+    script += "from faltung.jit.team import team; assert any(team._borrowed.values())"
     assert run_python(script, FALTUNG_CACHE_DIR=str(warm)) == "0 0"
 
 

@@ -16,7 +16,7 @@ from faltung.problem.options import current_options
 def restore_defaults():
     before = current_options()
     yield
-    faltung.configure(**before._asdict())
+    faltung.configure(**before._asdict() | {"threads": None})
 
 
 def test_nested_options_override_only_what_they_name():

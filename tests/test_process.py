@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from harness import Case, assert_close, normal, run_python
+from threadpoolctl import ThreadpoolController
 
 import faltung
 from faltung._reference import reference_conv
@@ -25,6 +26,14 @@ PREAMBLE = """
             x, w = np.ones((1, 32, 66, 66), "f"), np.ones((32, 32, 3, 3), "f")
             with faltung.options(threads=2, algorithm="direct"):
                 assert (faltung.conv(x, w, **keywords) == 288).all()
+
+        def convolve_tensors():
+            import faltung.torch, torch
+
+            x, w = np.ones((1, 32, 66, 66), "f"), np.ones((32, 32, 3, 3), "f")
+            with faltung.options(algorithm="direct"):
+                y = faltung.torch.conv2d(torch.from_numpy(x), torch.from_numpy(w))
+            assert (y.numpy() == 288).all()
 
         def in_a_child(function):
             child = os.fork()
@@ -234,24 +243,83 @@ def test_fork_while_another_thread_loads_the_engine():
 
 
 @linux_only
-def test_beside_pytorch_we_use_its_team_except_after_a_fork(torch):
+def test_pytorchs_work_runs_on_its_team_except_after_a_fork(torch):
     run("""
         import torch
 
         torch.set_num_threads(2)
         torch.ones(1 << 22).exp()
-        in_a_child(convolve)  # which is the first to import faltung
+        in_a_child(convolve_tensors)  # which is the first to import faltung
         before = count_threads()
         for _ in range(20):
-            convolve()
+            convolve_tensors()
             torch.ones(1 << 20).exp()
-        from faltung.jit.team import team
-
-        assert team.on_openmp and count_threads() == before and torch.get_num_threads() == 2
-        in_a_child(convolve)
-        settings = dict(num_workers=2, collate_fn=lambda _: convolve())
+        assert count_threads() == before and torch.get_num_threads() == 2
+        in_a_child(convolve_tensors)
+        settings = dict(num_workers=2, collate_fn=lambda _: (convolve(), convolve_tensors()))
         assert len(list(torch.utils.data.DataLoader(range(6), **settings))) == 6
     """)
+
+
+@linux_only
+def test_other_work_and_other_counts_leave_pytorchs_team_alone(torch):
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, faltung.torch
+
+        torch.set_num_threads(16)
+        before = count_threads()
+        faltung.configure(threads=2)
+        convolve()
+        convolve_tensors()
+        assert count_threads() == before + 1
+        together = threading.Barrier(4)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: (together.wait(), convolve()), range(4)))
+            assert count_threads() == before + 1 + 4
+        in_a_child(lambda: torch.ones(1 << 22).sum())
+    """)
+
+
+@linux_only
+def test_a_call_wakes_only_its_own_threads():
+    run("""
+        import time, faltung
+
+        def switches():
+            others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            return {t: open(f"/proc/self/task/{t}/schedstat").read().split()[2] for t in others}
+
+        with faltung.options(threads=6, algorithm="direct"):
+            faltung.conv(np.ones((1, 32, 130, 130), "f"), np.ones((32, 32, 3, 3), "f"))
+        time.sleep(0.2)
+        before = switches()
+        for _ in range(10):
+            convolve()
+        time.sleep(0.1)
+        assert len(before) == 5 and len(switches().items() - before.items()) == 1
+    """)
+
+
+@linux_only
+def test_openmps_binding_leaves_us_all_cores(torch):
+    (openmp, *_) = ThreadpoolController().select(prefix="libgomp").lib_controllers
+    script = f"""
+        import ctypes, faltung
+
+        cores = os.sched_getaffinity(0)
+        ctypes.CDLL({openmp.filepath!r})  # as importing PyTorch does
+        from faltung.problem.cores import cpu_quotas
+
+        place = os.sched_getaffinity(0)
+        with faltung.options() as options:
+            assert len(place) == 1 and options.threads == min([len(cores), *cpu_quotas()])
+        before = set(os.listdir("/proc/self/task"))
+        convolve()
+        (worker,) = set(os.listdir("/proc/self/task")) - before
+        assert (os.sched_getaffinity(int(worker)), os.sched_getaffinity(0)) == (cores, place)
+    """
+    run(script, OMP_PROC_BIND="true")
 
 
 @pytest.mark.parametrize("we_are_first", [True, False])
@@ -276,13 +344,14 @@ def test_pytorch_may_come_later_and_grant_fewer_threads(torch):
         convolve()
         import torch
 
-        convolve()
+        torch.set_num_threads(2)
+        convolve_tensors()
     """
     run(script, OMP_THREAD_LIMIT="1")
 
 
 def test_denormals_are_restored_on_pytorchs_threads(torch):
-    faltung.conv(normal((1, 32, 64, 64)), normal((32, 32, 3, 3)))
+    faltung.torch.conv2d(torch.ones(1, 32, 64, 64), torch.ones(32, 32, 3, 3))
     tiny = torch.ones(1 << 20, dtype=torch.int32).view(torch.float32)
     assert ((tiny * 2).view(torch.int32) == 2).all()
 

@@ -57,13 +57,18 @@ class TeamField(IntEnum):
     BUSY = 0
     OPENMP_PARALLEL = 1  # GOMP_parallel, or 0 for our own workers
     OPENMP_THREAD_NUMBER = 2
-    OPENMP_THREADS = 3  # omp_get_max_threads
-    LIMIT = 4  # the address of the most threads that may work on a job
+    LIMIT = 3  # the address of the most threads that may work on a job
     JOB = LINE_WORDS
-    GENERATION = LINE_WORDS + 1
     INSIDE = 2 * LINE_WORDS
-    SLEEPERS = 2 * LINE_WORDS + 1
-    STARTED = 2 * LINE_WORDS + 2
-    MUTEX = 3 * LINE_WORDS
-    CONDITION = 5 * LINE_WORDS
-    END = 7 * LINE_WORDS
+    STARTED = 2 * LINE_WORDS + 1
+    SEATS = 3 * LINE_WORDS  # a SeatField record for each thread
+
+
+class SeatField(IntEnum):
+    """Where one of our own workers waits. Each has its own, so a job wakes only its threads."""
+
+    CALLS = 0  # how many jobs have asked for it
+    ASLEEP = 1
+    CONDITION = 2
+    MUTEX = LINE_WORDS
+    END = 2 * LINE_WORDS

@@ -17,13 +17,14 @@ import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import callback, routine
-from faltung.jit.integers import maximum, minimum, select
+from faltung.jit.integers import minimum, select
 from faltung.jit.pointers import BYTES, Pointer
 from faltung.jit.records import (
     LINE_WORDS,
     STACK_SCRATCH,
     JobField,
     ProgramField,
+    SeatField,
     StepField,
     TeamField,
     WorkerField,
@@ -72,7 +73,8 @@ def run(
         _deal(builder, job, 0)
     job[JobField.PAUSED] = 0
     job[JobField.DEADLINE] = _now(builder) + _PAUSE_NANOSECONDS
-    job[JobField.THREADS] = minimum(program[ProgramField.THREADS], _limit(builder, team))
+    limit = builder.pointer(team[TeamField.LIMIT]).atomic_load()
+    job[JobField.THREADS] = minimum(program[ProgramField.THREADS], limit)
     has_team = builder.variable(0)
     with builder.when(job[JobField.THREADS] > 1):
         has_team.value = select((team + TeamField.BUSY).atomic_replace(0, 1), 1, 0)
@@ -89,20 +91,21 @@ def run(
 def serve(builder: Builder, team: Pointer) -> None:
     """The life of one of our own workers: spin briefly, sleep, help with a job, and again."""
     thread = (team + TeamField.STARTED).atomic_add(1)
-    generation, inside = team + TeamField.GENERATION, team + TeamField.INSIDE
+    seat, inside = _seat(team, thread), team + TeamField.INSIDE
+    calls, asleep = seat + SeatField.CALLS, seat + SeatField.ASLEEP
     seen = builder.variable(0)
     with builder.loop():
-        bedtime = _now(builder) + select(thread < _limit(builder, team), _SPIN_NANOSECONDS, 0)
+        bedtime = _now(builder) + _SPIN_NANOSECONDS
         with builder.loop() as leave_if:
-            leave_if(generation.atomic_load() != seen.value)
+            leave_if(calls.atomic_load() != seen.value)
             builder.relax()
-            with builder.when(_now(builder) > bedtime), _locked(builder, team):
-                (team + TeamField.SLEEPERS).atomic_add(1)
-                with builder.when(generation.atomic_load() == seen.value):
-                    condition, mutex = team + TeamField.CONDITION, team + TeamField.MUTEX
+            with builder.when(_now(builder) > bedtime), _locked(builder, seat):
+                asleep.atomic_store(1)
+                with builder.when(calls.atomic_load() == seen.value):
+                    condition, mutex = seat + SeatField.CONDITION, seat + SeatField.MUTEX
                     builder.call_c("pthread_cond_wait", condition.address, mutex.address)
-                (team + TeamField.SLEEPERS).atomic_add(-1)
-        seen.value = generation.atomic_load()
+                asleep.atomic_store(0)
+        seen.value = calls.atomic_load()
         inside.atomic_add(1)
         job = (team + TeamField.JOB).atomic_load()
         with builder.when(job != 0):
@@ -112,9 +115,11 @@ def serve(builder: Builder, team: Pointer) -> None:
 
 def _run_on_workers(builder: Builder, team: Pointer, job: Pointer) -> None:
     (team + TeamField.JOB).atomic_store(job.address)
-    (team + TeamField.GENERATION).atomic_add(1)
-    with builder.when((team + TeamField.SLEEPERS).atomic_load() > 0), _locked(builder, team):
-        builder.call_c("pthread_cond_broadcast", (team + TeamField.CONDITION).address)
+    for thread in builder.range(job[JobField.THREADS], start=1):
+        seat = _seat(team, thread)
+        (seat + SeatField.CALLS).atomic_add(1)
+        with builder.when((seat + SeatField.ASLEEP).atomic_load() != 0), _locked(builder, seat):
+            builder.call_c("pthread_cond_signal", (seat + SeatField.CONDITION).address)
     _work(builder, job, 0)
     (team + TeamField.JOB).atomic_store(0)
     for leave_if in _waiting(builder):
@@ -124,10 +129,8 @@ def _run_on_workers(builder: Builder, team: Pointer, job: Pointer) -> None:
 def _run_on_openmp(builder: Builder, team: Pointer, job: Pointer) -> None:
     job[JobField.THREAD_NUMBER] = team[TeamField.OPENMP_THREAD_NUMBER]
     # A smaller team than the host's would make libgomp end threads, only to start them again.
-    usual = builder.call_address(team[TeamField.OPENMP_THREADS]) % TASK_LIMIT
-    member = callback(builder, _openmp_member, job)
-    size = maximum(job[JobField.THREADS], usual)
-    builder.call_address(team[TeamField.OPENMP_PARALLEL], member, job.address, size, 0)
+    member, hosts_size = callback(builder, _openmp_member, job), 0
+    builder.call_address(team[TeamField.OPENMP_PARALLEL], member, job.address, hosts_size, 0)
 
 
 def _openmp_member(builder: Builder, job: Pointer) -> None:
@@ -213,8 +216,8 @@ def _share(job: Pointer, thread: int) -> Pointer:
     return job + (JobField.SHARES + thread * LINE_WORDS)
 
 
-def _limit(builder: Builder, team: Pointer) -> int:
-    return builder.pointer(team[TeamField.LIMIT]).atomic_load()
+def _seat(team: Pointer, thread: int) -> Pointer:
+    return team + (TeamField.SEATS + thread * SeatField.END)
 
 
 def _now(builder: Builder) -> int:
@@ -235,8 +238,8 @@ def _waiting(builder: Builder) -> Iterator[Any]:
 
 
 @contextmanager
-def _locked(builder: Builder, team: Pointer) -> Iterator[None]:
-    mutex = (team + TeamField.MUTEX).address
+def _locked(builder: Builder, seat: Pointer) -> Iterator[None]:
+    mutex = (seat + SeatField.MUTEX).address
     builder.call_c("pthread_mutex_lock", mutex)
     yield
     builder.call_c("pthread_mutex_unlock", mutex)

@@ -1,13 +1,13 @@
-"""The threads behind a call: PyTorch's OpenMP team where it is loaded, otherwise our own.
+"""The threads behind a call: our own workers, or the OpenMP team of the host that it comes from.
 
-PyTorch's idle workers spin, so a second pool beside them would fight them for the cores.
+PyTorch's idle workers spin, so between its operations a second pool would fight them for the cores.
+Other work leaves them alone: libgomp starts a pool for each calling thread, and a fork breaks it.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
-import sys
 import threading
 from pathlib import Path
 
@@ -15,9 +15,11 @@ from faltung.jit import runner
 from faltung.jit.compiler import compile_function
 from faltung.jit.memory import AlignedBuffer
 from faltung.jit.pointers import WORDS, Pointer
-from faltung.jit.records import TeamField
+from faltung.jit.records import SeatField, TeamField
 from faltung.jit.target import host_target
-from faltung.problem.thread_limit import thread_limit
+from faltung.problem.cores import unbound
+from faltung.problem.options import MAX_THREADS
+from faltung.problem.thread_limit import openmp_host, thread_limit
 
 ANY_RECORD = Pointer(None, None, WORDS)  # type: ignore[arg-type]  # an example, for its type only
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -29,62 +31,60 @@ class Team:
         self._start_afresh(forked=_is_forked_child())
 
     def address_for(self, threads: int) -> int:
-        """The team's record, ready for a program that wants this many threads."""
-        too_few = threads > self._size and thread_limit.value > self._size
-        if too_few or (self._awaits_torch and "torch" in sys.modules):
+        """A team's record, ready for a program that wants this many threads."""
+        if (host := openmp_host.get()) and (borrowed := self._borrowed_from(host)):
+            return borrowed.address
+        if threads > self._size and thread_limit.value > self._size:
             self._grow(min(threads, thread_limit.value))
-        return self._record.address
-
-    @property
-    def on_openmp(self) -> bool:
-        return bool(self._words[TeamField.OPENMP_PARALLEL])
+        return self._own.address
 
     def _start_afresh(self, forked: bool) -> None:
         self._lock = threading.Lock()
-        self._record = AlignedBuffer(8 * TeamField.END)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._record))  # workers outlive the module
-        self._words = self._record.array.view(WORDS)
-        self._words[:] = 0
-        self._words[TeamField.LIMIT] = ctypes.addressof(thread_limit)
-        _libc.pthread_mutex_init(self._field(TeamField.MUTEX), None)
-        _libc.pthread_cond_init(self._field(TeamField.CONDITION), None)
+        self._own = _record(seats=MAX_THREADS)
         self._size = 1
-        self._awaits_torch = not forked  # libgomp hangs in a forked child
+        self._borrowed: dict[str, AlignedBuffer | None] = {}
+        self._forked = forked  # libgomp hangs in a forked child
+
+    def _borrowed_from(self, host: str) -> AlignedBuffer | None:
+        if host not in self._borrowed:
+            self._borrowed[host] = None if self._forked else _openmp_record(host)
+        return self._borrowed[host]
 
     def _grow(self, threads: int) -> None:
-        serve = compile_function(runner.serve, host_target(), ANY_RECORD)
-        with self._lock:
-            if self._awaits_torch and "torch" in sys.modules:
-                self._join_openmp()
-            while self._size < threads and not self.on_openmp:
+        serve = ctypes.c_void_p(compile_function(runner.serve, host_target(), ANY_RECORD))
+        with self._lock, unbound():
+            while self._size < threads:
+                seat = TeamField.SEATS + self._size * SeatField.END
+                _libc.pthread_mutex_init(self._field(seat + SeatField.MUTEX), None)
+                _libc.pthread_cond_init(self._field(seat + SeatField.CONDITION), None)
                 # If the system refuses a thread, the others take its tasks.
-                handle = ctypes.c_void_p()
-                _libc.pthread_create(
-                    ctypes.byref(handle), None, ctypes.c_void_p(serve), self._field(0)
-                )
+                _libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, serve, self._field(0))
                 self._size += 1
-            self._size = max(self._size, threads)
-
-    def _join_openmp(self) -> None:
-        """Resolve libgomp through PyTorch's own library: other packages bundle a second one."""
-        path = getattr(sys.modules.get("torch._C"), "__file__", None)
-        self._awaits_torch = False
-        if path is None:
-            return
-        try:
-            library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
-            functions = {
-                TeamField.OPENMP_THREAD_NUMBER: library.omp_get_thread_num,
-                TeamField.OPENMP_THREADS: library.omp_get_max_threads,
-                TeamField.OPENMP_PARALLEL: library.GOMP_parallel,  # last: it is the switch
-            }
-        except (OSError, AttributeError):
-            return
-        for field, function in functions.items():
-            self._words[field] = ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def _field(self, field: int) -> ctypes.c_void_p:
-        return ctypes.c_void_p(self._record.address + 8 * field)
+        return ctypes.c_void_p(self._own.address + 8 * field)
+
+
+def _record(seats: int) -> AlignedBuffer:
+    record = AlignedBuffer(8 * (TeamField.SEATS + seats * SeatField.END))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # workers outlive the module
+    record.array[:] = 0
+    record.array.view(WORDS)[TeamField.LIMIT] = ctypes.addressof(thread_limit)
+    return record
+
+
+def _openmp_record(host: str) -> AlignedBuffer | None:
+    """Resolve libgomp through the host's own library: other packages bundle a second one."""
+    library = ctypes.CDLL(host, mode=os.RTLD_NOLOAD)
+    if not hasattr(library, "GOMP_parallel"):  # a build without OpenMP
+        return None
+    record = _record(seats=0)
+    for field, function in (
+        (TeamField.OPENMP_PARALLEL, library.GOMP_parallel),
+        (TeamField.OPENMP_THREAD_NUMBER, library.omp_get_thread_num),
+    ):
+        record.array.view(WORDS)[field] = ctypes.cast(function, ctypes.c_void_p).value or 0
+    return record
 
 
 def _is_forked_child() -> bool:

@@ -60,9 +60,11 @@ def options(**changes: Unpack[Changes]) -> Iterator[Options]:
 
 def configure(**changes: Unpack[Changes]) -> None:
     """Set the defaults of the process, which all threads see. Takes what `options` takes."""
-    global _defaults
+    global _defaults, _threads_configured
     checked = _checked(changes)
     _defaults = default_options()._replace(**checked)
+    if "threads" in changes:
+        _threads_configured = changes["threads"] is not None
 
 
 def default_options() -> Options:
@@ -83,7 +85,7 @@ def current_options() -> Options:
 def threads_were_chosen(current: Options) -> bool:
     scope = _scope.get()
     in_scope = scope is not None and "threads" in scope.changes
-    return in_scope or current.threads != _unchosen_threads()
+    return in_scope or _threads_configured or current.threads != _unchosen_threads()
 
 
 @cache
@@ -154,4 +156,5 @@ def _from_environment() -> Options:
 
 
 _defaults: Options | None = None  # read on first use, so the environment may be set after import
+_threads_configured = False
 _scope: ContextVar[_Scope | None] = ContextVar("faltung.options", default=None)

@@ -1,13 +1,16 @@
-"""threadpoolctl's limit on our threads. It binds as programs run, so also those planned before."""
+"""Which threads a program may use. It is read as programs run, so binds those planned before."""
 
 from __future__ import annotations
 
 import ctypes
+from contextvars import ContextVar
 
 from faltung.problem.options import MAX_THREADS, default_options
 
-thread_limit = ctypes.c_int64(MAX_THREADS)  # the native runner reads it
+thread_limit = ctypes.c_int64(MAX_THREADS)  # threadpoolctl's, which the native runner reads
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(thread_limit))  # workers outlive the module
+# While a host's work runs on the whole of its OpenMP team: the path of the host's library.
+openmp_host: ContextVar[str | None] = ContextVar("faltung.openmp_host", default=None)
 
 
 class _Unlimited(int):

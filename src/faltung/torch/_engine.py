@@ -21,6 +21,7 @@ from faltung.planner.cache import plan_cache
 from faltung.problem.options import options
 from faltung.problem.values import changed
 from faltung.torch._job import Job
+from faltung.torch._options import on_pytorchs_team
 from faltung.torch._tensors import aligned, array
 
 
@@ -35,6 +36,16 @@ def compute(
     first, second, bias = aligned(first), aligned(second), None if bias is None else aligned(bias)
     if device := devices.device_of(first):
         return _enqueue(device, first, second, bias, job, pack)
+    return on_pytorchs_team(job.options, _launch, first, second, bias, job, pack)
+
+
+def _launch(
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    job: Job,
+    pack: Callable[[Call, Tensor], Array] | None,
+) -> Tensor:
     result = job.empty(first)
     key = job, _signature(first), _signature(second), _signature(bias), pack is None
     call = plan_cache.get(key)
@@ -81,7 +92,7 @@ def sum_channels(grad: Tensor, job: Job) -> Tensor:
         return grad.sum([0, *range(2, grad.ndim)])
     total = grad.new_empty(grad.shape[1])
     with options(**job.options._asdict()):
-        conv_bgrad(array(grad), out=array(total))
+        on_pytorchs_team(job.options, lambda: conv_bgrad(array(grad), out=array(total)))
     return total
 
 

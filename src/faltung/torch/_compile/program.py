@@ -17,7 +17,7 @@ from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import Options, options
 from faltung.torch._compile.building import convert, declare
 from faltung.torch._compile.examples import Form
-from faltung.torch._options import options_in_force
+from faltung.torch._options import on_pytorchs_team, options_in_force
 from faltung.torch._request import NotServedError
 from faltung.torch._tensors import aligned, are_plain, array
 
@@ -74,9 +74,17 @@ class Program:
         self._outputs = [values[node] for node in blueprint.outputs]
 
     def run(self, arguments: Sequence[Any]) -> list[Tensor]:
+        current = options_in_force()
+        return on_pytorchs_team(current, self._run, arguments, current)
+
+    def describe(self) -> str:
+        """What was fused and planned for the latest call."""
+        return str(self._compiled.get(self._ready.options, "")) if self._ready else ""
+
+    def _run(self, arguments: Sequence[Any], current: Options) -> list[Tensor]:
         tensors = [aligned(arguments[position]) for position in self._tensors]
         numbers = [arguments[position] for position in self._numbers]
-        ready, current = self._ready, options_in_force()
+        ready = self._ready
         if not (
             ready
             and ready.options == current
@@ -91,10 +99,6 @@ class Program:
         address = Tensor.data_ptr
         ready.instance.run(*map(address, tensors), *[0] * len(numbers), *map(address, results))
         return results
-
-    def describe(self) -> str:
-        """What was fused and planned for the latest call."""
-        return str(self._compiled.get(self._ready.options, "")) if self._ready else ""
 
     def _prepare(self, tensors: list[Tensor], numbers: list[int], current: Options) -> _Ready:
         _check(tensors, self._forms)
