@@ -90,9 +90,8 @@ def test_a_model_with_and_without_autocast(gpu, freeze):
     assert (y.dtype, latest_plan().math) == (torch.float16, "half")
     assert_close(y, exact, 2**-9)  # each layer rounds its input, its weights and its output
     assert faltung.torch.report(model).served == ("0", "2")
-    if not freeze:
-        y.sum().backward()
-        assert model[0].weight.grad.dtype == torch.float32
+    y.sum().backward()
+    assert model[0].weight.grad.dtype == torch.float32
 
 
 def test_what_is_not_served_goes_to_pytorch(gpu, monkeypatch):

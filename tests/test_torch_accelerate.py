@@ -6,6 +6,7 @@ import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import onnx
 import onnxruntime
@@ -14,7 +15,9 @@ import torch
 from torch import func, nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize, prune
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from faltung._call import Call
 from faltung.torch import accelerate, report, restore
@@ -78,6 +81,14 @@ def model(plain):
 @pytest.fixture
 def x():
     return torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    """An entry for each time that weights are packed to be kept."""
+    packed, pack = [], Call.pack
+    monkeypatch.setattr(Call, "pack", lambda *args: packed.append(None) or pack(*args))
+    return packed
 
 
 def gradients(model, x):
@@ -189,7 +200,77 @@ def test_copies_are_accelerated_and_independent(plain, model, x, duplicate, free
     model.stem.weight.data.zero_()
     assert_close(twin(x), plain(x))
     assert not pytorch_convolves(twin, x)
-    assert twin.stem(x).requires_grad is not freeze
+
+
+def replicated(layer):
+    """As `nn.DataParallel` does for each device."""
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight.clone(), layer.bias.clone()
+    return replica
+
+
+def with_copied_attributes(layer):
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer))
+    return twin
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.copy, replicated, with_copied_attributes])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d, SamePadded])
+@torch.no_grad()
+def test_shallow_copies_run_as_themselves(x, kind, duplicate, freeze):
+    layer = accelerate(kind(3, 3, 3), freeze)
+    before, twin = layer(x), duplicate(layer)
+    twin._parameters = dict(twin._parameters)
+    twin.weight, twin.padding = nn.Parameter(2 * layer.weight), (1, 1)
+    assert_close(twin(x), kind.forward(twin, x))
+    assert not pytorch_convolves(twin, x)
+    assert_close(layer(x), before)
+    assert pytorch_convolves(restore(twin), x)
+    assert not pytorch_convolves(layer, x)
+
+
+def tiling(x, weight, bias):
+    return functional.conv2d(functional.pad(x, (1,) * 4, "circular"), weight, bias)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer, _: setattr(layer, "_conv_forward", tiling),
+        lambda layer, _: setattr(layer, "__class__", Standardised),
+        lambda layer, _: setattr(layer, "forward", partial(Standardised.forward, layer)),
+        lambda layer, _: setattr(layer, "padding_mode", "circular"),
+        lambda _, patch: patch.setattr(nn.Conv2d, "forward", Standardised.forward),
+        lambda _, patch: patch.setattr(nn.Conv2d, "_conv_forward", staticmethod(tiling)),
+        lambda _, patch: patch.setattr(functional, "conv2d", lambda *a: -torch.conv2d(*a)),
+    ],
+)
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_later_patches_take_effect(plain, model, x, change, freeze, monkeypatch):
+    before = accelerate(model, freeze).stem(x)
+    for network in plain, model:
+        change(network.stem, monkeypatch)
+    assert_close(model.stem(x), plain.stem(x))
+    assert not torch.allclose(model.stem(x), before)
+    assert not pytorch_convolves(model.stem, x)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_model_that_the_first_release_saved(freeze, packings):
+    path = Path(__file__).parent / "data" / "accelerated-0.1.0.pt"
+    model, x, y = torch.load(path, weights_only=False)[freeze]
+    for each in model, model, saved_and_loaded(model):
+        assert_close(each(x), y)
+        assert report(each).served == ("0", "2", "3")
+    assert len(packings) == 6 * freeze
+    assert ["forward" in vars(module) for module in model] == [False, False, False, True]
+    twin = copy.copy(model[0])
+    twin._parameters = {"weight": -model[0].weight, "bias": None}
+    assert_close(twin(x), functional.conv2d(x, twin.weight))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -211,9 +292,11 @@ def test_onnx_export_has_ordinary_nodes(plain, model, x, dynamo, tmp_path):
         lambda model, x: torch.fx.symbolic_trace(model, {"gain": None}),
         lambda model, x: torch.export.export(model, (x,), dynamic_shapes=ANY_BATCH).module(),
         lambda model, x: model.body.compile(backend="aot_eager", fullgraph=True) or model,
+        lambda model, x: torch.jit.trace(model, x),
     ],
-    ids=["compile", "strict export", "fx", "export", "compiled child"],
+    ids=["compile", "strict export", "fx", "export", "compiled child", "trace"],
 )
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 def test_graphs_can_be_captured(plain, model, x, capture):
     assert_close(capture(model, x)(x), plain(x))
 
@@ -279,42 +362,6 @@ def test_weights_are_never_stale(plain, model, x, change):
     assert_close(model(x), plain(x))
 
 
-@torch.no_grad()
-def test_freeze_keeps_the_weights_until_it_is_repeated(plain, model, x):
-    accelerate(model, freeze=True)
-    for layer in (model.stem, model.body[0], model.body[3], model.up):
-        for tensor in layer.state_dict().values():
-            tensor.mul_(2)
-    assert_close(model(x), plain(x))
-    plain.load_state_dict(model.state_dict())
-    assert_close(accelerate(model, freeze=True)(x), plain(x))
-
-
-@torch.no_grad()
-def test_freeze_packs_once(model, x, monkeypatch):
-    packed, pack = [], Call.pack
-    monkeypatch.setattr(Call, "pack", lambda *args: packed.append(None) or pack(*args))
-    accelerate(model, freeze=True)
-    for _ in range(3):
-        model(x)
-    assert len(packed) == len(Network.CONVOLUTIONS) - 1  # one computes its weight
-
-
-@torch.no_grad()
-def test_freeze_leaves_computed_and_converted_weights_live(plain, model, x):
-    accelerate(model, freeze=True)(x)
-    for network in (plain, model):
-        network.body[2].weight.mul_(2)
-    assert_close(model(x), plain(x))
-    assert_close(model.double()(x.double()), plain.double()(x.double()))
-
-
-def test_frozen_layers_pass_gradients_to_the_input_alone(plain, model, x):
-    accelerate(model, freeze=True)(x.requires_grad_()).sum().backward()
-    assert_close(x.grad, *torch.autograd.grad(plain(x).sum(), x))
-    assert model.stem.weight.grad is None
-
-
 @pytest.mark.parametrize("freeze", [False, True])
 def test_the_report_names_what_went_to_pytorch(x, freeze):
     layer = partial(nn.Conv2d, 3, 4, 3)
@@ -335,6 +382,88 @@ def test_the_report_names_what_went_to_pytorch(x, freeze):
         "  complex: the dtype is torch.complex64",
         "  meta: the device is meta",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:Complex modules")
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda layer, x: torch.jit.trace(layer, x), "traced or scripted"),
+        (lambda layer, x: nn.Sequential(torch.jit.script(accelerate(layer))), "traced or scripted"),
+        (lambda layer, x: torch.compile(layer, backend="eager"), "it is compiled"),
+        (lambda layer, x: nn.Sequential(nn.Linear(8, 8)), "it has no convolution"),
+        (lambda layer, x: layer.to(torch.complex64), "the dtype is torch.complex64"),
+    ],
+)
+def test_one_warning_says_that_nothing_is_taken(x, make, reason):
+    model = make(nn.Conv2d(3, 4, 3), x)
+    x = x.to(next(model.parameters()).dtype)
+    with pytest.warns(RuntimeWarning, match=f"leaves this model to PyTorch: .*{reason}") as caught:
+        assert_close(accelerate(model)(x), model(x))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_without_convolution_layers_may_still_be_taken():
+    blur = accelerate(Blur())
+    blur(torch.ones(1, 4, 5, 5))
+    assert report(blur).served == ("",)
+
+
+def test_flops_are_counted_as_pytorchs(plain, model, x):
+    counts = []
+    for network in plain, model:
+        with FlopCounterMode(display=False) as counter:
+            y = network(x.requires_grad_())
+            counts.append(counter.get_total_flops())
+            y.sum().backward()
+        counts.append({name: sum(ops.values()) for name, ops in counter.get_flop_counts().items()})
+    assert counts[:2] == counts[2:]
+    assert report(model).served == Network.CONVOLUTIONS
+
+
+class Scan(torch.Tensor):
+    """Data with metadata, which follows it through each operation. So do the operations' names."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if isinstance(result, Scan):
+            first = args[0] if args else kwargs["input"]
+            result.history = [*vars(first).get("history", []), function.__name__]
+        return result
+
+
+class Halved(torch.Tensor):
+    """A weight that means half of its data, and so has a convolution of its own."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
+        return result / 2 if function is torch.conv2d else result
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_subclasses_are_served_and_keep_their_metadata(plain, model, x, freeze):
+    accelerate(model, freeze)
+    scan = x.as_subclass(Scan)
+    for mode in torch.no_grad, torch.enable_grad:
+        with mode():
+            ours, theirs = model(scan), plain(scan)
+        assert (type(ours), ours.history) == (Scan, theirs.history)
+        assert_close(ours, theirs)
+    assert_close(gradients(model, scan), gradients(plain, scan))
+    assert not pytorch_convolves(gradients, model, scan)
+    assert report(model).served == Network.CONVOLUTIONS
+
+
+def test_subclasses_that_are_more_than_data_have_their_way(plain, model, x):
+    for network in plain, model:
+        network.stem._parameters["weight"] = network.stem.weight.as_subclass(Halved)
+    assert_close(model.stem(x), plain.stem(x))
+    assert_close(model.up(TwoTensor(y := plain.stem(x), -y)).b, plain.up(-y))
+    assert report(model).fallbacks == {"up": "an argument is a TwoTensor"}
 
 
 def test_only_modules_are_taken():

@@ -17,6 +17,7 @@ from compile_harness import (  # noqa: F401
     randomised,
 )
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -220,10 +221,25 @@ def test_training_leaves_no_convolution_to_pytorch(model, x, checkpointed):
     assert not [event.name for event in profile.events() if "aten::conv" in event.name]
 
 
+def test_backward_within_a_compiled_step_is_not_traced(model, x):
+    def step(x):
+        model(x).sum().backward()
+
+    frames = []
+    for backend in "eager", "faltung":
+        torch.compiler.reset()
+        counters.clear()
+        with torch.enable_grad():
+            torch.compile(step, backend=backend)(x)
+        frames.append(counters["frames"]["total"])
+    assert frames[0] == frames[1]
+
+
 @pytest.mark.usefixtures("any_gain_pays")
-def test_a_backbone_without_gradients_is_a_region(model, x):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_backbone_without_gradients_is_a_region(model, x, freeze):
     whole = nn.Sequential(model.requires_grad_(False), nn.Conv2d(8, 2, 1))
-    fast = compiled(whole)
+    fast = compiled(whole, freeze)
     with torch.enable_grad():
         explanation = check(fast, whole, x)
         assert (len(explanation.regions), len(explanation.convolutions)) == (1, 1)

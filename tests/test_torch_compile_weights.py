@@ -18,8 +18,6 @@ from compile_harness import (  # noqa: F401
 )
 from torch import nn
 
-import faltung
-import faltung.torch
 from faltung.torch._compile.program import Program
 
 
@@ -63,23 +61,6 @@ def test_instances_that_share_code_keep_their_own_weights(model, x, freeze):
             gc.collect(1)
 
 
-def test_freeze_takes_a_snapshot_and_folds_the_norm(model, x):
-    before, fast = copy.deepcopy(model), compiled(model, freeze=True)
-    assert "conv2d + batch_norm + relu" in check(fast, model, x).regions[0].graph
-    model.load_state_dict(randomised(Block()).state_dict())
-    check(fast, before, x)
-    with faltung.options(numerics="strict"):
-        check(fast, before, x)
-    torch.compiler.reset()
-    check(fast, model, x)
-
-
-@pytest.fixture
-def pinning(monkeypatch):
-    """A small model gets the single guard of a large one."""
-    monkeypatch.setattr("faltung.torch._compile.pinning._FEWEST_WEIGHTS", 1)
-
-
 class Scaled(nn.Module):
     gain = 2
 
@@ -91,7 +72,6 @@ class Scaled(nn.Module):
         return self.block(x) * self.gain + self.shifts[0]
 
 
-@pytest.mark.usefixtures("pinning")
 @pytest.mark.parametrize(
     "change",
     [
@@ -115,13 +95,12 @@ def test_a_frozen_model_still_sees_new_tensors_layers_and_modes(x, change, monke
     check(fast, model, x)
 
 
-@pytest.mark.usefixtures("pinning")
 def test_snapshots_belong_to_their_models_and_go_with_them(x):
     def snapshots():
         gc.collect()
         return sum(type(each) is Program for each in gc.get_objects())
 
-    models = [randomised(Block()) for _ in range(3)]  # the first is pinned, the others share code
+    models = [randomised(Block()) for _ in range(3)]
     for index in range(3):
         check(compiled(models[index], freeze=True), models[index], x)
     before, weights = snapshots(), [weakref.ref(each.first.weight) for each in models]

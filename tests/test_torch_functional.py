@@ -156,13 +156,14 @@ def test_what_is_not_served_goes_to_pytorch(shape, dtype, calls):
     assert not calls
 
 
-def test_devices_autocast_and_subclasses_are_respected():
+def test_devices_autocast_and_subclasses_are_respected(planned):
     class Tagged(torch.Tensor):
         pass
 
     x, w = torch.randn(1, 2, 5, 5), torch.randn(3, 2, 3, 3)
     assert faltung.torch.conv2d(x.to("meta"), w.to("meta")).is_meta
     assert type(faltung.torch.conv2d(x.as_subclass(Tagged), w)) is Tagged
+    assert len(planned) == 1
     with torch.autocast("cpu"):
         assert faltung.torch.conv2d(x, w).dtype == torch.bfloat16
     with torch.device("meta"):

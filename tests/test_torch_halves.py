@@ -128,7 +128,6 @@ def test_frozen_weights_are_converted_and_packed_once(model, x, mode, launches, 
     packs, pack = [], Call.pack
     monkeypatch.setattr(Call, "pack", lambda *args: packs.append(1) or pack(*args))
     fast = faltung.torch.accelerate(copy.deepcopy(model), freeze=True)
-    nn.init.zeros_(fast[0].weight)
     with torch.autocast("cpu", enabled=mode == "autocast"):
         expected = model(x)
         with torch.inference_mode():

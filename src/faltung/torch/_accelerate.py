@@ -1,4 +1,4 @@
-"""Whole models. A module keeps its class, parameters and hooks; only its `forward` is wrapped."""
+"""Whole models. A module keeps its class, `forward`, parameters and hooks, and gains a mark."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from faltung.torch._forward import Forward, LayerForward, PassiveForward
+from faltung.torch._marks import MARK, Mark, mark_of, warn_of_no_gain
 from faltung.torch._report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,15 +21,20 @@ def accelerate(model: Model, freeze: bool = False) -> Model:
     """Run a model's convolutions on faltung. The model is changed in place, and returned.
 
     This covers PyTorch's convolution layers and modules that call `F.conv2d` or its siblings
-    themselves. What faltung does not serve still goes to PyTorch: `report` says which and why.
-    Weights are read afresh at each call. `restore` undoes it all.
+    themselves. What faltung does not serve still goes to PyTorch: `report` says which and why, and
+    one warning says if that is everything. Weights are read afresh at each call. `restore` undoes
+    it all.
 
-    freeze: for inference. Copy the weights now and pack them on first use. They get no gradient,
-        and later changes to them are not seen until `accelerate` is called again.
+    freeze: for inference. Keep the weights packed until PyTorch changes them. A write through
+        `.data` or NumPy may then be missed, until `accelerate` is called again.
     """
     for module in restore(model).modules():
-        if wrapper := _wrapper_for(module):
-            module.forward = wrapper(module, freeze)
+        if _may_convolve(module) or isinstance(module, _PASSIVE):
+            vars(module)[MARK] = Mark(_may_convolve(module), freeze)
+    if reason := _nothing_to_take(model):
+        warn_of_no_gain(reason, stacklevel=3)
+    elif mark := mark_of(model):
+        mark.is_on_trial = True
     return model
 
 
@@ -38,11 +43,7 @@ def restore(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
-        forward = vars(module).get("forward")
-        if isinstance(forward, Forward):
-            del module.forward
-            if forward.replaced is not None:
-                module.forward = forward.replaced
+        vars(module).pop(MARK, None)
     return model
 
 
@@ -50,30 +51,42 @@ def report(model: nn.Module) -> Report:
     """Which modules have run their convolutions on faltung since `accelerate`, and which not."""
     served, fallbacks, idle = [], {}, []
     for name, module in model.named_modules():
-        forward = vars(module).get("forward")
-        if not isinstance(forward, Forward):
+        mark = mark_of(module)
+        if mark is None:
             if isinstance(module, _ConvNd):
                 fallbacks[name] = "it is not accelerated"
-        elif forward.fallback is not None:
-            fallbacks[name] = forward.fallback
-        elif forward.served:
+            elif _is_scripted_convolution(module):
+                fallbacks[name] = "it is TorchScript"
+        elif mark.fallback is not None:
+            fallbacks[name] = mark.fallback
+        elif mark.served:
             served.append(name)
         elif isinstance(module, _ConvNd):
             idle.append(name)
     return Report(tuple(served), fallbacks, tuple(idle))
 
 
-def _wrapper_for(module: nn.Module) -> type[Forward] | None:
-    if isinstance(module, torch.jit.ScriptModule):
+def _nothing_to_take(model: nn.Module) -> str | None:
+    """Why, if that is plain before the model has run."""
+    if hasattr(model, "_orig_mod") or vars(model).get("_compiled_call_impl"):
+        return 'it is compiled, so it uses faltung only with backend="faltung"'
+    modules = list(model.modules())
+    if any(isinstance(module, _ConvNd) for module in modules):
         return None
-    if not _is_pytorchs(module.forward):
-        return Forward
-    if isinstance(module, _ConvNd):
-        is_plain = not module.transposed and _is_pytorchs(module._conv_forward)
-        return LayerForward if is_plain else Forward
-    return PassiveForward if isinstance(module, _PASSIVE) else None
+    if isinstance(model, torch.jit.ScriptModule) or any(map(_is_scripted_convolution, modules)):
+        return "it is traced or scripted, and TorchScript calls PyTorch's own convolutions"
+    return None if any(map(_may_convolve, modules)) else "it has no convolution"
 
 
-def _is_pytorchs(method: object) -> bool:
-    """Of the modules that `torch.nn` defines, only the convolution layers convolve."""
-    return (getattr(method, "__module__", None) or "").startswith("torch.nn.")
+def _may_convolve(module: nn.Module) -> bool:
+    """Of the modules that `torch.nn` defines, only the convolution layers do."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    origin = getattr(module.forward, "__module__", None) or ""
+    return isinstance(module, _ConvNd) or not origin.startswith("torch.nn.")
+
+
+def _is_scripted_convolution(module: nn.Module) -> bool:
+    if not isinstance(module, torch.jit.ScriptModule):
+        return False
+    return any(3 <= weight.ndim <= 5 for weight in module.parameters(recurse=False))

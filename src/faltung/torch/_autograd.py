@@ -14,6 +14,7 @@ from faltung.torch._batching import run_mapped
 from faltung.torch._engine import compute, sum_channels
 from faltung.torch._job import OPERANDS, Job
 from faltung.torch._tensors import are_plain
+from faltung.torch._untraced import untraced
 
 
 def run(first: Tensor, second: Tensor, bias: Tensor | None, job: Job) -> Tensor:
@@ -52,6 +53,7 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None
@@ -63,12 +65,13 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
             first, second = (known[operand] for operand in OPERANDS[role])
             return run(first, second, None, job.gradient(role, known[role].shape))
 
-        return (
-            gradient(roles[0]) if _is_wanted(ctx, 0) else None,
-            gradient(roles[1]) if _is_wanted(ctx, 1) else None,
-            _bias_gradient(grad, job) if _is_wanted(ctx, 2) else None,
-            None,
-        )
+        with torch._C.DisableTorchFunctionSubclass():  # PyTorch's own backward is unseen too
+            return (
+                gradient(roles[0]) if _is_wanted(ctx, 0) else None,
+                gradient(roles[1]) if _is_wanted(ctx, 1) else None,
+                _bias_gradient(grad, job) if _is_wanted(ctx, 2) else None,
+                None,
+            )
 
     @staticmethod
     def jvp(
@@ -112,6 +115,7 @@ def _bias_gradient(grad: Tensor, job: Job) -> Tensor:
     return sum_channels(grad, job) if is_unobserved(grad) else grad.sum([0, *range(2, grad.ndim)])
 
 
+@untraced
 def _differentiably(first: Tensor, second: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
     return Convolution.apply(first, second, bias, _operator.unflatten(*fields))
 

@@ -12,11 +12,9 @@ from torch.nn import functional
 
 from faltung.torch._autocast import autocast
 from faltung.torch._autograd import run
+from faltung.torch._intercept import after_subclasses
 from faltung.torch._job import Job
-from faltung.torch._request import NotServedError, Settings, job_for
-
-ORDINARY = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
-TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
+from faltung.torch._request import NotServedError, Settings, hand_back, job_for
 
 
 def convolve(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
@@ -31,6 +29,12 @@ def serve_or_hand_back(image: Tensor, weight: Tensor, bias: Tensor | None, *fiel
     settings = Settings(*fields)
     if _is_exporting_onnx():
         return hand_back(image, weight, bias, settings)
+    return after_subclasses(_serve_if_possible, image, weight, bias, settings)
+
+
+def _serve_if_possible(
+    image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> Tensor:
     try:
         job = job_for(image, weight, bias, settings)
     except NotServedError:
@@ -40,7 +44,7 @@ def serve_or_hand_back(image: Tensor, weight: Tensor, bias: Tensor | None, *fiel
     return hand_back(image, weight, bias, settings)
 
 
-def _cast_and_run(image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
+def cast_and_run(image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
     return run(*autocast(image, weight, bias), job)
 
 
@@ -49,20 +53,13 @@ def serve(
     weight: Tensor,
     bias: Tensor | None,
     job: Job,
-    runner: Callable[[Tensor, Tensor, Tensor | None, Job], Tensor] = _cast_and_run,
+    runner: Callable[[Tensor, Tensor, Tensor | None, Job], Tensor] = cast_and_run,
 ) -> Tensor:
     if image.ndim < len(job.shape):
         return serve(image.unsqueeze(0), weight, bias, job, runner).squeeze(0)
     if job.result == "x":
         image = _with_every_position(image, weight, job)
     return runner(image, weight, bias, job)
-
-
-def hand_back(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
-    rank, transposed, stride, padding, dilation, groups, extra = settings
-    if transposed:
-        return TRANSPOSED[rank](image, weight, bias, stride, padding, extra, groups, dilation)
-    return ORDINARY[rank](image, weight, bias, stride, padding, dilation, groups)
 
 
 def _with_every_position(y: Tensor, weight: Tensor, job: Job) -> Tensor:

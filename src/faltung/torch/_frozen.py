@@ -1,8 +1,8 @@
-"""A snapshot of one module's parameters and buffers, packed on first use."""
+"""The packed weights of one module, kept for as long as its parameters stay as they are."""
 
 from __future__ import annotations
 
-from typing import Any
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,69 +11,64 @@ from faltung._arrays import Array
 from faltung._call import Call
 from faltung._packings import Packings
 from faltung.gpu import devices
-from faltung.torch._autocast import autocast, autocast_dtype
-from faltung.torch._autograd import is_unobserved, run
+from faltung.torch._autocast import autocast_dtype
+from faltung.torch._autograd import is_unobserved
+from faltung.torch._convolve import cast_and_run
 from faltung.torch._engine import compute, operand
 from faltung.torch._job import Job
-from faltung.torch._tensors import DTYPES, GPU_DTYPES
+from faltung.torch._stamp import Stamp
 
 
 class Snapshot:
-    """Tensors are matched by identity: a weight computed in `forward` may depend on anything."""
+    """Only a module's own tensors are kept: one that `forward` computes may depend on anything."""
 
-    def __init__(self, module: nn.Module) -> None:
-        tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
-        own = list(filter(_can_be_served, tensors))
-        convolves = any(3 <= tensor.ndim <= 5 for tensor in own)
-        self._copies = [(tensor, tensor.detach().clone()) for tensor in own] if convolves else []
-        self._packings: dict[int, Packings] = {}
-        self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
+    def __init__(self) -> None:
+        self._weights: dict[str, _Weight] = {}
 
-    def covers(self, weight: Tensor, bias: Tensor | None) -> bool:
-        has_bias = bias is None or self._copy_of(bias) is not None
-        return has_bias and self._copy_of(weight) is not None
-
-    def run(self, image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
-        """The copies are constants, so a gradient reaches the image alone."""
-        weight, bias = self._copy_of(weight), self._copy_of(bias)
-        dtype = autocast_dtype(image)
-        if not is_unobserved(image) or (dtype and devices.device_of(image)):
-            return run(*autocast(image, weight, bias), job)
+    def run(
+        self, module: nn.Module, image: Tensor, weight: Tensor, bias: Tensor | None, job: Job
+    ) -> Tensor:
+        name, dtype = _name_in(module, weight), autocast_dtype(image)
+        is_constant = is_unobserved(image, weight, bias) and not weight.is_inference()
+        if not (name and is_constant) or (dtype and devices.device_of(image)):
+            return cast_and_run(image, weight, bias, job)
+        kept = self._current(name, weight)
         if dtype:
-            image, weight = image.to(dtype), self._cast(weight, dtype)
-            bias = None if bias is None else self._cast(bias, dtype)
-        return compute(image, weight, bias, job, self._packed)
+            image, weight = image.to(dtype), kept.cast(weight, dtype)
+            bias = None if bias is None else bias.to(dtype)
+        return compute(image, weight, bias, job, kept.packed)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packings": {}, "_casts": {}}  # they suit this process only
+    def _current(self, name: str, weight: Tensor) -> _Weight:
+        weights, address = self._weights, weight.data_ptr()
+        kept = weights.get(name)
+        if not (kept and kept.address == address and kept.stamp.holds([weight])):
+            stamp = Stamp([weight], on_release=lambda: weights.pop(name, None))
+            kept = weights[name] = _Weight(address, stamp)
+        return kept
 
-    def _copy_of(self, tensor: Tensor | None) -> Tensor | None:
-        """None too for a tensor that has since changed its dtype, shape or device."""
-        for original, copy in self._copies:
-            if original is tensor and _are_alike(original, copy):
-                return copy
-        return None
 
-    def _cast(self, copy: Tensor, dtype: torch.dtype) -> Tensor:
-        """Kept for good, since packings are found by its identity."""
-        known = self._casts.get((id(copy), dtype))
-        return self._casts.setdefault((id(copy), dtype), copy.to(dtype)) if known is None else known
+class _Weight:
+    """What has been made of one state of a weight."""
 
-    def _packed(self, call: Call, weight: Tensor) -> Array:
-        packings = self._packings.get(id(weight))
+    def __init__(self, address: int, stamp: Stamp) -> None:
+        self.address, self.stamp = address, stamp
+        self._packings: dict[torch.dtype, Packings] = {}
+        self._casts: dict[torch.dtype, Tensor] = {}
+
+    def cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if weight.dtype is not dtype and dtype not in self._casts:
+            self._casts[dtype] = weight.detach().to(dtype)
+        return self._casts.get(dtype, weight)
+
+    def packed(self, call: Call, weight: Tensor) -> Array:
+        packings = self._packings.get(weight.dtype)
         if packings is None:
-            packings = self._packings.setdefault(id(weight), Packings(call.problem.device != "cpu"))
+            packings = self._packings[weight.dtype] = Packings(call.problem.device != "cpu")
         return packings.get(call.packing, lambda: call.pack(operand(weight)))
 
 
-def _are_alike(first: Tensor, second: Tensor) -> bool:
-    stored_alike = first.dtype is second.dtype and first.get_device() == second.get_device()
-    return stored_alike and bool(first.shape == second.shape)
-
-
-def _can_be_served(tensor: Tensor) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter):
-        return False
-    if devices.device_of(tensor):
-        return tensor.dtype in GPU_DTYPES
-    return tensor.is_cpu and tensor.dtype in DTYPES
+def _name_in(module: nn.Module, tensor: Tensor) -> str | None:
+    for name, own in chain(module._parameters.items(), module._buffers.items()):
+        if own is tensor:
+            return str(name)
+    return None

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
-from faltung.torch._convolve import ORDINARY, TRANSPOSED
-from faltung.torch._request import Settings
+from faltung.torch._request import ORDINARY, TENSOR_TYPES, TRANSPOSED, Settings, hand_back
 
 Arguments = tuple[Tensor, Tensor, Tensor | None, Settings]
 Handler = Callable[[Tensor, Tensor, Tensor | None, Settings], Tensor]
+_PLAIN_TYPES = TENSOR_TYPES | {type(None)}
 
 
 def intercepting(handler: Handler, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -42,6 +42,15 @@ def not_intercepting(function: Callable[..., Any], args: Any, kwargs: Any) -> An
         _push_mode(mode)
 
 
+def after_subclasses(
+    handler: Handler, image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> Tensor:
+    """Call the handler. A subclass first sees PyTorch's function, as it would without us."""
+    if _PLAIN_TYPES.issuperset((type(image), type(weight), type(bias))):
+        return handler(image, weight, bias, settings)
+    return intercepting(handler, hand_back, (image, weight, bias, settings), {})
+
+
 class _Interceptor(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
@@ -52,6 +61,8 @@ class _Interceptor(TorchFunctionMode):  # type: ignore[misc]
         bind = None if is_dynamo_compiling() else BINDERS.get(function)
         if bind is None:
             return function(*args, **kwargs) if kwargs else function(*args)
+        if types:  # a subclass goes first. If it has only metadata to keep, it calls this again
+            return NotImplemented
         return self.handler(*bind(*args, **kwargs or {}))
 
 

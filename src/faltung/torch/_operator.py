@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import conv_flop_count, register_flop_formula
 
+from faltung.problem.geometry import Shape
 from faltung.problem.options import Options
 from faltung.torch._engine import compute
-from faltung.torch._job import Job
+from faltung.torch._job import OPERANDS, Job
+from faltung.torch._untraced import untraced
 
 library = torch.library.Library("faltung", "DEF")
 library.define(
@@ -47,6 +50,7 @@ def unflatten(*fields: Any) -> Job:
     )
 
 
+@untraced
 def _compute(first: Tensor, second: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
     return compute(first, second, bias, unflatten(*fields))
 
@@ -55,6 +59,14 @@ def _pretend(first: Tensor, second: Tensor, bias: Tensor | None, *fields: Any) -
     return unflatten(*fields).empty(first)
 
 
+def _count_flops(first: Shape, second: Shape, _: Any, result: str, *fields: Any, **out: Any) -> int:
+    """As PyTorch counts its own: a weight gradient as if there were no groups."""
+    shapes = dict(zip(OPERANDS[result], (first, second), strict=True)) | {result: out["out_shape"]}
+    groups = unflatten(result, *fields).groups if result == "w" else 1
+    return int(conv_flop_count(shapes["x"], shapes["w"], shapes["y"]) * groups)
+
+
 library.impl("convolve", _compute, "CPU")
 library.impl("convolve", _compute, "CUDA")
 torch.library.register_fake("faltung::convolve", _pretend, lib=library)
+register_flop_formula(torch.ops.faltung.convolve)(_count_flops)

@@ -21,9 +21,11 @@ from faltung.problem.options import Options
 from faltung.torch._autocast import autocast_dtype
 from faltung.torch._job import Job
 from faltung.torch._options import options_in_force, options_on_gpu
-from faltung.torch._tensors import DTYPES, GPU_DTYPES
+from faltung.torch._tensors import DTYPES, GPU_DTYPES, is_plain
 
-_TENSOR_TYPES = {Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor}
+TENSOR_TYPES = {Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor}
+ORDINARY = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
 
 
 class NotServedError(Exception):
@@ -42,11 +44,21 @@ class Settings(NamedTuple):
     output_padding: Any = 0
 
 
+def hand_back(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+    rank, transposed, stride, padding, dilation, groups, extra = settings
+    if transposed:
+        return TRANSPOSED[rank](image, weight, bias, stride, padding, extra, groups, dilation)
+    return ORDINARY[rank](image, weight, bias, stride, padding, dilation, groups)
+
+
 def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Job:
-    """The job for these arguments, once the image has a batch axis. Raises `NotServedError`."""
+    """The job for these arguments, once the image has a batch axis. Raises `NotServedError`.
+
+    Any subclass among them has had its turn, and now stands for its data alone.
+    """
     if torch._C._is_tracing():
         raise NotServedError("TorchScript is tracing")
-    gpu = devices.device_of(image) if type(image) in _TENSOR_TYPES else None
+    gpu = devices.device_of(image) if _is_data(image) else None
     if gpu and (missing := devices.missing_extra()):
         warnings.warn(f"{missing}. PyTorch computes them instead", RuntimeWarning, stacklevel=1)
         raise NotServedError(missing)
@@ -68,8 +80,13 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
         return _translate(*signature)
 
 
+def _is_data(value: Any) -> bool:
+    """A subclass with a `__torch_dispatch__` is not: its memory may mean anything, or be absent."""
+    return type(value) in TENSOR_TYPES or (isinstance(value, Tensor) and is_plain(value))
+
+
 def _check_tensor(tensor: Tensor, image: Tensor, gpu: str | None) -> None:
-    if type(tensor) not in _TENSOR_TYPES:
+    if not _is_data(tensor):
         raise NotServedError(f"an argument is a {type(tensor).__name__}")
     if gpu and devices.device_of(tensor) != gpu:
         raise NotServedError("the devices differ")

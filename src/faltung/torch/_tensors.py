@@ -27,10 +27,15 @@ def _plain_keys(backend: str) -> set[int]:
 _PLAIN_KEYS = _plain_keys("CPU") | _plain_keys("CUDA")
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """False for a tensor that is fake, batched, wrapped or lazily negated."""
+    return torch._C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
+
+
 def are_plain(*tensors: Tensor | None) -> bool:
-    """False for tensors that are fake, batched, wrapped, lazily negated or being traced."""
+    """False too while a mode traces or counts their operations."""
     for tensor in tensors:
-        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
+        if tensor is not None and not is_plain(tensor):
             return False
     return not torch._C._len_torch_dispatch_stack()
 

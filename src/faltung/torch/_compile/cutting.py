@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -11,14 +11,11 @@ from torch.fx import Node
 
 from faltung.torch._compile.examples import example, form_of, is_alias
 from faltung.torch._compile.program import Blueprint
-from faltung.torch._compile.region import PinnedRegion, Region, SharedRegion
-from faltung.torch._compile.watch import Watch
+from faltung.torch._compile.region import Region
 from faltung.torch._compile.writes import is_write
 
 
-def cut(
-    graph: fx.Graph, nodes: Sequence[Node], frozen: Collection[Node], watches: Mapping[Node, Watch]
-) -> bool:
+def cut(graph: fx.Graph, nodes: Sequence[Node], frozen: Collection[Node]) -> bool:
     """False, with nothing changed, if the operations make no new tensor."""
     outputs, repeated = _leaving(nodes)
     if not outputs:
@@ -26,12 +23,7 @@ def cut(
     inside = set(nodes)
     sources = dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in inside)
     inputs = sorted(sources, key=lambda source: source not in frozen)
-    blueprint, weights = _blueprint(inputs, nodes, outputs), [s for s in inputs if s in frozen]
-    if weights and all(weight in watches for weight in weights):
-        region: Region = PinnedRegion(blueprint, [(watches[w].weights, w.name) for w in weights])
-        inputs = inputs[len(weights) :]
-    else:
-        region = SharedRegion(blueprint, len(weights))
+    region = Region(_blueprint(inputs, nodes, outputs), sum(node in frozen for node in inputs))
 
     def faltung_region(*arguments: Any) -> Any:  # fx names a call after its function
         return region.run(arguments)

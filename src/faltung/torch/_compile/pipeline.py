@@ -22,7 +22,6 @@ from faltung.torch._compile.examples import (
     storages_of,
     tensors_of,
 )
-from faltung.torch._compile.pinning import Pinning
 from faltung.torch._compile.redirecting import redirect_convolutions
 from faltung.torch._compile.support import find_objections, is_item, operations_of, tidy
 from faltung.torch._explain import recording
@@ -44,12 +43,10 @@ def backend(
     objections, operations = find_objections(graph), operations_of(graph)
     frozen = _never_written(weights, objections) if freeze else set()
     left = dict.fromkeys(operations, "no gain is predicted") | objections
-    pinning = Pinning(graph, frozen)
     for nodes in list(choose_regions(operations, objections, weights)):
-        if cut(graph, nodes, frozen, pinning.watches):
+        if cut(graph, nodes, frozen):
             for node in nodes:
                 del left[node]
-    pinning.apply()
     for each in module.modules():  # the bodies of `checkpoint` and `cond` are graphs too
         if isinstance(each, fx.GraphModule):
             for node in redirect_convolutions(each.graph):

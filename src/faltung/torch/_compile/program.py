@@ -45,19 +45,17 @@ class _Ready(NamedTuple):
 
 
 class Program:
-    """It copies the `constants`, which are arguments by position. Raises `NotServedError`."""
+    """It copies the `constants`, checked arguments by position. Raises `NotServedError`."""
 
     def __init__(self, blueprint: Blueprint, constants: Mapping[int, Tensor]) -> None:
         forms = [blueprint.forms[node] for node in blueprint.inputs]
-        # Counted from the end, so that a call may leave out constants at the start.
-        live = [i - len(forms) for i in range(len(forms)) if i not in constants]
+        live = [position for position in range(len(forms)) if position not in constants]
         self._tensors = [position for position in live if forms[position]]
         self._numbers = [position for position in live if not forms[position]]
         self._forms: list[Form] = [forms[position] for position in self._tensors]
         self._results: list[Form] = [blueprint.forms[node] for node in blueprint.outputs]
         self._compiled: dict[Options, CompiledGraph] = {}
         self._ready: _Ready | None = None
-        _check(list(constants.values()), [forms[position] for position in constants])
         self._graph = graph = Graph()
         values = {
             blueprint.inputs[position]: graph.constant(array(aligned(tensor)))
@@ -101,7 +99,7 @@ class Program:
         return results
 
     def _prepare(self, tensors: list[Tensor], numbers: list[int], current: Options) -> _Ready:
-        _check(tensors, self._forms)
+        check_forms(tensors, self._forms)
         layouts = [Layout(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
         layouts += [Layout((number,), (0,)) for number in numbers]
         try:
@@ -123,7 +121,7 @@ class Program:
         return compiled
 
 
-def _check(tensors: Sequence[Tensor], forms: Sequence[Form]) -> None:
+def check_forms(tensors: Sequence[Tensor], forms: Sequence[Form]) -> None:
     """Dynamo skips its guards on a module's tensors until the module is assigned to."""
     if not are_plain(*tensors):
         raise NotServedError("a tensor is not plain memory on the CPU")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
 
 from faltung.torch._compile.converters.convolutions import bind
-from faltung.torch._convolve import hand_back, serve
+from faltung.torch._convolve import serve
 from faltung.torch._explain import recording
-from faltung.torch._request import NotServedError, Settings, job_for
+from faltung.torch._intercept import after_subclasses
+from faltung.torch._request import NotServedError, Settings, hand_back, job_for
 
 
 def redirect_convolutions(graph: fx.Graph) -> set[fx.Node]:
@@ -28,7 +30,13 @@ def redirect_convolutions(graph: fx.Graph) -> set[fx.Node]:
 def faltung_convolution(
     name: str, image: Tensor, weight: Tensor, bias: Tensor | None, *fields: Any
 ) -> Tensor:
-    settings, explanation = Settings(*fields), recording.get()
+    return after_subclasses(partial(_convolve, name), image, weight, bias, Settings(*fields))
+
+
+def _convolve(
+    name: str, image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> Tensor:
+    explanation = recording.get()
     try:
         job = job_for(image, weight, bias, settings)
     except NotServedError as reason:

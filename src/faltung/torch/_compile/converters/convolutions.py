@@ -8,9 +8,9 @@ from typing import Any
 
 from faltung.graph.graph import Graph
 from faltung.torch._compile.converters.table import batched, converts, per_axis, require
-from faltung.torch._convolve import ORDINARY, TRANSPOSED, serve_or_hand_back
+from faltung.torch._convolve import serve_or_hand_back
 from faltung.torch._intercept import BINDERS
-from faltung.torch._request import Settings
+from faltung.torch._request import ORDINARY, TRANSPOSED, Settings
 
 
 def bind(target: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any, Settings] | None:

@@ -1,0 +1,99 @@
+"""The mark of an accelerated module, and how a call of the module comes to it.
+
+A mark refers to no module, so each copy or replica that inherits one runs as itself. A `forward` on
+the instance could not do that, and hooks are moved, cleared and, after Ctrl-C, left unpaired.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from faltung.torch._convolve import serve
+from faltung.torch._frozen import Snapshot
+from faltung.torch._intercept import intercepting, not_intercepting
+from faltung.torch._request import NotServedError, Settings, hand_back, job_for
+from faltung.torch._untraced import is_capturing, uncompiled
+
+MARK = "_faltung"  # the attribute that holds it
+
+
+class Mark:
+    """Unless it `intercepts`, it suspends the interception of the modules around it."""
+
+    def __init__(self, intercepts: bool, freeze: bool) -> None:
+        self._intercepts = intercepts
+        self._snapshot = Snapshot() if freeze else None
+        self.served = False
+        self.fallback: str | None = None
+        self.is_on_trial = False  # a whole model, whose first call shows if anything is served
+        nn.Module._compiled_call_impl = _DETOUR
+
+    def __reduce__(self) -> tuple[type[Mark], tuple[bool, bool]]:
+        return Mark, (self._intercepts, self._snapshot is not None)
+
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._intercepts:
+            result = intercepting(partial(self._convolve, module), module._call_impl, args, kwargs)
+        else:
+            result = not_intercepting(module._call_impl, args, kwargs)
+        if self.is_on_trial:
+            self.is_on_trial = False
+            _warn_unless_served(module)
+        return result
+
+    def _convolve(
+        self,
+        module: nn.Module,
+        image: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        settings: Settings,
+    ) -> Tensor:
+        try:
+            job = job_for(image, weight, bias, settings)
+        except NotServedError as reason:
+            self.fallback = str(reason)
+        else:
+            self.served = True
+            if self._snapshot is None:
+                return serve(image, weight, bias, job)
+            return serve(image, weight, bias, job, partial(self._snapshot.run, module))
+        return hand_back(image, weight, bias, settings)
+
+
+class _Detour:
+    """The default of `Module._compiled_call_impl`, which a module calls if it is not None.
+
+    It is None, as in PyTorch, without a mark and while a graph is captured, which should hold
+    ordinary nodes. `Module.compile` overrides it on the instance.
+    """
+
+    @uncompiled
+    def __get__(self, module: nn.Module | None, _: Any = None) -> Callable[..., Any] | None:
+        mark = None if module is None else module.__dict__.get(MARK)
+        return None if mark is None or is_capturing() else partial(mark.call, module)
+
+
+_DETOUR = _Detour()
+
+
+def mark_of(module: nn.Module) -> Mark | None:
+    mark: Mark | None = vars(module).get(MARK)
+    return mark
+
+
+def warn_of_no_gain(reason: str, stacklevel: int) -> None:
+    message = f"faltung.torch.accelerate leaves this model to PyTorch: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+
+
+def _warn_unless_served(model: nn.Module) -> None:
+    marks = list(filter(None, map(mark_of, model.modules())))
+    if not any(mark.served for mark in marks):
+        reasons = (mark.fallback for mark in marks if mark.fallback)
+        warn_of_no_gain(next(reasons, "its first call made no convolution in Python"), stacklevel=5)
