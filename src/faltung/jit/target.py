@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from faltung.jit.arm import arm_features
 from faltung.problem.environment import read_variable
 from faltung.problem.fork import no_fork
 from faltung.problem.values import lazy
@@ -99,9 +101,8 @@ def host_target() -> Target:
     cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, best)
     if _ISA_RANK[cap] < _ISA_RANK[best]:
         return named_target("sse" if cap == "neon" else cap, triple, **_cache_sizes())
-    return replace(
-        named_target(best, triple, **_cache_sizes()), cpu=cpu, features=features.flatten()
-    )
+    usable = arm_features() if best == "neon" and sys.platform == "linux" else features.flatten()
+    return replace(named_target(best, triple, **_cache_sizes()), cpu=cpu, features=usable)
 
 
 def _parse_isa(text: str) -> str:
