@@ -113,7 +113,7 @@ def _connect(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
     """Closing rolls back what was not committed. A protected file opens for reading alone."""
     uri = f"{path.absolute().as_uri()}?mode={mode}"
     try:
-        opened = sqlite3.connect(uri, _PATIENCE_SECONDS, isolation_level=None, uri=True)
+        opened = sqlite3.connect(uri, timeout=_PATIENCE_SECONDS, isolation_level=None, uri=True)
         with closing(opened) as connection:
             yield connection
     except sqlite3.Error as error:
