@@ -2,12 +2,17 @@
 
 import pickle
 import random
+import subprocess
+import sys
 
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 import zarr
+from dask.callbacks import Callback
+from dask.graph_manipulation import bind, clone
 from dask_harness import computed, random_chunks
 from harness import assert_close, normal
 
@@ -88,6 +93,56 @@ def test_weights_are_a_snapshot_and_name_the_result():
     assert len({first.name, second.name, padded.name}) == 3
     for y, factor in zip(dask.compute(first, second, scheduler="threads"), (1, 2), strict=True):
         assert_close(y, factor * wanted)
+
+
+def test_a_store_is_neither_read_nor_hashed(tmp_path):
+    class Lazy:
+        shape, dtype = (2, 12), np.dtype(np.float32)
+
+        def _refuse(self, *_):
+            pytest.fail("it was read")
+
+        __getitem__ = __array__ = __reduce_ex__ = __dask_tokenize__ = _refuse
+
+    w = normal((4, 2, 3))
+    assert faltung.dask.conv(Lazy(), w).shape == (4, 10)
+    mapped = np.memmap(tmp_path / "x", np.float32, "w+", shape=(2, 1 << 24))
+    before = psutil.Process().memory_info().rss
+    first = faltung.dask.conv(mapped, w)
+    assert psutil.Process().memory_info().rss - before < mapped.nbytes / 4
+    assert first.name != faltung.dask.conv(mapped, w).name  # it may have been written to
+
+
+@pytest.mark.parametrize("is_store", [False, True])
+def test_results_can_be_cloned_and_bound(is_store):
+    x, w, order = normal((2, 12)), normal((4, 2, 3), 1), []
+    source = x if is_store else da.ones(x.shape, chunks=5, dtype=x.dtype) * 2
+    wanted, y = expected(np.asarray(source), w), faltung.dask.conv(source, w)
+    twice = clone(clone(y))
+    assert not twice.dask.keys() & y.dask.keys()
+    assert_close(computed(twice), wanted)
+    assert_close(computed(clone(y, omit=None if is_store else source)), wanted)
+
+    bound = bind(y, dask.delayed(order.append)("parent"), omit=None if is_store else source)
+    with Callback(pretask=lambda key, *_: order.extend(["tile"] * ("conv-tile" in str(key)))):
+        assert_close(bound.compute(scheduler="sync", optimize_graph=False), wanted)
+    assert order[:2] == ["parent", "tile"]
+
+
+def test_query_planning(monkeypatch):
+    script = """
+import numpy as np, dask.array as da, faltung.dask
+x, w = np.arange(24, dtype="float32").reshape(2, 12), np.ones((2, 2, 3), "float32")
+once = faltung.conv(x, w, padding=1)
+for source in (x, da.from_array(x, 5), da.from_array(x, 5).rechunk(4)[:, ::-1][:, ::-1]):
+    y = faltung.dask.conv(source, w, padding=1)
+    z = faltung.dask.conv(abs(y), w, padding=1, residual=y)
+    assert type(z) is da.Array and hasattr(z, "expr")
+    assert np.array_equal(z[:, 2:].compute(), (faltung.conv(once, w, padding=1) + once)[:, 2:])
+    assert y.persist().sum().compute() == once.sum()
+"""
+    monkeypatch.setenv("DASK_ARRAY__QUERY_PLANNING", "True")
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_graph_of_a_million_chunks_is_small_and_a_slice_reads_little():

@@ -1,5 +1,7 @@
 """Models that faltung shares with ONNX Runtime, and the rule that divides them."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -63,9 +65,14 @@ def test_settings_are_spelled_as_in_onnx_runtime_and_reach_it(ort):
 
     session = InferenceSession(sandwich(Builder()), settings, ort.get_available_providers())
 
-    theirs = session._schedules.latest._parts[0].session.get_session_options()
+    theirs = session._schedules.latest._parts[0].session.opened.get_session_options()
     assert theirs.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     assert not theirs.enable_cpu_mem_arena
+    assert theirs.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    assert theirs.get_session_config_entry("session.force_spinning_stop") == "1"
+    assert settings.intra_op_num_threads == 0
+    with pytest.raises(RuntimeError, match="does not have"):
+        settings.get_session_config_entry("session.force_spinning_stop")
 
 
 def test_threads_share_a_session():
@@ -124,6 +131,71 @@ def test_an_old_opset_is_left_to_the_host():
     b = Builder(opset=9)
     model = b.model(block(b, b.input("x", [1, 8, 6, 6])))
     assert "opset 9" in str(compare(model, {"x": b.normal(1, 8, 6, 6)}, native=False).report())
+
+
+POOL = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+SAME = {"auto_pad": "SAME_UPPER", "strides": [2, 2], "output_padding": [1, 1]}
+MISJUDGED = {
+    "pool": lambda b, x: b.MaxPool(b.Cos(x), **POOL),
+    "resize": lambda b, x: b.Resize(x, "", [1, 1, 1, 0.7], mode="linear", antialias=1),
+    "transposed": lambda b, x: b.ConvTranspose(x, b.weights(8, 8, 3, 3), **SAME),
+}
+
+
+@pytest.mark.parametrize("last", ["Relu", "Sin"])
+@pytest.mark.parametrize("first", MISJUDGED)
+def test_a_size_that_onnx_infers_wrongly_costs_no_region(first, last):
+    b = Builder()
+    y = block(b, b.Sin(MISJUDGED[first](b, b.input("x", [1, 8, 5, 10]))))
+    feed = {"x": b.normal(1, 8, 5, 10)}
+    session = compare(b.model(getattr(b, last)(y)), feed, feed, native=False)
+    assert OURS in runtimes(session)
+    assert not session.report().handed_over
+
+
+def test_a_shape_is_not_folded_from_a_hint():
+    b = Builder()
+    hidden = b.Sin(MISJUDGED["resize"](b, b.input("x", [1, 8, 5, 10])))
+    session = InferenceSession(b.model(b.Shape(block(b, hidden))))
+    assert session.run(None, {"x": b.normal(1, 8, 5, 10)})[0].tolist() == [1, 8, 5, 7]
+
+
+@pytest.mark.parametrize("declared", [None, [5], [], [1, 8, 2, 2]])
+def test_a_domain_that_is_not_imported_may_declare_anything(declared):
+    b = Builder()
+    hidden = b.Gelu(b.input("x", [1, 8, 6, 6]), domain="com.microsoft")
+    model = b.model(block(b, hidden))
+    model.graph.output[0].type.tensor_type.elem_type = 1
+    model.graph.value_info.append(helper.make_tensor_value_info(hidden, 1, declared))
+    session = compare(model, {"x": b.normal(1, 8, 6, 6)}, native=False)
+    assert session.get_outputs()[0].shape == [1, 8, 6, 6]
+
+
+def test_a_fork_waits_for_onnx_runtime_and_the_child_runs_and_ends(tmp_path):
+    script = """
+import os, signal, sys, threading, numpy as np, faltung.onnx
+session = faltung.onnx.InferenceSession(sys.argv[1], faltung.onnx.SessionOptions(2))
+feed = {"x": np.ones((1, 8, 64, 6), "float32")}
+wanted = session.run(None, feed)[0]
+theirs, inside, ended = session._schedules.latest._parts[0].session.opened, threading.Event(), []
+
+def slowly(*arguments):
+    inside.set()
+    threading.Event().wait(0.2)
+    ended.append(type(theirs).run(theirs, *arguments))
+    return ended[0]
+
+theirs.run = slowly
+threading.Thread(target=session.run, args=(None, feed)).start()
+inside.wait()
+if not (child := os.fork()):
+    signal.alarm(20)
+    del theirs
+    sys.exit(not (ended and np.array_equal(session.run(None, feed)[0], wanted)))
+sys.exit(os.waitpid(child, 0)[1] != 0)
+"""
+    (path := tmp_path / "m.onnx").write_bytes(sandwich(Builder()).SerializeToString())
+    subprocess.run([sys.executable, "-c", script, path], check=True, timeout=60)
 
 
 def test_a_stale_declared_size_is_not_trusted():

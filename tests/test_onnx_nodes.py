@@ -10,7 +10,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from faltung import UnsupportedError
-from faltung.onnx import _partition, backend
+from faltung.onnx import _runtime, backend
 from faltung.onnx._converters import ON_TENSORS, OPERATORS
 
 COUNTED_WITH = "1.24"
@@ -34,7 +34,7 @@ def failure(case):
 
 
 def test_each_case_passes_natively_or_is_refused(monkeypatch):
-    monkeypatch.setattr(_partition, "_has_onnxruntime", lambda: False)
+    monkeypatch.setattr(_runtime, "is_installed", lambda: False)
     with warnings.catch_warnings(action="ignore"):
         cases = [
             case

@@ -10,7 +10,7 @@ from onnx import helper
 from onnx_models import Builder, compare, reference
 
 import faltung
-from faltung.onnx import InferenceSession, InvalidModelError, SessionOptions, _partition
+from faltung.onnx import InferenceSession, InvalidModelError, SessionOptions, _runtime
 
 X = Builder().normal(2, 3, 8, 8)
 
@@ -191,7 +191,7 @@ def test_providers_in_the_place_of_the_options_are_refused(model):
 
 
 def test_without_onnxruntime_the_missing_operators_are_listed(monkeypatch):
-    monkeypatch.setattr(_partition, "_has_onnxruntime", lambda: False)
+    monkeypatch.setattr(_runtime, "is_installed", lambda: False)
     b = Builder()
     y = b.Cos(b.Relu(b.Sin(b.input("x", [3]))))
     with pytest.raises(faltung.UnsupportedError, match=r"(?s)pip install onnxruntime.*Cos.*Sin"):

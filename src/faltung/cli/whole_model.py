@@ -114,6 +114,7 @@ def model_json(model: Loaded, options: Options) -> Json:
             part._asdict() | {"graph": part.graph and str(part.graph)} for part in report.parts
         ],
         "unsupported": [refusal._asdict() for refusal in report.unsupported],
+        "handed_over": report.handed_over,
     }
 
 
@@ -146,7 +147,8 @@ def _rounding_once(quantization: Quantization) -> Encoding:
 
 def _problems(model: Loaded) -> Iterator[Problem]:
     for graph in model.session.report().graphs:
-        assert graph._latest
+        if not graph._latest:  # ONNX Runtime took the call.
+            continue
         nodes = graph._network.nodes
         for node in nodes.values():
             op: Any = node.op

@@ -61,9 +61,10 @@ def conv(
         operands.append(_residual(Source("residual", residual), operands[0], cuts, shape))
     graph = _unpadded(w, bias, geometry, activation, axes, len(operands))
     outputs = [Output(shape, w.dtype)]
-    return lazy_arrays(
+    (y,) = lazy_arrays(
         "conv", runner_of(graph, threads), operands, cuts, outputs, drops_batch=bool(image.absent)
-    )[0]
+    )
+    return y
 
 
 def _cuts(image: Source, geometry: Geometry, axes: Shape, shape: Shape) -> list[Cut]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from faltung._arrays import Array
-from faltung.dask._tasks import Output, Runner
+from faltung.dask._tasks import Local, Output, Runner
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network
 from faltung.problem.checks import integer
@@ -66,7 +66,7 @@ def _of_onnx(model: Any, threads: int) -> Model:
 
     session = model if isinstance(model, InferenceSession) else InferenceSession(model)
     _check_inputs(list(session._inputs))
-    report, names = session.report(), session._outputs
+    report, names = session.report(), [each.name for each in session.get_outputs()]
     single = len(names) == 1
     if [list(part.outputs) for part in report.parts] == [names]:
         for graph in report.graphs:
@@ -76,31 +76,51 @@ def _of_onnx(model: Any, threads: int) -> Model:
     if dtype is None:
         raise TypeError("the model's input must be a tensor")
     obstacle = "not all of the model's outputs are tensors that its nodes compute"
-    if report.unsupported:
+    if session._host:
+        obstacle = f"the whole model runs on ONNX Runtime ({report.handed_over[0]})"
+    elif report.unsupported:
         node, operator, reason = report.unsupported[0]
         obstacle = f"node {node!r} ({operator}) runs on ONNX Runtime ({reason})"
-    schedules = session._schedules
-    runner = _Hybrid(schedules._model, _on_threads(schedules._options, threads))
+    runner: Runner = _Hosted(session)
+    if not session._host:
+        schedules = session._schedules
+        settings = _on_threads(schedules._options, threads)
+        runner = _Hybrid(schedules._model, settings, schedules._setup)
     return Model(runner, _fixed(shape) if shape else None, dtype, single, obstacle=obstacle)
 
 
 class _Hybrid:
     """An ONNX model with parts on ONNX Runtime, which is set up again wherever it lands."""
 
-    def __init__(self, model: Any, settings: Options) -> None:
+    def __init__(self, model: Any, settings: Options, setup: Any = None) -> None:
         from faltung.onnx._schedule import Schedules
 
-        self._model, self._options = model, settings
         with options(**settings._asdict()):
-            self._schedules = Schedules(model, None)
+            self._schedules = Schedules(model, setup)
 
     def __call__(self, x: Array) -> list[Array]:
-        values = dict.fromkeys(self._model.inputs, x)
-        self._schedules.find(values).run(values)
-        return [values[name] for name in self._model.outputs]
+        model = self._schedules._model
+        return self._schedules.run(model.outputs, dict.fromkeys(model.inputs, x))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hybrid, (self._model, self._options)
+        schedules = self._schedules
+        return _Hybrid, (schedules._model, schedules._options, schedules._setup)
+
+
+class _Hosted(Local):
+    """A session that ONNX Runtime runs whole, under options that cannot be copied."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def __call__(self, x: Array) -> list[Array]:
+        return list(self._session.run(None, dict.fromkeys(self._session._inputs, x)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "the session cannot leave this process, so use the threaded scheduler: "
+            f"{self._session.report().handed_over[0]}"
+        )
 
 
 def _on_threads(settings: Options, threads: int) -> Options:

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise, product
 from math import isnan, prod
 from operator import attrgetter
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import dask.array
 import numpy as np
@@ -17,7 +18,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode
 
 from faltung._arrays import Array, view
+from faltung.dask._layers import Tasks, layers_of
 from faltung.problem.nest import Shape
+
+_MOST_HASHED = 1 << 20  # bytes
 
 
 class Piece(NamedTuple):
@@ -92,8 +96,7 @@ class Source:
             )
         self._name, self._array, self.absent = name, value, tuple[int, ...]()
         self._is_store = not is_dask_collection(value)
-        self._key = f"store-{tokenize(value)}" if self._is_store else value.name
-        self.layers = (self._key,) if self._is_store else value.__dask_layers__()
+        self._key, self.graph, self.layers = (_as_layer if self._is_store else layers_of)(value)
         self.shape: Shape = tuple(value.shape)
         chunks = getattr(value, "chunks", None) or "auto"
         self.chunks: tuple[Shape, ...] = normalize_chunks(chunks, self.shape, dtype=value.dtype)
@@ -108,13 +111,6 @@ class Source:
         """Where its chunks meet, without the ends of the axis."""
         return sorted({*accumulate(self.chunks[axis])} - {0, self.shape[axis]})
 
-    def graph(self) -> HighLevelGraph:
-        if not self._is_store:
-            return self._array.__dask_graph__()
-        return HighLevelGraph.from_collections(
-            self._key, {self._key: DataNode(self._key, self._array)}
-        )
-
     def blocks(self, dtype: np.dtype[Any], padding_mode: str = "zeros") -> Blocks:
         own = np.dtype(self._array.dtype)
         if dtype.kind in "iu" and not np.can_cast(own, dtype):
@@ -127,6 +123,13 @@ class Source:
         chunks = [(size,) for size in self.shape] if self._is_store else self.chunks
         extents = tuple(ranges_between(list(accumulate(sizes, initial=0))) for sizes in chunks)
         return Blocks(self._key, self._is_store, dtype, self.absent, extents, padding_mode)
+
+
+def _as_layer(store: Any) -> tuple[str, HighLevelGraph, tuple[str, ...]]:
+    """As `layers_of`. Hashing a store would read it, so only a small array is named by content."""
+    is_small = isinstance(store, np.ndarray) and store.nbytes <= _MOST_HASHED
+    key = f"store-{tokenize(store) if is_small else uuid4().hex}"
+    return key, HighLevelGraph.from_collections(key, Tasks({key: DataNode(key, store)})), (key,)
 
 
 def ranges_between(edges: Sequence[int]) -> tuple[range, ...]:

@@ -6,27 +6,32 @@ Tasks are made only when Dask asks for them. None but the first holds any weight
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice, product
-from math import prod
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import cloudpickle
-import dask.array
 import numpy as np
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
-from dask.task_spec import Task, TaskRef
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task, TaskRef
 
 from faltung._arrays import Array
 from faltung.dask._cuts import Cut, Share
+from faltung.dask._layers import Grid as _Grid
+from faltung.dask._layers import Tasks, as_array
 from faltung.dask._sources import Blocks, Gathering, Piece, Source, meeting, pieces_of, within
 from faltung.problem.nest import Shape
 
 Runner = Callable[..., Sequence[Array]]
 _SIGMAS_A_TILE = 8  # as sliding-window inference in medical imaging has it
 _WHOLE = Piece(0, slice(None), slice(None))
+
+
+class Local:
+    """A runner that cannot be pickled."""
 
 
 class Operand(NamedTuple):
@@ -51,17 +56,17 @@ def lazy_arrays(
     cuts: Sequence[Cut],
     outputs: Sequence[Output],
     drops_batch: bool,
-) -> list[dask.array.Array]:
+) -> list[Any]:
     """The outputs of `runner`, which takes a tile of each operand."""
-    parcel = cloudpickle.dumps(runner)
-    model = f"{label}-model-{tokenize(parcel)}"
+    bringing = _model_task(f"{label}-model", runner)
+    model = bringing.key
     reading = [(operand.blocks, operand.reads) for operand in operands]
     token = tokenize(model, pickle.dumps((reading, cuts, drops_batch)))
     tiles = f"{label}-tile-{token}"
-    graph = HighLevelGraph.merge(*(operand.source.graph() for operand in operands))
+    graph = HighLevelGraph.merge(*(operand.source.graph for operand in operands))
     counts = tuple(len(cut.reads) for cut in cuts)
     layers = dict(graph.layers) | {
-        model: MaterializedLayer({model: Task(model, pickle.loads, parcel)}),
+        model: Tasks({model: bringing}),
         tiles: _Grid(tiles, counts, partial(_tile_task, model, reading, cuts, len(outputs))),
     }
     read = {name for operand in operands for name in operand.source.layers}
@@ -76,45 +81,8 @@ def lazy_arrays(
         grid = _Grid(name, tuple(map(len, chunks[dropped:])), task)
         whole = HighLevelGraph(layers | {name: grid}, needs | {name: {tiles}})
         meta = np.empty((0,) * (len(chunks) - dropped), dtype)
-        arrays.append(dask.array.Array(whole, name, tuple(chunks[dropped:]), meta=meta))
+        arrays.append(as_array(whole, name, tuple(chunks[dropped:]), meta))
     return arrays
-
-
-class _Grid(Layer):  # type: ignore[misc]
-    """The keys (name, *index) of a grid, whose tasks are made on demand."""
-
-    has_legacy_tasks = False
-
-    def __init__(self, name: str, counts: Shape, task: Callable[[Any], Task]) -> None:
-        super().__init__()
-        self._name, self._counts, self._task = name, counts, task
-
-    def __contains__(self, key: Any) -> bool:
-        if type(key) is not tuple or len(key) != 1 + len(self._counts) or key[0] != self._name:
-            return False
-        return all(0 <= i < count for i, count in zip(key[1:], self._counts, strict=True))
-
-    def __getitem__(self, key: Any) -> Task:
-        if key not in self:
-            raise KeyError(key)
-        return self._task(key)
-
-    def __iter__(self) -> Iterator[Any]:
-        return product([self._name], *map(range, self._counts))
-
-    def __len__(self) -> int:
-        return prod(self._counts)
-
-    def is_materialized(self) -> bool:
-        return False
-
-    def get_output_keys(self) -> set[Any]:
-        return set(self)
-
-    def cull(self, keys: set[Any], all_hlg_keys: Collection[Any]) -> tuple[Layer, dict[Any, Any]]:
-        tasks = {key: self._task(key) for key in keys if key in self}
-        needs = {key: set(task.dependencies) for key, task in tasks.items()}
-        return MaterializedLayer(tasks, annotations=self.annotations), needs
 
 
 class _Crop(NamedTuple):
@@ -123,6 +91,13 @@ class _Crop(NamedTuple):
     axis: int
     kept: slice
     neighbours: Shape  # where the tiles that overlap it start, relative to it; it is among them
+
+
+def _model_task(label: str, runner: Runner) -> Any:
+    if isinstance(runner, Local):
+        return DataNode(f"{label}-{uuid4().hex}", runner)
+    parcel = cloudpickle.dumps(runner)
+    return Task(f"{label}-{tokenize(parcel)}", pickle.loads, parcel)
 
 
 def _shares(cuts: Sequence[Cut], output: int) -> list[Share | None]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from faltung.onnx._errors import ForbiddenModelError
 from faltung.problem.limits import MOST_NODES
 
 _DEEPEST_CALLS = 100  # ONNX expands them by recursion, in native code
@@ -29,11 +30,11 @@ def check_expansion(proto: Any) -> None:
                 nodes[name] = expanded(bodies[name])
                 depths[name] = 1 + max((depths.get(other, 0) for other in bodies[name]), default=0)
                 if depths[name] > _DEEPEST_CALLS:
-                    raise ValueError(f"its functions nest more than {_DEEPEST_CALLS} deep")
+                    raise ForbiddenModelError(f"its functions nest more than {_DEEPEST_CALLS} deep")
     except CycleError as error:
-        raise ValueError(f"function {error.args[1][0][1]!r} calls itself") from None
+        raise ForbiddenModelError(f"function {error.args[1][0][1]!r} calls itself") from None
     if (total := expanded(Counter(_calls(proto.graph.node)))) > MOST_NODES:
-        raise ValueError(f"it is too large, with {total} nodes: the limit is {MOST_NODES}")
+        raise ForbiddenModelError(f"it is too large, with {total} nodes: the limit is {MOST_NODES}")
 
 
 def subgraphs(node: Any) -> Iterator[Any]:

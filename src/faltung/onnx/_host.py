@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from faltung._arrays import Array
 from faltung.onnx._model import Node
+from faltung.onnx._values import Info
 
 
 @dataclass
@@ -15,17 +16,17 @@ class HostPart:
     nodes: Sequence[Node]
     inputs: Sequence[str]
     outputs: Sequence[str]
+    assumed: Mapping[str, Info]  # what later parts take some of the outputs to be
     graph = None
     session: Any = None
     prefix: str = ""  # of its inputs and outputs within the session
     placeholders: dict[str, Array] = field(default_factory=dict)
 
-    def run(self, values: dict[str, Any]) -> None:
+    def run(self, values: dict[str, Any], run_options: Any = None) -> None:
         feeds = self.placeholders | {self.prefix + name: values[name] for name in self.inputs}
-        try:
-            results = self.session.run([self.prefix + name for name in self.outputs], feeds)
-        except Exception as error:  # its errors have no common base
-            if not type(error).__module__.startswith("onnxruntime"):
-                raise
-            raise ValueError(f"ONNX Runtime cannot run these inputs: {error}") from error
-        values.update(zip(self.outputs, results, strict=True))
+        names = [self.prefix + name for name in self.outputs]
+        values.update(zip(self.outputs, self.session.run(names, feeds, run_options), strict=True))
+        for name, info in self.assumed.items():
+            if not (info.dtype == values[name].dtype and info.admits(values[name].shape)):
+                found = f"{values[name].dtype}{list(values[name].shape)}"
+                raise ValueError(f"{name!r} is {found}, which is not what was inferred")

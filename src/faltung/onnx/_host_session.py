@@ -1,4 +1,4 @@
-"""The session in which ONNX Runtime runs its parts. The only module that loads it.
+"""The models that ONNX Runtime is given: its parts, or the whole.
 
 Each of its sessions has a pool of threads, so all parts share one session: each is the branch of
 an `If`, and a call enables one and feeds the others with placeholders.
@@ -14,13 +14,14 @@ import onnx
 from onnx import helper
 
 from faltung._arrays import Array
-from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
-from faltung.onnx._values import Info, declaration
+from faltung.onnx._runtime import HostSession, onnxruntime, open_session
+from faltung.onnx._setup import Setup
+from faltung.onnx._values import Info, declaration, is_plain
 
-_PASSED_ON = "graph_optimization_level", "log_severity_level", "enable_cpu_mem_arena"
 _SWITCH = Info(np.dtype(bool), ())
+_LARGEST_EMBEDDED = 1 << 20  # bytes. The rest is lent, since a message ends at 2 GB
 
 
 def connect(
@@ -28,21 +29,45 @@ def connect(
     model: Model,
     constants: Mapping[str, Array],
     info: Callable[[str], Info],
-    settings: Any,
+    setup: Setup,
     threads: int,
 ) -> None:
-    """Give the parts their session. `settings` are the user's session options, or None."""
+    """Give the parts their session."""
     graphs = [_graph(part, model, constants, info) for part in parts]
-    whole = graphs[0] if len(parts) == 1 else _branches(parts, graphs, info)
-    proto = helper.make_model(
-        whole,
-        opset_imports=model.proto.opset_import,
-        ir_version=max(model.proto.ir_version, 4),  # before it, constants had to be inputs
-        functions=model.proto.functions,
-    )
-    session = _session(model.name, proto.SerializeToString(), settings, threads)
+    graph = graphs[0] if len(parts) == 1 else _branches(parts, graphs, info)
+    session = _session(model, graph, {}, setup, threads)
     for part in parts:
         part.session = session
+
+
+def whole_session(model: Model, setup: Setup, threads: int) -> HostSession:
+    """From what was read, since the model's files may have changed or gone."""
+    own, fed = model.proto.graph, model.overridable
+    names = model.used.union(each.name for each in fed)
+    constants = {name: array for name, array in model.constants.items() if name in names}
+    lent = {
+        name: np.ascontiguousarray(array)
+        for name, array in constants.items()
+        if array.nbytes > _LARGEST_EMBEDDED and is_plain(array.dtype)
+    }
+    graph = helper.make_graph(
+        [node.proto for node in model.nodes],
+        "whole",
+        [*(each for each in own.input if each.name in model.inputs), *fed],
+        own.output,
+        [_tensor(name, array, is_lent=name in lent) for name, array in constants.items()],
+        value_info=own.value_info,
+    )
+    return _session(model, graph, lent, setup, threads)
+
+
+def _tensor(name: str, array: Array, is_lent: bool) -> Any:
+    if not is_lent:
+        return onnx.numpy_helper.from_array(array, name)
+    code = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = onnx.TensorProto(name=name, data_type=code, dims=array.shape, data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value="memory")
+    return tensor
 
 
 def _graph(
@@ -95,18 +120,21 @@ def _placeholder(info: Info) -> Array:
     return np.zeros([n if type(n) is int else 0 for n in info.shape or ()], info.dtype)
 
 
-def _session(name: str, content: bytes, settings: Any, threads: int) -> Any:
-    import onnxruntime
+def _session(
+    model: Model, graph: Any, lent: Mapping[str, Array], setup: Setup, threads: int
+) -> HostSession:
+    content = helper.make_model(
+        graph,
+        opset_imports=model.proto.opset_import,
+        ir_version=max(model.proto.ir_version, 4),  # before it, constants had to be inputs
+        functions=model.proto.functions,
+    ).SerializeToString()
+    values = list(map(onnxruntime().OrtValue.ortvalue_from_numpy, lent.values()))
 
-    options = onnxruntime.SessionOptions()
-    for setting in _PASSED_ON:
-        if (value := getattr(settings, setting, None)) is not None:
-            its_type = type(getattr(options, setting))  # it refuses our enumerations
-            setattr(options, setting, its_type(int(value)))
-    options.intra_op_num_threads = threads
-    # Its workers wait actively between its own nodes, and must not while ours run.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    try:
-        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    except Exception as error:  # its errors have no common base
-        raise InvalidModelError(f"{name} is refused by ONNX Runtime: {error}") from error
+    def opening() -> Any:
+        options = setup.options(threads)
+        if lent:
+            options.add_external_initializers(list(lent), values)
+        return open_session(content, options, **setup.keywords)
+
+    return HostSession(model.name, opening)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung._arrays import Array
-from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._errors import ForbiddenModelError, InvalidModelError, restated
 from faltung.onnx._expansion import check_expansion, subgraphs
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
-from faltung.onnx._tensors import densified, embed, to_array
+from faltung.onnx._tensors import Folder, densified, embed, to_array
 from faltung.onnx._values import Info, declared
+from faltung.problem.files import read_bytes
 
+_MOST_BYTES = 2 << 30  # protobuf's limit
 _LITERALS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -47,42 +49,76 @@ class Model:
     constants: dict[str, Array]
     nodes: list[Node]
     used: frozenset[str]
+    has_files: bool = False  # of external data
+
+    @property
+    def overridable(self) -> list[Any]:
+        """The declarations of the initializers that a call may feed."""
+        declared_inputs = self.proto.graph.input if self.proto.ir_version >= 4 else ()
+        return [each for each in declared_inputs if each.name in self.constants]
+
+    def fix_sizes(self, sizes: Mapping[str, Mapping[int, int]]) -> None:
+        """Of its inputs, by name and axis."""
+        for each in self.proto.graph.input:
+            for axis, size in sizes.get(each.name, {}).items():
+                each.type.tensor_type.shape.dim[axis].dim_value = size
+                self.inputs[each.name] = declared(each.type)
 
 
-def load(source: Any) -> Model:
-    """From a path, bytes or a `ModelProto`, which is not changed."""
-    if isinstance(source, ModelProto):
-        source = source.SerializeToString()
-    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
-        raise TypeError(f"the model must be a path or bytes, got {type(source).__name__}")
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    name = str(path or "the model")
+def as_source(given: Any) -> str | bytes:
+    """A path or the content, from either or from a `ModelProto`."""
+    if isinstance(given, ModelProto):
+        given = given.SerializeToString()
+    if isinstance(given, str | os.PathLike):
+        return os.fsdecode(given)
+    if isinstance(given, bytes | bytearray | memoryview):
+        return bytes(given)
+    raise TypeError(f"the model must be a path or bytes, got {type(given).__name__}")
+
+
+def name_of(source: str | bytes) -> str:
+    return source if isinstance(source, str) else "the model"
+
+
+def load(source: str | bytes, data_folder: str | None = None) -> Model:
+    """External data lies in `data_folder`, or else beside the model."""
+    name, folder = name_of(source), Folder(Path(data_folder, "model")) if data_folder else None
+    if isinstance(source, str):
+        folder, source = folder or Folder(Path(source)), _content(Path(source))
     try:
-        proto = ModelProto.FromString(path.read_bytes() if path else bytes(source))  # type: ignore[arg-type]
+        proto = ModelProto.FromString(source)
     except DecodeError:
         raise InvalidModelError(f"{name} is truncated, or is not an ONNX model") from None
+    del source
     if not (proto.graph.output and proto.opset_import):
         raise InvalidModelError(
             f"{name} is truncated, or is not an ONNX model: it names no outputs or no opset"
         )
     try:
-        return _read(name, proto, path)
+        return _read(name, proto, folder)
     except (ValueError, IndexError) as error:
-        raise InvalidModelError(f"{name} is invalid: {error}") from None
+        raise restated(error, f"{name} is invalid") from None
 
 
-def _read(name: str, proto: Any, path: Path | None) -> Model:
+def _content(path: Path) -> bytes:
+    try:
+        return read_bytes(path, _MOST_BYTES, "an ONNX model")
+    except ValueError as error:
+        raise ForbiddenModelError(str(error)) from None
+
+
+def _read(name: str, proto: Any, folder: Folder | None) -> Model:
     check_expansion(proto)
     graph = proto.graph
-    constants = {tensor.name: to_array(tensor, path) for tensor in graph.initializer}
-    constants |= {each.values.name: densified(each, path) for each in graph.sparse_initializer}
+    constants = {tensor.name: to_array(tensor, folder) for tensor in graph.initializer}
+    constants |= {each.values.name: densified(each, folder) for each in graph.sparse_initializer}
     for node in graph.node:
-        if (value := _constant(node, path)) is not None:
+        if (value := _constant(node, folder)) is not None:
             constants[node.output[0]] = value
             node.ClearField("attribute")
     for owner in (graph, *proto.functions):
         for tensor in _tensors_within(owner.node):
-            embed(tensor, path)
+            embed(tensor, folder)
     graph.ClearField("initializer")
     graph.ClearField("sparse_initializer")
     # A message keeps the memory of all that was ever in it, and its copy does not.
@@ -96,17 +132,18 @@ def _read(name: str, proto: Any, path: Path | None) -> Model:
     nodes = _needed(nodes, {*inputs, *constants}, outputs)
     used = frozenset([*outputs, *(value for node in nodes for value in node.reads)])
     versions = [each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")]
-    return Model(name, proto, max(versions, default=0), inputs, outputs, constants, nodes, used)
+    opset, has_files = versions[-1] if versions else 0, bool(folder and folder.was_read)
+    return Model(name, proto, opset, inputs, outputs, constants, nodes, used, has_files)
 
 
-def _constant(node: Any, path: Path | None) -> Array | None:
+def _constant(node: Any, folder: Folder | None) -> Array | None:
     if node.op_type != "Constant" or node.domain not in ("", "ai.onnx"):
         return None
     attribute = node.attribute[0]
     if attribute.name == "value":
-        return to_array(attribute.t, path)
+        return to_array(attribute.t, folder)
     if attribute.name == "sparse_value":
-        return densified(attribute.sparse_tensor, path)
+        return densified(attribute.sparse_tensor, folder)
     dtype = _LITERALS.get(attribute.name)
     return None if dtype is None else np.array(attribute_value(attribute), dtype)
 

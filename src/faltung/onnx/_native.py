@@ -42,7 +42,7 @@ class NativePart:
         """What its graph is called with."""
         return [array for feed in self.feeds for array in feed.arguments(values[feed.name])]
 
-    def run(self, values: dict[str, Any]) -> None:
+    def run(self, values: dict[str, Any], run_options: Any = None) -> None:
         arguments = self.arguments(values)
         if self.graph:
             values.update(zip(self._tensors, self.graph(*arguments), strict=True))

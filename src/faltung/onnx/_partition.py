@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from faltung._arrays import Array
 from faltung.graph.regions import Operation, convolution_gain, crossing_cost, find_regions
+from faltung.onnx import _runtime
 from faltung.onnx._converters.quantized import DEQUANTIZERS
 from faltung.onnx._host import HostPart
 from faltung.onnx._importer import Importer
@@ -19,7 +19,8 @@ from faltung.onnx._inference import infer_types
 from faltung.onnx._messages import attribute_value
 from faltung.onnx._model import Model, Node
 from faltung.onnx._native import NativePart
-from faltung.onnx._values import Info, info_of
+from faltung.onnx._setup import Setup
+from faltung.onnx._values import Info, info_of, is_plain
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options
 from faltung.problem.values import lazy
@@ -38,13 +39,27 @@ class Survey:
     `given` are inputs whose values it may rely on. Nodes go by their position in `nodes`.
     Those leave out DequantizeLinear, which each part repeats for itself: both runtimes need it
     beside its reader to compute on bytes.
+
+    The sizes that ONNX infers are hints, which each call checks. Given an earlier survey whose
+    hints were `doubted`, it takes them only to estimate costs.
     """
 
-    def __init__(self, model: Model, given: Mapping[str, Array]) -> None:
-        self.model = model
+    def __init__(
+        self, model: Model, given: Mapping[str, Array], doubted: Survey | None = None
+    ) -> None:
+        self.model, self.trusts_hints = model, doubted is None
+        self._estimate = (doubted or self).info
         self._importer = importer = Importer(model, model.constants | dict(given), self._outside)
         reasons = [importer.add(node) for node in model.nodes]
-        self.constants = {n: v for n, v in importer.values.items() if isinstance(v, np.ndarray)}
+        hinted = set[str]()  # a shape that is folded from a hint would escape the check
+        for node, reason in zip(model.nodes, reasons, strict=True):
+            if reason or not hinted.isdisjoint(node.reads):
+                hinted.update(node.outputs)
+        self.constants = {
+            name: value
+            for name, value in importer.values.items()
+            if isinstance(value, np.ndarray) and name not in hinted
+        }
         wanted, kept = set(model.outputs), []
         for node, reason in zip(reversed(model.nodes), reversed(reasons), strict=True):
             if any(name in wanted and name not in self.constants for name in node.outputs):
@@ -68,7 +83,7 @@ class Survey:
     def info(self, name: str) -> Info:
         return info_of(self._importer.value(name))
 
-    def parts(self, settings: Any) -> list[Part]:
+    def parts(self, setup: Setup) -> list[Part]:
         """In the order in which they run."""
         if self._is_whole:
             produced = {name for node in self.nodes for name in node.outputs}
@@ -77,15 +92,19 @@ class Survey:
             return [NativePart(self._importer, nodes, outputs)] if outputs else []
         parts = None
         while parts is None:
-            if self.refusals and not _has_onnxruntime():
+            if self.refusals and not _runtime.is_installed():
                 raise UnsupportedError(self._missing())
             parts = self._try(find_regions(self._operations()))
         if hosted := [part for part in parts if isinstance(part, HostPart)]:
             from faltung.onnx._host_session import connect  # which loads all of onnx
 
             threads = current_options().threads
-            connect(hosted, self.model, self.constants, self.info, settings, threads)
+            connect(hosted, self.model, self.constants, self._declared, setup, threads)
         return parts
+
+    def _declared(self, name: str) -> Info:
+        """To ONNX Runtime, which would infer the same wrong sizes from right ones."""
+        return self.info(name) if self.trusts_hints else self.info(name).without_sizes()
 
     def _with_dequantizers(self, nodes: Sequence[Node]) -> list[Node]:
         """Each comes just before the first node that reads it."""
@@ -100,7 +119,10 @@ class Survey:
 
     @lazy
     def _types(self) -> dict[str, Info]:
-        return infer_types(self.model)
+        return {
+            name: info if self.trusts_hints or _is_parameter(info) else info.without_sizes()
+            for name, info in infer_types(self.model).items()
+        }
 
     def _outside(self, name: str) -> Info:
         inputs = self.model.inputs
@@ -117,7 +139,11 @@ class Survey:
                 sources,
                 supported := position not in self.refusals,
                 self._gain(node) if supported else 0.0,
-                sum(_crossing(self.info(name)) for name in node.outputs if name in self.model.used),
+                sum(
+                    _crossing(self._estimate(name))
+                    for name in node.outputs
+                    if name in self.model.used
+                ),
             )
             for position, (node, sources) in enumerate(zip(self.nodes, self._sources, strict=True))
         ]
@@ -126,7 +152,7 @@ class Survey:
         if not (position := (_CONVOLUTIONS | _MATRIX_PRODUCTS).get(node.operator)):
             return 0.0
         w: Any = self.info(node.inputs[position]).shape
-        y: Any = self.info(node.outputs[0]).shape
+        y: Any = self._estimate(node.outputs[0]).shape
         if node.operator in _MATRIX_PRODUCTS:  # the host's are as good, and it fuses around them
             loss = convolution_gain((*w, 1), pixels=prod(n or 1 for n in y[:-1]))
             return -loss if min(w) >= 8 else 0.0
@@ -148,7 +174,9 @@ class Survey:
             outputs = [n for node in own for n in node.outputs if last_reader.get(n, 0) > number]
             if not is_native:
                 inputs = sorted(n for n in reads[number] - set(produced) if n not in self.constants)
-                parts.append(HostPart(nodes, inputs, outputs))
+                later = {n: self.info(n) for each in reads[number + 1 :] for n in each & {*outputs}}
+                assumed = {name: info for name, info in later.items() if info.dtype is not None}
+                parts.append(HostPart(nodes, inputs, outputs, assumed))
                 continue
             importer = Importer(self.model, self.constants, self.info)
             self.refusals |= {i: why for i in group if (why := self._add(importer, self.nodes[i]))}
@@ -191,8 +219,9 @@ class Survey:
         )
 
 
-def _has_onnxruntime() -> bool:
-    return find_spec("onnxruntime") is not None
+def _is_parameter(info: Info) -> bool:
+    """Whether it could be a shape, whose length is a rank."""
+    return info.is_small and is_plain(info.dtype) and np.dtype(info.dtype).kind != "f"
 
 
 def _crossing(info: Info) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from faltung.graph.compiled import CompiledGraph
 from faltung.onnx._host import HostPart
+from faltung.onnx._model import Model
 from faltung.onnx._partition import Part, Survey
 from faltung.problem.text import plain
 
@@ -38,16 +39,20 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """The parts in the order in which they run. `folded` nodes were computed at import."""
+    """The parts in the order in which they run. `folded` nodes were computed at import.
+
+    handed_over: why ONNX Runtime has been given the whole model, for some calls or for all.
+    """
 
     parts: tuple[PartReport, ...]
     unsupported: tuple[Refusal, ...]
     folded: int
+    handed_over: tuple[str, ...] = ()
 
     @property
     def is_native(self) -> bool:
         """Whether nothing runs on ONNX Runtime."""
-        return all(part.runtime == NATIVE for part in self.parts)
+        return not self.handed_over and all(part.runtime == NATIVE for part in self.parts)
 
     @property
     def graphs(self) -> list[CompiledGraph]:
@@ -58,6 +63,7 @@ class Report:
         total = sum(len(part.nodes) for part in self.parts)
         native = sum(len(part.nodes) for part in self.parts if part.runtime == NATIVE)
         lines = [f"{native} of {total} nodes run on faltung ({self.folded} folded at import)"]
+        lines *= bool(self.parts or not self.handed_over)
         for number, part in enumerate(self.parts, 1):
             lines.append(_wrapped(f"{number:3}  {part.runtime:11}  ", _counted(part.operators)))
         reasons: dict[str, Counter[str]] = {}
@@ -65,25 +71,36 @@ class Report:
             reasons.setdefault(refusal.reason, Counter())[refusal.operator] += 1
         lines += ["Unsupported:"] * bool(reasons)
         lines += [_wrapped("  ", f"{_counted(found)}: {why}") for why, found in reasons.items()]
+        lines += ["The whole model runs on ONNX Runtime where:"] * bool(self.handed_over)
+        lines += [_wrapped("  ", why) for why in self.handed_over]
         return "\n".join(lines)
 
 
 def make_report(survey: Survey, parts: Sequence[Part]) -> Report:
     refused: Iterable[tuple[int, str]] = sorted(survey.refusals.items())
     return Report(
-        tuple(
-            PartReport(
-                HOST if isinstance(part, HostPart) else NATIVE,
-                tuple(node.name for node in part.nodes),
-                Counter(node.operator for node in part.nodes),
-                tuple(part.inputs),
-                tuple(part.outputs),
-                part.graph,
-            )
-            for part in parts
-        ),
+        tuple(map(_part_report, parts)),
         tuple(Refusal(survey.nodes[i].name, survey.nodes[i].operator, why) for i, why in refused),
         survey.folded,
+    )
+
+
+def whole_report(model: Model | None, reason: str) -> Report:
+    """Of a model that ONNX Runtime runs in every call. It is None if faltung could not read it."""
+    if model is None:
+        return Report((), (), 0, (reason,))
+    part = HostPart(model.nodes, list(model.inputs), model.outputs, {})
+    return Report((_part_report(part),), (), 0, (reason,))
+
+
+def _part_report(part: Part) -> PartReport:
+    return PartReport(
+        HOST if isinstance(part, HostPart) else NATIVE,
+        tuple(node.name for node in part.nodes),
+        Counter(node.operator for node in part.nodes),
+        tuple(part.inputs),
+        tuple(part.outputs),
+        part.graph,
     )
 
 

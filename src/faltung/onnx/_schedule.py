@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from faltung._arrays import Array
@@ -14,18 +15,27 @@ from faltung.onnx._model import Model
 from faltung.onnx._native import NativePart
 from faltung.onnx._partition import Survey
 from faltung.onnx._report import make_report
-from faltung.onnx._values import is_plain
+from faltung.onnx._settings import SessionOptions
+from faltung.onnx._setup import Setup
+from faltung.onnx._values import Info, is_plain
+from faltung.onnx._whole import Fallback
 from faltung.problem.options import current_options, options
+from faltung.problem.values import lazy
 
 _MOST_SPECIALISED = 8  # each has its own packed weights
 _FLOAT_PARAMETERS = {"Resize": [2], "Pad": [2], "Dropout": [1], "Range": [0, 1, 2]}  # by position
 
 
 class Schedule:
-    def __init__(self, survey: Survey, settings: Any) -> None:
-        self._parts = survey.parts(settings)
+    outputs: Mapping[str, Info] = {}  # as far as faltung knows them
+    rests_on_hints = False
+
+    def __init__(self, survey: Survey, setup: Setup) -> None:
+        self._parts = survey.parts(setup)
         self.report = make_report(survey, self._parts)
         outputs = survey.model.outputs
+        self.outputs = {name: survey.info(name) for name in outputs}
+        self.rests_on_hints = survey.trusts_hints and len(self._parts) > 1
         computed = {name for part in self._parts for name in part.outputs}
         self._copied = {
             name: survey.constants.get(name) for name in outputs if name not in computed
@@ -36,14 +46,15 @@ class Schedule:
             for number, part in enumerate(self._parts)
         ]
 
-    def run(self, values: dict[str, Any]) -> None:
+    def run(self, values: dict[str, Any], run_options: Any = None) -> None:
         """Add the outputs to the inputs."""
         for part, spent in zip(self._parts, self._spent, strict=True):
-            part.run(values)
+            part.run(values, run_options)
             for name in spent:
                 del values[name]
         for name, constant in self._copied.items():
-            values[name] = (values[name] if constant is None else constant).copy()
+            value = values[name] if constant is None else constant
+            values[name] = None if value is None else value.copy()
 
     def profile(self, values: dict[str, Any], repeats: int) -> list[Profile]:
         profiles = []
@@ -59,13 +70,37 @@ class Schedules:
     natively, there is one for each of their recent values.
     """
 
-    def __init__(self, model: Model, settings: Any) -> None:
-        self._model, self._settings, self._options = model, settings, current_options()
+    def __init__(self, model: Model, setup: Setup | None) -> None:
+        self._model, self._options = model, current_options()
+        self._setup = setup = setup or self._setup
         self._specialised: dict[Hashable, Schedule] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
         survey = Survey(model, {})
         self.parameters = _parameters(model) if survey.refusals else []
-        self._general = self.latest = None if self.parameters else Schedule(survey, settings)
+        self._general = self.latest = None if self.parameters else Schedule(survey, setup)
+
+    @lazy
+    def fallback(self) -> Fallback:
+        return Fallback(self._model, self._setup, self._options.threads)
+
+    @lazy
+    def _setup(self) -> Setup:
+        """The default."""
+        return Setup(SessionOptions(), {}, self._model)
+
+    def run(
+        self, names: Sequence[str], feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The named outputs. A call that the parts cannot take goes to ONNX Runtime."""
+        if self.fallback.has_rescued(feed):
+            return self.fallback.run(names, feed, run_options)
+        try:
+            values = self._values(feed, run_options)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return self.fallback.rescue(error, names, feed, run_options)
+        return [values[name] for name in names]
 
     def find(self, values: Mapping[str, Array]) -> Schedule:
         if self._general:
@@ -74,17 +109,39 @@ class Schedules:
         self.latest = schedule = self._specialised.get(key) or self._make(key, values)
         return schedule
 
-    def _make(self, key: Hashable, values: Mapping[str, Array]) -> Schedule:
+    def _values(self, feed: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
+        schedule, values = self.find(feed), dict(feed)
+        try:
+            schedule.run(values, run_options)
+        except ValueError:
+            if not schedule.rests_on_hints:
+                raise
+            with self._building():
+                cautious, values = self._cautious, dict(feed)
+            cautious.run(values, run_options)
+            self._general = self.latest = cautious  # only now: the call might have been wrong
+        return values
+
+    @lazy
+    def _cautious(self) -> Schedule:
+        return Schedule(Survey(self._model, {}, Survey(self._model, {})), self._setup)
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
         lock = self._locks.setdefault(os.getpid(), threading.Lock())
         with lock, options(**self._options._asdict()):
+            yield
+
+    def _make(self, key: Hashable, values: Mapping[str, Array]) -> Schedule:
+        with self._building():
             if known := self._general or self._specialised.get(key):
                 return known
             survey = Survey(self._model, {name: values[name].copy() for name in self.parameters})
             if not survey.refusals:
                 recent = list(self._specialised.items())[1 - _MOST_SPECIALISED :]
-                self._specialised = dict(recent) | {key: Schedule(survey, self._settings)}
+                self._specialised = dict(recent) | {key: Schedule(survey, self._setup)}
                 return self._specialised[key]
-            schedule = Schedule(Survey(self._model, {}), self._settings)
+            schedule = Schedule(Survey(self._model, {}), self._setup)
             self._general = schedule
             return schedule
 

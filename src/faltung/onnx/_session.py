@@ -1,42 +1,27 @@
-"""The session: ONNX Runtime's interface, and the checks of what it is given."""
+"""The session: ONNX Runtime's interface."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from faltung._arrays import readable
 from faltung.graph.report import Profile
-from faltung.onnx._messages import TensorProto
-from faltung.onnx._model import load
-from faltung.onnx._report import Report
+from faltung.onnx import _probes, _runtime, _signature
+from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._feeds import checked_feed
+from faltung.onnx._model import Model, as_source, load
+from faltung.onnx._report import Report, whole_report
+from faltung.onnx._runtime import HostSession
 from faltung.onnx._schedule import Schedules
 from faltung.onnx._settings import SessionOptions, get_available_providers
-from faltung.onnx._values import Info, declared
+from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
+from faltung.onnx._signature import ModelMetadata, NodeArg
+from faltung.onnx._values import Info
+from faltung.onnx._whole import may_be_offered, own_session
 from faltung.problem.checks import integer
-from faltung.problem.options import options
-
-
-class NodeArg(NamedTuple):
-    """An input or output of a model. `type` reads as "tensor(float)"."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-class ModelMetadata(NamedTuple):
-    """What a model says of itself, under ONNX Runtime's names."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
+from faltung.problem.options import MAX_THREADS, current_options, options
+from faltung.problem.values import lazy
 
 
 class InferenceSession:
@@ -47,6 +32,8 @@ class InferenceSession:
     whichever providers are named.
     """
 
+    _host: HostSession | None = None  # if it has the whole model, in every call
+
     def __init__(
         self,
         path_or_bytes: Any,
@@ -55,16 +42,31 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if isinstance(sess_options, str | list | tuple | Mapping):
+        self._settings = settings = SessionOptions() if sess_options is None else sess_options
+        if not is_settings(settings):
             raise TypeError(f"sess_options must be a SessionOptions or None, got {sess_options!r}")
-        threads = integer(
-            "intra_op_num_threads", getattr(sess_options, "intra_op_num_threads", 0), 0
-        )
-        model = load(path_or_bytes)
-        self._proto, self._inputs, self._outputs = model.proto, model.inputs, model.outputs
-        self._settings = sess_options or SessionOptions()
-        with options(threads=threads) if threads else options():
-            self._schedules = Schedules(model, sess_options)
+        threads = min(integer("intra_op_num_threads", settings.intra_op_num_threads), MAX_THREADS)
+        source, model = as_source(path_or_bytes), None
+        with options(threads=threads) if threads > 0 else options():
+            threads = current_options().threads
+            try:
+                model = load(source, config_entry(settings, FOLDER))
+                setup = Setup(settings, kwargs, model)
+                model.fix_sizes(setup.fixed_sizes(model))
+                self._schedules = Schedules(model, setup)
+            except Exception as error:
+                if not may_be_offered(source, error):
+                    raise
+                try:
+                    self._host = own_session(source, settings, kwargs, threads)
+                except InvalidModelError:
+                    if model is None:  # and so the error tells what is wrong with the file
+                        raise error from None
+                    raise
+                self._report = whole_report(model, str(error))
+            else:
+                if getattr(settings, "optimized_model_filepath", ""):
+                    own_session(source, settings, kwargs, threads)  # which writes that file
 
     def run(
         self,
@@ -75,40 +77,66 @@ class InferenceSession:
         """The named outputs, or all of them for None, with the shapes of `get_outputs`.
 
         input_feed: for each of `get_inputs`, an array of its shape and type, with any strides.
+        run_options: ONNX Runtime's `RunOptions`.
         """
-        if isinstance(output_names, str) or any(n not in self._outputs for n in output_names or ()):
+        if self._host:
+            return self._host.run(output_names or [], input_feed, run_options)
+        model = self._model
+        names = output_names or model.outputs
+        if isinstance(names, str) or any(name not in model.outputs for name in names):
             raise ValueError(
-                f"output_names must be None or a list of some of {self._outputs}, "
+                f"output_names must be None or a list of some of {model.outputs}, "
                 f"got {output_names!r}"
             )
-        values = self._checked(input_feed)
-        self._schedules.find(values).run(values)
-        return [values[name] for name in output_names or self._outputs]
+        values, reason = checked_feed(model, input_feed)
+        if run_options is not None:
+            if getattr(run_options, "terminate", False):
+                raise ValueError("run_options.terminate is set")
+            if model.overridable and _probes.feeds_inputs(run_options):
+                reason = "run_options has active adapters"
+        if reason:
+            return self._schedules.fallback.run(names, values, run_options, reason)
+        return self._schedules.run(names, values, run_options)
 
     def report(self) -> Report:
         """What runs where. Print it, or read its `parts`, `graphs` and `unsupported`."""
-        if self._schedules.latest is None:
+        if self._host:
+            return self._report
+        latest, reasons = self._schedules.latest, self._schedules.fallback.reasons
+        if latest is None and not reasons:
             raise RuntimeError(
                 f"run the model first: its graph depends on {self._schedules.parameters}"
             )
-        return self._schedules.latest.report
+        return replace(latest.report if latest else Report((), (), 0), handed_over=reasons)
 
     def profile(self, input_feed: Mapping[str, Any], repeats: int = 5) -> list[Profile]:
         """For each of the report's `graphs`, each node's time and shape. It is fed as `run` is."""
-        values = self._checked(input_feed)
+        self.run(None, input_feed)
+        if self._host:
+            return []
+        values, reason = checked_feed(self._model, input_feed)
+        if reason or self._schedules.fallback.has_rescued(values):
+            return []
         return self._schedules.find(values).profile(values, repeats)
 
     def get_inputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each. A size that varies is a name or None."""
-        return [_argument(each) for each in self._proto.graph.input if each.name in self._inputs]
+        if self._host:
+            return _arguments(self._host.opened.get_inputs())
+        stated = self._model.proto.graph.input
+        return [_signature.argument(each) for each in stated if each.name in self._model.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        """As `get_inputs`, in the order of `run`'s results."""
-        return [_argument(each) for each in self._proto.graph.output]
+        """As `get_inputs`, in the order of `run`'s results. What is not declared is inferred."""
+        if self._host:
+            return _arguments(self._host.opened.get_outputs())
+        return _arguments(self._output_arguments)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: every initializer is a constant."""
-        return []
+        """The initializers that a call may feed. Such a call runs on ONNX Runtime."""
+        if self._host:
+            return _arguments(self._host.opened.get_overridable_initializers())
+        return list(map(_signature.argument, self._model.overridable))
 
     def get_providers(self) -> list[str]:
         """The same whichever were named: the session runs on the CPU."""
@@ -120,61 +148,44 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's producer, names, descriptions, version and `custom_metadata_map`."""
-        model, graph = self._proto, self._proto.graph
-        return ModelMetadata(
-            model.producer_name,
-            graph.name,
-            graph.doc_string,
-            model.domain,
-            model.doc_string,
-            model.model_version,
-            {entry.key: entry.value for entry in model.metadata_props},
-        )
+        if self._host:
+            theirs = self._host.opened.get_modelmeta()
+            return ModelMetadata(*(getattr(theirs, field) for field in ModelMetadata._fields))
+        return _signature.metadata(self._model)
 
-    def _checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(feed, dict | Mapping):
-            raise TypeError(
-                f"input_feed must map {list(self._inputs)} to arrays, got {type(feed).__name__}"
-            )
-        if feed.keys() != self._inputs.keys():
-            raise ValueError(f"the model takes the inputs {list(self._inputs)}, got {list(feed)}")
-        return {name: _checked(name, info, feed[name]) for name, info in self._inputs.items()}
+    if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.
 
+        def __getattr__(self, name: str) -> Any:
+            """ONNX Runtime's other methods, such as `io_binding`, run the whole model there."""
+            if name.startswith("_") or not _runtime.has_method(name):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-def _checked(name: str, info: Info, value: Any) -> Any:
-    dtype, shape = info
-    if dtype is None:  # no tensor, and so ONNX Runtime's to check
-        return value
-    if isinstance(value, list | tuple) or dtype.hasobject:
-        value = np.asarray(value, dtype)
-    array = readable(
-        f"input {name!r}", np.asarray(value) if isinstance(value, np.generic) else value
-    )
-    if array.dtype != dtype:
-        raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
-    if shape is None or shape == array.shape:
-        return array
-    pairs = zip(shape, array.shape, strict=False)
-    if len(shape) != array.ndim or any(type(a) is int and a != b for a, b in pairs):
-        raise ValueError(f"input {name!r} must have shape {shape}, got {array.shape}")
-    return array
+            def method(*arguments: Any, **keywords: Any) -> Any:
+                if self._host:
+                    return self._host.call(name, *arguments, **keywords)
+                if name.startswith("run"):
+                    self._schedules.fallback.note(f"{name} is called")
+                return self._schedules.fallback.session.call(name, *arguments, **keywords)
 
+            return method
 
-def _argument(value: Any) -> NodeArg:
-    return NodeArg(value.name, _type_name(value.type), list(declared(value.type).shape or ()))
+    @property
+    def _model(self) -> Model:
+        return self._schedules._model
+
+    @property
+    def _inputs(self) -> dict[str, Info]:
+        if self._host:
+            return {each.name: _signature.info(each) for each in self.get_inputs()}
+        return self._model.inputs
+
+    @lazy
+    def _output_arguments(self) -> list[NodeArg]:
+        latest = self._schedules.latest
+        if latest and not latest.report.is_native and _signature.eludes_onnx(self._model):
+            return _arguments(self._schedules.fallback.open().opened.get_outputs())
+        return _signature.outputs(self._model, latest.outputs if latest else {})
 
 
-def _type_name(proto: Any) -> str:
-    def element(code: int) -> str:
-        return str(TensorProto.DataType.Name(code)).lower()
-
-    match proto.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_type_name(proto.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(proto.optional_type.elem_type)})"
-        case "map_type":
-            return (
-                f"map({element(proto.map_type.key_type)},{_type_name(proto.map_type.value_type)})"
-            )
-    return f"tensor({element(proto.tensor_type.elem_type)})"
+def _arguments(values: Sequence[Any]) -> list[NodeArg]:
+    return [NodeArg(each.name, each.type, list(each.shape)) for each in values]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -9,33 +11,42 @@ from typing import Any
 import numpy as np
 
 from faltung._arrays import Array
+from faltung.onnx._errors import ForbiddenModelError, restated
 from faltung.onnx._messages import TensorProto, numpy_dtype, package
-from faltung.onnx._values import FLOATS, is_plain
+from faltung.onnx._values import is_plain
 
 _TYPED_FIELDS = {"float32": "float_data", "int64": "int64_data"}
 
 
-def to_array(tensor: Any, model: Path | None) -> Array:
-    """Read-only where that saves a copy. `model` is the file that it came from."""
+@dataclass
+class Folder:
+    """Where external data lies: beside `model`, which need not exist."""
+
+    model: Path
+    was_read: bool = False
+
+
+def to_array(tensor: Any, folder: Folder | None) -> Array:
+    """Read-only where that saves a copy."""
     try:
         dtype, shape = numpy_dtype(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ValueError(f"its shape is {shape}")
-        if dtype in FLOATS and _is_external(tensor):
-            return _read(tensor, model, prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-        embed(tensor, model)
+        if is_plain(dtype) and _is_external(tensor):
+            return _read(tensor, folder).view(dtype).reshape(shape)
+        embed(tensor, folder)
         if is_plain(dtype) and tensor.HasField("raw_data"):
             return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
         if dtype.name in _TYPED_FIELDS:
             return np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype).reshape(shape)
         array: Array = package().numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"tensor {tensor.name!r}: {error}") from None
+        raise restated(error, f"tensor {tensor.name!r}") from None
     return array
 
 
-def densified(sparse: Any, model: Path | None) -> Array:
-    values, indices = to_array(sparse.values, model), to_array(sparse.indices, model)
+def densified(sparse: Any, folder: Folder | None) -> Array:
+    values, indices = to_array(sparse.values, folder), to_array(sparse.indices, folder)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     dense.put(
         indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values
@@ -43,10 +54,10 @@ def densified(sparse: Any, model: Path | None) -> Array:
     return dense
 
 
-def embed(tensor: Any, model: Path | None) -> None:
+def embed(tensor: Any, folder: Folder | None) -> None:
     """Move external data into the tensor, so that nothing else follows its path."""
     if _is_external(tensor):
-        tensor.raw_data = _read(tensor, model, None).tobytes()
+        tensor.raw_data = _read(tensor, folder).tobytes()
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
 
@@ -55,16 +66,25 @@ def _is_external(tensor: Any) -> bool:
     return bool(tensor.data_location == TensorProto.EXTERNAL)
 
 
-def _read(tensor: Any, model: Path | None, expected: int | None) -> Array:
+def _stored_bytes(tensor: Any) -> int:
+    """Types such as int4 are packed."""
+    dtype = numpy_dtype(tensor.data_type)
+    narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
+    bits: int = prod(tensor.dims) * (int(narrow[1]) if narrow else 8 * dtype.itemsize)
+    return -(-bits // 8)
+
+
+def _read(tensor: Any, folder: Folder | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    if model is None:
+    if folder is None:
         raise ValueError(f"its data is in {location!r}, so the model must be given by its path")
-    path = _within(model, location)
+    path, expected = _within(folder.model, location), _stored_bytes(tensor)
+    folder.was_read = True
     try:
         offset, size = int(entries.get("offset", 0)), path.stat().st_size
-        length = int(entries.get("length", size - offset if expected is None else expected))
-        if expected not in (None, length):
+        length = int(entries.get("length", 0)) or expected
+        if length != expected:
             raise ValueError(f"its shape takes {expected} bytes, but its length is {length}")
         if min(offset, length) < 0 or offset + length > size:
             raise ValueError(f"{path} has {size} bytes, and so not {length} from {offset} on")
@@ -82,7 +102,7 @@ def _within(model: Path, location: str) -> Path:
     target = path.resolve()
     leads_inside = target.is_relative_to(model.parent.resolve())
     if not (named_inside and (leads_inside or target.parent == model.resolve().parent)):
-        raise ValueError(f"its external data {location!r} is outside the model's folder")
+        raise ForbiddenModelError(f"its external data {location!r} is outside the model's folder")
     if path.exists() and not path.is_file():
-        raise ValueError(f"its external data {path} is not a file")
+        raise ForbiddenModelError(f"its external data {path} is not a file")
     return path

@@ -33,6 +33,15 @@ class Info(NamedTuple):
         shape: Any = self.shape
         return self.is_fixed and len(shape) <= 1 and sum(shape) <= MOST_PARAMETERS
 
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None or self.shape == shape:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(type(a) is not int or a == b for a, b in pairs)
+
+    def without_sizes(self) -> Info:
+        return self._replace(shape=self.shape and (None,) * len(self.shape))
+
 
 class Symbolic(NamedTuple):
     """A small array of numbers and `Size`s, such as a shape."""

@@ -1,14 +1,50 @@
-"""Keeping forks out of work that a child could not finish: importing the engine, and compiling.
+"""Keeping forks out of work that a child could not finish: importing the engine, compiling, and
+calls into libraries that hold locks of their own.
 
 The handlers are registered when the package is imported. One that the engine registered as it
 loaded would be missed by a fork that is already waiting for it.
 """
 
+from __future__ import annotations
+
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 no_fork = threading.RLock()
 
+_entrance = threading.RLock()
+_inside: dict[int, threading.RLock] = {}  # by thread, which holds it
+
+
+@contextmanager
+def delaying_forks() -> Iterator[None]:
+    """As `no_fork`, but for any number of threads at once. Do not enter it while holding that."""
+    if (thread := threading.get_ident()) in _inside:
+        yield
+        return
+    with (own := threading.RLock()):
+        try:
+            with _entrance:
+                _inside[thread] = own
+            yield
+        finally:
+            _inside.pop(thread, None)
+
+
+def _wait_for_those_inside() -> None:
+    _entrance.acquire()
+    for lock in list(_inside.values()):
+        with lock:
+            pass
+
+
 os.register_at_fork(
     before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
+)
+os.register_at_fork(  # It runs first, since those inside may yet need `no_fork`.
+    before=_wait_for_those_inside,
+    after_in_parent=_entrance.release,
+    after_in_child=_entrance.release,
 )
