@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from faltung.gpu.kernels.activations import activate
 from faltung.gpu.kernels.indexing import as_index, indices, split
-from faltung.gpu.kernels.sums import activate, empty_sums
+from faltung.gpu.kernels.sums import empty_sums
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from faltung.gpu.kernels.activations import activate
 from faltung.gpu.kernels.indexing import offset
 
 
@@ -34,42 +35,6 @@ def carry(total, sums, step, FORM: tl.constexpr):
             total += sums
             sums = tl.zeros_like(sums)
     return total, sums
-
-
-@triton.jit
-def _clip(v, low, high):
-    """Comparisons keep a NaN, which `tl.maximum` would drop."""
-    return tl.where(v < low, low, tl.where(v > high, high, v))
-
-
-@triton.jit
-def _tanh(v):
-    """Near zero the quotient cancels, and the series takes over."""
-    small, square = tl.exp(-2 * tl.abs(v)), v * v
-    size = (1 - small) / (1 + small)
-    series = v * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    return tl.where(square < 0.04, series, tl.where(v < 0, -size, size))
-
-
-@triton.jit
-def activate(v, parameters, KIND: tl.constexpr):
-    if KIND == "relu":
-        v = tl.where(v < 0, 0.0, v)
-    elif KIND == "clip":
-        v = _clip(v, parameters[0], parameters[1])
-    elif KIND == "leaky_relu":
-        v = tl.where(v < 0, v * parameters[0], v)
-    elif KIND == "hardswish":
-        v *= _clip(v + 3, 0.0, 6.0) * (1 / 6)
-    elif KIND == "sigmoid":
-        v = tl.sigmoid(v)
-    elif KIND == "silu":
-        v *= tl.sigmoid(v)
-    elif KIND == "tanh":
-        v = _tanh(v)
-    elif KIND == "gelu":
-        v *= 0.5 + 0.5 * tl.erf(v * 0.7071067811865476)
-    return v
 
 
 @triton.jit
