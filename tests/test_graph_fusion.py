@@ -70,6 +70,43 @@ def test_a_scale_that_overflows_the_weights_is_not_folded(scale, w):
     assert np.isinf(y).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_round_weights_keep_their_exact_sums(dtype):
+    """Among trained filters too. A power of two rounds nothing, so it is folded."""
+    mask = (normal((1, 2, 30, 30)) > -2).astype(dtype)
+    w = np.stack([np.ones((2, 7, 7)), weights(2, 7, 7)]).astype(dtype)
+    counts = np.lib.stride_tricks.sliding_window_view(mask[0], (2, 7, 7)).sum((3, 4, 5))
+    for divisor, steps in (98, 2), (64, 1):
+        compiled = compile_graph(lambda g, x, n=divisor: g.conv(x, w) / n, mask.shape, dtype=dtype)
+        assert np.array_equal(compiled(mask)[:, 0], counts / divisor)
+        assert len(fused(compiled)) == steps
+
+
+@pytest.mark.parametrize(
+    ("size", "w", "bias", "scale"),
+    [(1e30, 1e-20, 0, 1e-25), (1e10, 0.3, 0, 1e30), (-1e36, 1, 1e36, 1024), (1e-30, 1e-9, 0, 1e-9)],
+    ids=["weights underflow", "products overflow", "bias overflows", "all underflows"],
+)
+def test_a_fold_keeps_the_range(size, w, bias, scale):
+    x, w = np.float32([[[size, size * (scale > 1e20)]]]), np.float32([[[w, -w]]])
+    bias, scale = np.float32([bias]), np.float32(scale)
+    with faltung.options(numerics="strict"):
+        y = compile_graph(lambda g, x: g.conv(x, w, bias) * scale, x.shape)(x)
+        expected = faltung.conv(x, w, bias) * scale
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(y, expected, 1e-6)
+
+
+def test_dead_filters_do_not_keep_a_norm_from_folding():
+    w, scale = W.copy(), C.copy()
+    w[0], w[1], scale[0], scale[2] = 1e-25 * w[0], 0, 1e-25, 0
+
+    def build(g, x):
+        return g.batch_norm(g.conv(x, w), A, B * B + 0.1, scale, D)
+
+    assert fused(check(build, IMAGE)) == ["conv + batch_norm"]
+
+
 def test_a_shared_result_is_computed_once():
     def build(g, x):
         y = conv(g, x)

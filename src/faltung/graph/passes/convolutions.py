@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,10 @@ from faltung.graph.sizes import are_known
 from faltung.problem.activation import Activation
 
 _CHEAP_ACTIVATIONS = ("relu", "leaky_relu", "clip")  # blocks overlap, so some inputs get it twice
+_OPERATORS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_LARGEST_SCALE = 2.0**16
+_NEGLIGIBLE = 2.0**-40  # of the largest weight: training has let such a filter die
+_FINEST_STEP = 2.0**-8  # of weights that were written by hand, as a binomial filter's are
 
 
 def fuse_padding(rewriter: Rewriter, node: Node) -> Node | None:
@@ -100,16 +105,17 @@ def _with_affine(
     weights, bias = rewriter.nodes[w].value, rewriter.nodes[rest[0]].value if rest else None
     if amounts is None or (rest and bias is None):
         return None
+    apply = _OPERATORS[function]
     with np.errstate(all="ignore"):
         if function in ("add", "sub"):
-            shift = amounts if function == "add" else -amounts
-            bias = shift if bias is None else bias + shift
+            bias = apply(0 if bias is None else bias, amounts)
+        elif weights is not None and _may_scale(weights, _spread(amounts, weights, op), apply):
+            w = rewriter.constant(apply(weights, _spread(amounts, weights, op)), conv)
+            bias = None if bias is None else apply(bias, amounts)
         else:
-            scale = amounts if function == "mul" else 1 / amounts
-            scaled = None if weights is None else _scaled(weights, scale, op)
-            if scaled is None or not np.isfinite(scaled).all():  # Inf would cancel to NaN
-                return None
-            w, bias = rewriter.constant(scaled, conv), None if bias is None else bias * scale
+            return None
+    if bias is not None and not np.isfinite(bias).all():
+        return None
     inputs = (x, w) if bias is None else (x, w, rewriter.constant(bias, conv))
     return joined(replace(op, bias=bias is not None), inputs, conv, node)
 
@@ -125,7 +131,31 @@ def _by_channel(rewriter: Rewriter, argument: Any, conv: Node, op: Convolution) 
     return np.full(conv.shape[axis], value.reshape(-1))
 
 
-def _scaled(w: Array, scale: Array, op: Convolution) -> Array:
+def _spread(amounts: Array, w: Array, op: Convolution) -> Array:
+    """One for each output channel, so that they broadcast with the weights."""
     if op.kind == "transposed":  # w is (C, K/groups, *kernel)
-        scale = np.repeat(scale.reshape(op.sliding.groups, -1), len(w) // op.sliding.groups, axis=0)
-    return w * scale.reshape(scale.shape + (1,) * (w.ndim - scale.ndim))
+        groups = op.sliding.groups
+        amounts = np.repeat(amounts.reshape(groups, -1), len(w) // groups, axis=0)
+    return amounts.reshape(amounts.shape + (1,) * (w.ndim - amounts.ndim))
+
+
+def _may_scale(w: Array, amounts: Array, apply: Callable[..., Array]) -> bool:
+    """Whether scaling the weights costs no more than a rounding that they have had before."""
+    info, filters = np.finfo(w.dtype), tuple(a for a, n in enumerate(amounts.shape) if n == 1)
+    largest = np.maximum(*(abs(end(filters, keepdims=True, initial=0)) for end in (w.max, w.min)))
+    scales, scaled = abs(apply(1, amounts)), abs(apply(largest, amounts))
+    if not (scales.max() <= _LARGEST_SCALE and np.isfinite(scaled).all()):
+        return False  # products that would have cancelled could overflow
+    is_alive = (largest > _NEGLIGIBLE * largest.max()) & (scales > 0)
+    if (is_alive & (scaled < info.smallest_normal / info.eps) & (scaled < largest)).any():
+        return False  # weights would underflow
+    rounds = (largest > 0) & (abs(np.frexp(amounts)[0]) > 0.5)  # as no power of two does
+    corner = w[tuple(slice(1) if axis in filters else slice(None) for axis in range(w.ndim))]
+    rounds &= _is_round(corner).all(filters, keepdims=True)  # which is enough for trained weights
+    return not (rounds.any() and (rounds & _is_round(w).all(filters, keepdims=True)).any())
+
+
+def _is_round(w: Array) -> Array:
+    """Such weights give exact sums on whole numbers."""
+    steps = w / _FINEST_STEP
+    return np.asarray(steps == np.rint(steps))
