@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from harness import Case
+from ulps import EXACT, arguments, assert_accurate
 
 import faltung
 from faltung._reference import reference_conv
@@ -53,13 +54,15 @@ def test_a_transcendental_activation_on_every_algorithm(family):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_activations_over_the_whole_range(activation, dtype):
-    magnitudes = np.concatenate([np.linspace(0, 12, 600), np.geomspace(1e-30, 1e30, 600)])
-    x = np.concatenate([magnitudes, -magnitudes, [np.nan, np.inf]]).astype(dtype).reshape(1, -1)
-    w = np.ones((1, 1, 1), dtype)
-    y, expected = (f(x, w, activation=activation) for f in (faltung.conv, reference_conv))
-    epsilon = np.finfo(dtype).eps
-    np.testing.assert_allclose(y, expected, rtol=16 * epsilon, atol=2 * epsilon, equal_nan=True)
-    assert np.isnan(y[0, -2])
+    x, w = arguments(dtype, 100).reshape(1, -1), np.ones((1, 1, 1), dtype)
+    x = x[:, (x != 0).all(0)]  # a sum has no -0
+    y = faltung.conv(x, w, activation=activation)
+    if activation in EXACT:
+        assert_accurate(activation, x[0], y[0])
+    else:
+        expected, info = reference_conv(x, w, activation=activation), np.finfo(dtype)
+        expected[abs(expected) > info.max] *= np.inf
+        np.testing.assert_allclose(y, expected, info.eps, float(info.smallest_subnormal))
 
 
 def test_activation_parameters_compile_nothing():

@@ -13,6 +13,7 @@ import torch
 from cases import ODD_GEOMETRY, in_integers, random_case, small_signals, with_every_channel_count
 from gpu_harness import GPU_ALGORITHMS, OURS, GpuCase, download, upload
 from harness import FAMILIES
+from ulps import arguments, assert_accurate
 
 import faltung
 from faltung.problem.activation import NAMED_ACTIVATIONS
@@ -139,6 +140,15 @@ def test_activations_are_accurate_and_keep_a_nan(activation):
     for algorithm in ("direct", "vendor"):
         result = case.run(case.plan_like(algorithm))
         np.testing.assert_allclose(result, case.expected(), 1e-5, 5e-7)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "silu", "tanh", "gelu"])
+def test_activations_hold_over_all_exponents(activation):
+    x = arguments("float32", 30)
+    x = x[x != 0]  # a sum has no -0
+    case = GpuCase((1, 1, len(x)), (1, 1, 1), activation=activation)
+    case.values["w"][...], case.values["x"][...] = 1, x
+    assert_accurate(activation, x, case.run(case.plan_like("direct")).ravel().astype(x.dtype), 12)
 
 
 def test_long_sums_are_carried_to_a_total():

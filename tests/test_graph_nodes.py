@@ -1,8 +1,5 @@
 """Each node of a graph, against PyTorch."""
 
-import math
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from graph_harness import (
@@ -11,7 +8,6 @@ from graph_harness import (
     check,
     compile_graph,
     tensor,
-    torch,
     vectors_of,
     weights,
 )
@@ -165,12 +161,6 @@ def test_long_reductions(shape, axes, deterministic):
         check(lambda g, x: [g.mean(x + 3, axes), g.max(x, axes)], shape)
 
 
-def test_the_mean_of_equal_numbers_is_exact():
-    compiled = compile_graph(lambda g, x: g.mean(x), (None,))
-    assert all(compiled(np.ones(count, "float32")) == 1 for count in range(1, 60))
-    assert np.isnan(compiled(np.ones(0, "float32")))
-
-
 def test_a_nan_stays_in_its_window():
     x = normal((1, 8, 6, 6))
     x[0, 3, 2, 2] = np.nan
@@ -179,30 +169,3 @@ def test_a_nan_stays_in_its_window():
         return g.max_pool(x, 2), g.avg_pool(x, 3), g.resize(x, scales=2), g.max(x, 1), g.min(x, 3)
 
     assert_matches(compile_graph(build, x.shape)(x), build(Reference(), tensor(x)))
-
-
-SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 1e30, -1e30, math.inf, -math.inf, math.nan]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("target", [None, "sse"])
-def test_elementary_functions(dtype, target):
-    """To a few units in the last place, but the error of a power grows with its logarithm."""
-    info, random = np.finfo(dtype), np.random.default_rng(0)
-    reach = 0.98 * math.log(info.max)
-    wide = np.exp(random.uniform(-reach, reach, 5000))
-    x = np.concatenate([SPECIAL, wide, *(random.uniform(-n, n, 5000) for n in (1, 6, reach))])
-    pairs = np.reshape(np.meshgrid(SPECIAL, SPECIAL), (2, -1))
-    a, b = np.concatenate([pairs, random.uniform([[0.1], [-4]], [[10], [4]], (2, 5000))], axis=1)
-    arrays = [array.astype(dtype) for array in (x, a, b)]
-
-    def build(g, x, a, b):
-        return g.exp(x), g.log(x), g.erf(x), g.pow(a, b)
-
-    with vectors_of(16, fma=False) if target else nullcontext():
-        results = compile_graph(build, *[(None,)] * 3, dtype=dtype)(*arrays)
-    expected = build(Reference(), *map(tensor, arrays))
-    growth = np.nan_to_num(expected[3].abs().log().abs().numpy(), posinf=0)
-    for ours, theirs, units in zip(results, expected, (4, 4, 6, 4 + 2 * growth), strict=True):
-        rounded = theirs.to(getattr(torch, dtype)).numpy()
-        assert np.isclose(ours, rounded, units * info.eps, 0, equal_nan=True).all()

@@ -1,9 +1,13 @@
 """Native models against ONNX Runtime, where ONNX's own tests are thin."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from onnx_models import Builder, compare
+from ulps import arguments, assert_accurate
 
+from faltung.graph.ops.coordinates import COORDINATES, ROUNDINGS
 from faltung.onnx import InferenceSession, _schedule
 
 CONVOLUTIONS = [
@@ -127,10 +131,64 @@ def test_meanings_that_changed_in_opset_13(opset):
     compare(b.model(*outputs), {"x": b.normal(2, 3, 4)})
 
 
-def test_softplus_stays_positive():
-    b, x = Builder(), np.array([-60, -20, 0, 20, 200], np.float32)
-    (y,) = InferenceSession(b.model(b.Softplus(b.input("x", [5])))).run(None, {"x": x})
-    np.testing.assert_allclose(y, np.logaddexp(0, x.astype(float)), rtol=1e-5)
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("softplus", lambda b, x: b.Softplus(x)),
+        ("mish", lambda b, x: b.Mish(x)),
+        ("mish", lambda b, x: b.Mul(x, b.Tanh(b.Softplus(x)))),
+        ("gelu_tanh", lambda b, x: b.Gelu(x, approximate="tanh")),
+        ("elu", lambda b, x: b.Elu(x)),
+        ("elu", lambda b, x: b.Celu(x)),
+        ("elu", lambda b, x: b.Selu(x, alpha=1.0, gamma=1.0)),
+    ],
+)
+def test_functions_hold_over_all_exponents(name, formula):
+    b, x = Builder(), arguments("float32", 100)
+    (y,) = InferenceSession(b.model(formula(b, b.input("x", x.shape)))).run(None, {"x": x})
+    assert_accurate(name, x, y)
+
+
+@pytest.mark.parametrize(("p", "unit"), [(1, [3 / 7, 4 / 7]), (2, [0.6, 0.8])])
+def test_normalising_vectors_of_any_size(p, unit):
+    b, sizes = Builder(), np.array([[2.0**-149], [1e-24], [1], [8e37], [0]])
+    session = InferenceSession(b.model(b.LpNormalization(b.input("x", [5, 2]), p=p)))
+    (y,) = session.run(None, {"x": np.float32(sizes * [3, 4])})
+    np.testing.assert_allclose(y, (sizes > 0) * unit, 3e-7)
+
+
+SCALES = [0.1, 0.2, 0.3, 1 / 3, 0.4, 0.7, 0.8, 1.05, 1.2, 1.6, 3, 10 / 3]
+
+
+@pytest.mark.parametrize("coordinates", COORDINATES)
+@pytest.mark.parametrize("method", [*ROUNDINGS, "linear", "cubic"])
+def test_resizing_takes_onnxruntimes_places(coordinates, method):
+    """Far along an axis, float32 moves even the weights."""
+    b, how = Builder(), {"nearest_mode" if method in ROUNDINGS else "mode": method}
+    x, scales = b.input("x", [1, 1, "h", "w"]), b.input("scales", [4])
+    resize = partial(b.Resize, x, "", coordinate_transformation_mode=coordinates, **how)
+    sizes = b.input("sizes", [2], "int64")
+    fitted = resize("", sizes, axes=[2, 3], keep_aspect_ratio_policy="not_smaller")
+    feeds = [
+        {
+            "x": b.normal(1, 1, *shape),
+            "scales": np.float32([1, 1, scale, scale]),
+            "sizes": b.random.integers(1, 50, 2),
+        }
+        for scale in SCALES
+        for shape in [(10, 15) if scale == 1.05 else (b.random.integers(10, 40), 300)]
+    ]
+    compare(b.model(resize(scales), resize("", sizes, axes=[2, 3]), fitted), *feeds)
+
+
+@pytest.mark.parametrize(("opset", "ceil_mode"), [(18, 0), (18, 1), (19, 0)])
+def test_windows_larger_than_their_input(opset, ceil_mode):
+    b = Builder(opset)
+    x = b.input("x", [1, 2, "n"])
+    window = {"kernel_shape": [8], "strides": [3], "pads": [1, 0], "ceil_mode": ceil_mode}
+    pools = [b.AveragePool(x, count_include_pad=counted, **window) for counted in (0, 1)]
+    model = b.model(*pools, b.MaxPool(x, **window), b.LpPool(x, **window))
+    compare(model, *({"x": b.normal(1, 2, n)} for n in (2, 4, 5, 6, 7, 9, 60)))
 
 
 def test_lengths_that_are_inputs_share_one_graph():

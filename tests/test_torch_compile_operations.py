@@ -1,9 +1,12 @@
 """Each converter against eager PyTorch. Cases share a graph, since tracing is the slow part."""
 
+from functools import partial
+
 import pytest
 import torch
 from compile_harness import assert_native, check, compiled, fresh_dynamo  # noqa: F401
 from torch.nn import functional as F
+from ulps import arguments, assert_accurate
 
 import faltung.torch
 
@@ -27,6 +30,7 @@ def activations(x, v):
         (x.sigmoid(), torch.tanh(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.glu(x, 1)),
         (F.leaky_relu(x, 0.3), F.hardtanh(x, -0.2, 0.7), x.clamp(max=0.1), x.clamp_min(0.2)),
         (F.prelu(x, v), F.prelu(x, v[:1]), F.softplus(x * 30, 2), F.elu(x, 0.4)),
+        (F.softplus(x, threshold=1), x.expm1(), x.abs().log1p()),
     )
 
 
@@ -149,9 +153,7 @@ def test_what_cannot_be_honoured_stays_in_pytorch():
             F.max_pool2d(x, 2, return_indices=True),
             F.interpolate(x, (4, 4), mode="bilinear", antialias=True),
             F.interpolate(x, scale_factor=1.05, mode="bilinear"),
-            F.interpolate(x, (46, 14)),
             torch.div(x, 0.3, rounding_mode="floor"),
-            F.softplus(x, threshold=1),
             F.elu_(torch.cumsum(x, 1), 1.0, 2.0),
             x.max(1),
             x.sum(1, dtype=torch.float64),
@@ -168,11 +170,49 @@ def test_what_cannot_be_honoured_stays_in_pytorch():
     assert {"the divisor is overridden", "it antialiases", "it gathers"} <= reasons
 
 
-def test_a_size_that_pytorch_rounds_differently_goes_to_it_at_run_time():
-    def function(x, like):
-        return F.interpolate(x, size=like.shape[0])
+def test_a_size_on_which_pytorchs_kernels_disagree_goes_to_it_at_run_time():
+    def function(x):
+        return F.interpolate(x, scale_factor=2.0625)
 
     fast = compiled(function, dynamic=True)
-    assert_native(check(fast, function, torch.randn(2, 3, 5), torch.empty(15)))
-    explanation = check(fast, function, torch.randn(2, 3, 26), torch.empty(22))
-    assert "rounds" in explanation.fallbacks[0][1]
+    assert_native(check(fast, function, torch.randn(2, 3, 40)))
+    assert "disagree" in check(fast, function, torch.randn(2, 3, 15)).fallbacks[0][1]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_interpolation_takes_pytorchs_places(mode):
+    """Far along an axis, float32 moves even the weights."""
+
+    def function(x):
+        scaled = [F.interpolate(x, None, s, mode) for s in (0.1, 0.2, 1 / 3, 0.7, 0.8, 1.1, 1.6)]
+        return scaled, F.interpolate(x, (22, 1300), mode=mode)
+
+    assert_native(check(compiled(function), function, torch.randn(1, 5, 26, 900), tolerance=2e-6))
+
+
+def test_functions_hold_over_all_exponents():
+    functions = {
+        "elu": F.elu,
+        "softplus": F.softplus,
+        "mish": F.mish,
+        "gelu_tanh": partial(F.gelu, approximate="tanh"),
+        "expm1": torch.expm1,
+        "log1p": torch.log1p,
+    }
+    x, results = torch.from_numpy(arguments("float32", 100)), {}
+    fast = compiled(lambda x: {name: function(x) for name, function in functions.items()})
+    assert_native(faltung.torch.explain(lambda: results.update(fast(x))))
+    for name, y in results.items():
+        assert_accurate(name, x.numpy(), y.numpy())
+
+
+def test_variances_hold_on_any_data():
+    def function(x):
+        return x.var(1), x.std(-1, keepdim=True)
+
+    noise = torch.randn(1000)
+    rows = [noise + 1e6, noise * 1e18, noise * 1e36, noise * 1e-30, noise * 0 + 101325.3]
+    x, fast = torch.stack(rows), compiled(function)
+    assert_native(faltung.torch.explain(lambda: fast(x)))
+    for ours, exact in zip(fast(x), function(x.double()), strict=True):
+        torch.testing.assert_close(ours, exact.float(), rtol=3e-7, atol=0)

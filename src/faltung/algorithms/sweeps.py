@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,21 +13,13 @@ from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.program import Step
 from faltung.jit.storage import Storage
 from faltung.kernels.formulas import specialise_formula
-from faltung.kernels.maps import (
-    MOST_TRANSPOSED,
-    SQUARE,
-    Reduced,
-    Sweep,
-    map_kernel,
-    reduce_across_kernel,
-    reduce_along_kernel,
-)
-from faltung.kernels.stencil import Stencil, stencil_kernel
+from faltung.kernels.maps import MOST_TRANSPOSED, SQUARE, Sweep, map_kernel
+from faltung.kernels.reductions import Reduced, reduce_across_kernel, reduce_along_kernel
+from faltung.kernels.stencil import Interpolation, Pooling, Stencil, stencil_kernel
 from faltung.problem.dtypes import FLOAT32, INT32
 from faltung.problem.formula import Formula
 from faltung.problem.nest import Shape
 
-Array = np.ndarray[Any, Any]
 Dtypes = Sequence[np.dtype[Any]]
 TASK_ELEMENTS = 1 << 13
 _MOST_TOTALS = 1024  # of a reduction, on the stack
@@ -40,14 +31,6 @@ SHORT = 4  # along so few elements, a vector loses to gathering its lanes along 
 class _Axis(NamedTuple):
     extent: int
     strides: Shape  # in each array
-
-
-class Table(NamedTuple):
-    """Output i of an axis reads the `inputs` from `starts[i]` to `starts[i + 1]`."""
-
-    starts: Array
-    inputs: Array
-    weights: Array
 
 
 def map_step(dtypes: Dtypes, formula: Formula, shape: Shape, strides: Sequence[Shape]) -> Step:
@@ -84,11 +67,13 @@ def reduce_step(
     strides: Sequence[Shape],
     kind: str,
     over: Sequence[int],
-    divisor: float,
+    divisor: int,
+    low: int | None,
+    paired: bool,
 ) -> Step:
     """As `map_step`. The result is the reduction over some axes, on which its strides are 0.
 
-    The `formulas` come before the reduction, and after the division.
+    The `formulas` come before the reduction, and after the division. `Reduced` has the rest.
     """
     arrays, rest = len(strides), [axis for axis in range(len(shape)) if axis not in over]
     leader = max(range(1, arrays), key=lambda i: sum(map(bool, strides[i])))
@@ -101,50 +86,52 @@ def reduce_step(
     columns = ceil_div(TASK_ELEMENTS, max(terms, 1))
     if not along:
         columns = min(round_up(columns, _WIDEST_VECTOR), _MOST_TOTALS)
+    elif columns > SHORT:
+        columns = round_up(columns, _WIDEST_VECTOR)
     kept_strides = _strides(kept) if along else _vector_strides(kept)
     summed_strides = _vector_strides(summed) if along else _strides(summed)
     before, after = map(specialise_formula, formulas)
     sweep = Sweep(*_computing(dtypes), before, _extents(kept), (columns,), kept_strides)
-    reduced = Reduced(kind, _extents(summed), summed_strides[1:], float(divisor), after)
+    high = float(sweep.dtype.type(divisor))
+    parts = high, divisor - high
+    reduced = Reduced(kind, _extents(summed), summed_strides[1:], parts, after, low, paired)
     kernel = reduce_along_kernel if along else reduce_across_kernel
     return Step(kernel, (sweep, reduced), prod(sweep.grid))
 
 
 def stencil_step(
     dtypes: Dtypes,
-    kind: str,
+    method: Pooling | Interpolation,
     formulas: tuple[Formula, Formula],
-    tables: Mapping[int, Table],
+    over: Sequence[int],
     shape: Shape,
     strides: tuple[Shape, Shape],
-) -> tuple[Step, Array, Array]:
-    """The step, and the words and weights that it reads.
-
-    `dtypes` and `strides` are y's and x's. The `formulas` come before and after the stencil.
-    """
-    plain = _merged(_axes(shape, strides, (a for a in range(len(shape)) if a not in tables)), by=1)
+) -> Step:
+    """`dtypes` and `strides` are y's and x's. The `formulas` come before and after the method."""
+    plain = _merged(_axes(shape, strides, (a for a in range(len(shape)) if a not in over)), by=1)
     *plain, channels = _at_least(2, plain, 2)
-    firsts, words, weights = _concatenated(tables, strides[1])
-    extents = (*_extents(plain), *(shape[axis] for axis in tables))
-    (y_plain, x_plain), ((y_step,), (x_step,)) = _strides(plain), _vector_strides([channels])
-    window = prod(len(table.inputs) // shape[axis] + 1 for axis, table in tables.items())
-    outputs = ceil_div(TASK_ELEMENTS, channels.extent * ceil_div(window, _USUAL_WINDOW))
+    if channels.extent <= SHORT and plain[-1].extent >= _WIDEST_VECTOR:
+        channels, plain[-1] = plain[-1], channels
+    axes = [*plain, *(_Axis(shape[a], (strides[0][a], strides[1][a])) for a in over)]
+    (y_strides, x_strides), ((y_step,), (x_step,)) = _strides(axes), _vector_strides([channels])
+    elements = ceil_div(TASK_ELEMENTS, ceil_div(method.taps, _USUAL_WINDOW))
+    panel = min(channels.extent, round_up(elements, 4 * _WIDEST_VECTOR))
     (dtype, storages), (before, after) = _computing(dtypes), map(specialise_formula, formulas)
     stencil = Stencil(
         dtype,
         storages,
-        kind,
+        method,
         before,
         after,
-        extents,
-        even_part(extents[-1], outputs),
-        firsts,
-        x_plain,
-        (*y_plain, *(strides[0][axis] for axis in tables)),
+        _extents(axes),
+        (even_part(axes[-1].extent, ceil_div(elements, panel)), panel),
+        x_strides,
+        y_strides,
+        Const(len(plain)),
         channels.extent,
         (y_step, x_step),
     )
-    return Step(stencil_kernel, (stencil,), prod(stencil.grid)), words, weights.astype(dtype)
+    return Step(stencil_kernel, (stencil,), prod(stencil.grid))
 
 
 def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...]]:
@@ -153,16 +140,6 @@ def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...
         return FLOAT32, (None,) * len(dtypes)
     storages = tuple(None if dtype.kind == "f" else Storage(dtype.name) for dtype in dtypes)
     return FLOAT32 if storages[0] else dtypes[0], storages
-
-
-def _concatenated(tables: Mapping[int, Table], strides: Shape) -> tuple[Shape, Array, Array]:
-    """Where each table starts, the words (all the starts, then all the entries), and weights."""
-    *firsts, header = accumulate((len(table.starts) for table in tables.values()), initial=0)
-    entries = accumulate((len(table.inputs) for table in tables.values()), initial=header)
-    starts = [table.starts + entry for table, entry in zip(tables.values(), entries, strict=False)]
-    offsets = [table.inputs * strides[axis] for axis, table in tables.items()]
-    weights = np.concatenate([np.zeros(header), *(table.weights for table in tables.values())])
-    return tuple(firsts), np.concatenate([*starts, *offsets], dtype=np.int64), weights
 
 
 def _axes(shape: Shape, strides: Sequence[Shape], some: Iterable[int]) -> list[_Axis]:

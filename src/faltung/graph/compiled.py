@@ -20,7 +20,7 @@ from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
 
-_MOST_INSTANCES = 64
+_MOST_INSTANCES, _MOST_BYTES = 64, 64 << 20
 
 
 class CompiledGraph:
@@ -111,6 +111,8 @@ class CompiledGraph:
             )
             by_age = sorted(self._instances.items(), key=lambda item: item[1].last_use)
             kept = by_age[1 - _MOST_INSTANCES :] if intact else []
+            while kept and instance.nbytes + sum(old.nbytes for _, old in kept) > _MOST_BYTES:
+                del kept[0]
             self._instances = dict([*kept, (key, instance)])
             return instance
 

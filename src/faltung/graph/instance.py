@@ -19,6 +19,8 @@ from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
 
+_LAUNCH_BYTES = 1 << 12  # roughly, in Python objects and records
+
 
 class Layout(NamedTuple):
     shape: Shape
@@ -29,6 +31,7 @@ class Instance:
     """It holds no activations, so any number of threads can run it at once.
 
     `orders` are the outputs' memory orders, from the outermost axis on. None is C order.
+    `nbytes` is what it keeps alive, apart from weights.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Instance:
             network, options, shapes, arguments[: len(inputs)], arguments[len(inputs) :]
         )
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
+        self.nbytes = _LAUNCH_BYTES * len(self.launches) + sum(t.nbytes for t in lowering.tables)
         self._program = Program([], host_target())
         places: list[tuple[int, int]] = []
         self._firsts = []

@@ -52,6 +52,7 @@ class Lowering:
         self.network, self.options, self.shapes = network, options, shapes
         self.launches: list[Launch] = []
         self.buffers: list[Buffer] = []
+        self.tables: list[Array] = []
         self.memos: dict[Hashable, Any] = {}
         self.placed = network.placed_constants | dict(zip(network.inputs, inputs, strict=True))
         self.reserved: dict[int, Placed] = dict(
@@ -157,6 +158,11 @@ class Site:
         return Placed(buffer, dtype, shape, strides_in_order(shape, order))
 
     def constant(self, array: Array) -> Placed:
+        return Placed.of(array)
+
+    def table(self, array: Array) -> Placed:
+        """A constant that serves only this size of call."""
+        self.lowering.tables.append(array)
         return Placed.of(array)
 
     def reshaped(self, x: Placed, shape: Shape) -> Placed:

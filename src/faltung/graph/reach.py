@@ -8,6 +8,7 @@ Only its elements near a cut are wrong, since they saw padding there. A `Trace` 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from math import ceil, floor, lcm, prod
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from faltung.problem.nest import Shape
 
 _LONGEST_PERIOD = 256  # of a resize's pattern, and of arithmetic such as `-size % 32`
 _DEPENDS_ON_SIZE = "depends on the size of the whole axis"
+_ROUNDS_BY_PLACE = "rounds places whose last bits depend on the size of the whole axis"
 
 
 class NotLocalError(UnsupportedError):
@@ -87,6 +89,10 @@ class Reach:
             )
             if differs or list(shapes[index]) != expected:
                 raise self._obstacle(node, _DEPENDS_ON_SIZE)
+            if trace and trace.axis > 1 and isinstance(node.op, Resize):
+                sizes = (shapes[i][trace.axis] for i in (node.inputs[0], index))
+                if _rounds_by_place(resolve(node.op, shapes), trace.axis - 2, *sizes):
+                    raise self._obstacle(node, _ROUNDS_BY_PLACE)
 
     def _follow(self) -> dict[int, Trace]:
         shapes, traces = self._shapes, {self._network.inputs[0]: Trace(self._axis)}
@@ -216,7 +222,7 @@ def _bordered(trace: Trace, mode: str, pair: tuple[int, int]) -> Trace:
 
 
 def _resized(op: Resize, trace: Trace, size: int, outputs: int) -> Trace:
-    """Its own table tells what is read: on a short axis of the same phase, with a margin."""
+    """Its own places tell what is read: on a short axis of the same phase, with a margin."""
     axis = trace.axis - 2
     ratio = Fraction(outputs, size) if op.scales is None else Fraction(op.scales[axis])
     if op.coordinates == "align_corners" and outputs != size:
@@ -224,22 +230,34 @@ def _resized(op: Resize, trace: Trace, size: int, outputs: int) -> Trace:
     if (period := ratio.denominator) > _LONGEST_PERIOD:
         raise NotLocalError(f"scales by {float(ratio)}, which is no simple fraction")
     if (op.mode, op.coordinates) == ("nearest", "half_pixel_symmetric") and size * ratio != outputs:
-        raise NotLocalError("rounds places whose last bits depend on the size of the whole axis")
+        raise NotLocalError(_ROUNDS_BY_PLACE)
+    if _rounds_by_place(op, axis, size, outputs):
+        raise NotLocalError(_ROUNDS_BY_PLACE)
     margin = 4 * period  # more than a cubic reads beyond the ends
     right = range(margin + trace.wrong[0], margin + trace.wrong[0] + 2 * margin)
     short = right.stop + trace.wrong[1] + margin
     extra = (size - short) % period
     right, short = range(right.start, right.stop + extra), short + extra
     count = outputs + int((short - size) * ratio)
-    table = op.table(axis, short, count)
-    lowest, highest = (
-        end.reduceat(table.inputs, table.starts[:-1]) for end in (np.minimum, np.maximum)
-    )
+    places = replace(op, arithmetic="float64").places(axis, short, count)
+    further = (op.mode == "cubic") * (places != np.floor(places))
+    lowest, highest = np.floor(places) - further, np.ceil(places) + further
     # Right outputs may lie among the wrong: one that falls on an input reads no other.
     early, late = np.flatnonzero(lowest < right.start), np.flatnonzero(highest >= right.stop)
     wrong = early[-1] + 1, count - late[0]
     first, last = (max(int(n) - int(margin * ratio), 0) for n in wrong)
     return Trace(trace.axis, trace.scale * ratio, (first, last), needed=2)  # one is a special case
+
+
+def _rounds_by_place(op: Resize, axis: int, size: int, outputs: int) -> bool:
+    """Whether float32 picks another input than the pattern does, which a tile would not repeat."""
+    if op.averages:
+        return False
+    own, exact = (
+        each.places(axis, size, outputs).clip(0, size - 1)
+        for each in (op, replace(op, arithmetic="float64"))
+    )
+    return not np.array_equal(own, exact)
 
 
 def _reshaped(trace: Trace, before: Shape, after: Shape) -> Trace:

@@ -1,112 +1,265 @@
-"""Pooling and resizing: each result combines a few inputs, which tables list by axis.
+"""Pooling and resizing: each result combines a few inputs, which each axis locates on its own.
 
-    y[i, j, :] = Σ_a Σ_b weight[a] * weight[b] * x[offset[a] + offset[b], :]
-
-with a over the entries of i and b over those of j, for any number of axes; or the maximum of the
-same inputs. Each input passes through one formula, and each result through another. The operands
-are the workspace, y, x, the table of words, and the weights.
+Each input passes through one formula, and each result through another. The operands are the
+workspace, y and x, and then the places and the fractions of a resize's outputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from math import prod
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import ceil_div, minimum, unravel
+from faltung.jit.integers import ceil_div, maximum, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
 from faltung.kernels.formulas import evaluate
-from faltung.kernels.maps import REDUCTIONS
+from faltung.kernels.reductions import REDUCTIONS
 from faltung.problem.formula import Formula
 from faltung.problem.nest import Shape, dot
 
-_VECTORS = (4, 2, 1)  # finished at once
+Load = Callable[[Pointer], list[Vector]]  # neighbouring vectors of one input
+LOWEST_PLACE = -2  # further out, every tap reads the first input
+
+
+class Span(NamedTuple):
+    """`length` inputs, `step` elements apart. An average takes them for `counted` ones."""
+
+    offset: int
+    length: int
+    step: int
+    counted: int
+
+
+class Taps(NamedTuple):
+    offsets: Sequence[int]
+    weights: Sequence[Vector]
+
+
+@dataclass(frozen=True)
+class Window:
+    """It slides over `size` inputs. With an `end`, an average counts all taps before that."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    end: int | None
+
+    def locate(self, builder: Builder, output: int, step: int) -> Span:
+        start = output * self.stride - self.before
+        skipped = self._taps_before(builder, start, 0)
+        count = self._taps_before(builder, start, self.size) - skipped
+        counted = count if self.end is None else self._taps_before(builder, start, self.end)
+        return Span((start + skipped * self.dilation) * step, count, self.dilation * step, counted)
+
+    def _taps_before(self, builder: Builder, start: int, place: int) -> int:
+        """It divides only for the few windows that straddle the place."""
+        taps = builder.variable(select(start < place, self.taps, 0))
+        with builder.when((start < place) & (start + (self.taps - 1) * self.dilation >= place)):
+            taps.value = ceil_div(place - start, self.dilation)
+        return taps.value
+
+
+@dataclass(frozen=True)
+class Share:
+    """Each output takes the inputs that its part of the axis touches."""
+
+    size: int
+    outputs: int
+
+    @property
+    def taps(self) -> int:
+        return ceil_div(self.size, self.outputs)
+
+    def locate(self, builder: Builder, output: int, step: int) -> Span:
+        first = output * self.size // self.outputs
+        count = ceil_div((output + 1) * self.size, self.outputs) - first
+        return Span(first * step, count, step, count)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The "max", "sum" or "mean". An average is multiplied by `owed`, and divided by `due`.
+
+    So a pool that takes one axis at a time hands on sums, and only its last stage rounds.
+    """
+
+    kind: str
+    axes: tuple[Window | Share, ...]
+    owed: int = 1
+    due: int = 1
+
+    vectors: ClassVar = 4, 2, 1  # finished at once
+
+    @property
+    def taps(self) -> int:
+        return prod(axis.taps for axis in self.axes)
+
+    def locate(self, builder: Builder, _: object, axis: int, output: int, step: int) -> Span:
+        return self.axes[axis].locate(builder, output, step)
+
+    def combine(
+        self, builder: Builder, spans: Sequence[Span], x: Pointer, load: Load, vectors: int
+    ) -> list[Vector]:
+        neutral, combine = REDUCTIONS["sum" if self.kind == "mean" else self.kind]
+        if self.kind == "max" and x.storage:
+            combine = _greater  # no byte is a NaN
+        zero = builder.zero(x.dtype)
+        totals = [builder.variable(zero.like(neutral)) for _ in range(vectors)]
+        for place in _places(builder, spans, x):
+            for total, value in zip(totals, load(place), strict=True):
+                total.value = combine(total.value, value)
+        if self.kind != "mean":
+            return [total.value for total in totals]
+        counted = maximum(prod(span.counted for span in spans), 1)
+        owed, due = (select(counted == self.owed, 1, each) for each in (self.owed, counted))
+        return [total.value * owed / (due * self.due) for total in totals]
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """Of 1, 2 or 4 inputs an axis: the nearest, or linear, or cubic with a `coefficient`.
+
+    The outputs of an axis have their entries in the tables from its `firsts` on. The word of an
+    output is the sum of its place's floor and ceiling, counted from `LOWEST_PLACE`.
+    """
+
+    width: int
+    coefficient: float
+    sizes: Shape
+    firsts: Shape
+
+    vectors: ClassVar = (1,)
+
+    @property
+    def taps(self) -> int:
+        return prod([self.width] * len(self.sizes))
+
+    def locate(
+        self, builder: Builder, tables: tuple[Pointer, Pointer], axis: int, output: int, step: int
+    ) -> Taps:
+        """An output that falls on an input reads no other, so a NaN beside it stays in place."""
+        words, fractions = (table + (self.firsts[axis] + output) for table in tables)
+        floor, is_between = words[0] // 2 + LOWEST_PLACE, words[0] & 1
+        places = (floor + is_between * (tap - (self.width - 1) // 2) for tap in range(self.width))
+        offsets = [minimum(maximum(place, 0), self.sizes[axis] - 1) * step for place in places]
+        return Taps(offsets, self._weights(fractions.broadcast()) if self.width > 1 else ())
+
+    def combine(
+        self, builder: Builder, taps: Sequence[Taps], x: Pointer, load: Load, vectors: int
+    ) -> list[Vector]:
+        if not taps:
+            return load(x)
+        (offsets, weights), *inner = taps
+        first, *rest = (self.combine(builder, inner, x + at, load, vectors)[0] for at in offsets)
+        if not rest:
+            return [first]
+        total, value = first * weights[0], first
+        for other, weight in zip(rest, weights[1:], strict=True):
+            total = other.fma(weight, total)
+        for other in rest:  # equal inputs give that number, however the weights are rounded
+            value = total.where(other.equals(first), value)
+        return [value]
+
+    def _weights(self, t: Vector) -> list[Vector]:
+        u, a = 1.0 - t, t.like(self.coefficient)
+        if self.width == 2:
+            return [u, t]
+        left, right = (((a + 2.0) * d - (a + 3.0)).fma(d * d, 1.0) for d in (t, u))
+        return [a * t * u * u, left, right, a * t * u * t]
 
 
 @dataclass(frozen=True)
 class Stencil:
-    """The axes with tables come after the plain ones. A task is a block of the last of them.
+    """The method's axes come after the plain ones. A task is a block of the last, and of channels.
 
-    Output i of the n-th of them has the entries from `words[tables[n] + i]` to the next one's. An
-    entry's number places its offset among the words, and its weight among the weights.
+    The channels are the plain axis that vectors lie along.
     """
 
     dtype: np.dtype[Any]
     storages: tuple[Storage | None, ...]  # of y and of x
-    kind: str  # "sum" or "max"
+    method: Pooling | Interpolation
     before: Formula
     after: Formula
     extents: Shape
-    block: int
-    tables: Shape
-    x_strides: Shape  # of the plain axes
+    block: tuple[int, int]
+    x_strides: Shape
     y_strides: Shape
+    plain: int
     channels: int
     channel_strides: tuple[int, int]  # of y and of x
 
     @property
     def grid(self) -> Shape:
-        return (*self.extents[:-1], ceil_div(self.extents[-1], self.block))
+        return (*self.extents[:-1], *map(ceil_div, (self.extents[-1], self.channels), self.block))
+
+
+def stencil_kernel(builder: Builder, worker: Worker, stencil: Stencil) -> None:
+    y, x = (worker.operand(builder, slot, stencil.dtype) for slot in (1, 2))
+    y, x = y.cast(y.dtype, stencil.storages[0]), x.cast(x.dtype, stencil.storages[1])
+    method: Any = stencil.method
+    zero, lanes, plain = builder.zero(y.dtype), y.lanes, stencil.plain
+    (y_step, x_step), tables = stencil.channel_strides, None
+    if isinstance(method, Interpolation):
+        tables = worker.operand(builder, 3, WORDS), worker.operand(builder, 4, stencil.dtype)
+
+    def locate(axis: int, output: int) -> Any:
+        return method.locate(builder, tables, axis - plain, output, stencil.x_strides[axis])
+
+    def finish(
+        located: list[Any],
+        source: Pointer,
+        target: Pointer,
+        c: int,
+        vectors: int,
+        count: int | None,
+    ) -> None:
+        def load(place: Pointer) -> list[Vector]:
+            values = ((place + j * lanes * x_step).load(count, x_step) for j in range(vectors))
+            return [evaluate(stencil.before, [value], zero) for value in values]
+
+        for j, total in enumerate(
+            method.combine(builder, located, source + c * x_step, load, vectors)
+        ):
+            value = evaluate(stencil.after, [total], zero)
+            (target + (c + j * lanes) * y_step).store(value, count, y_step)
+
+    for task in worker.tasks(builder):
+        *outer, row, panel = unravel(task, stencil.grid)
+        first, lowest = row * stencil.block[0], panel * stencil.block[1]
+        channels = minimum(stencil.block[1], stencil.channels - lowest)
+        source = x + (dot(outer[:plain], stencil.x_strides[:plain]) + lowest * x_step)
+        shared = [locate(axis, outer[axis]) for axis in range(plain, len(outer))]
+        for column in builder.range(minimum(first + stencil.block[0], stencil.extents[-1]), first):
+            target = y + (dot((*outer, column), stencil.y_strides) + lowest * y_step)
+            output, done = partial(finish, [*shared, locate(len(outer), column)], source, target), 0
+            for vectors in method.vectors:
+                end = channels // (vectors * lanes) * (vectors * lanes)
+                for c in builder.range(end, done, vectors * lanes):
+                    output(c, vectors, None)
+                done = end
+            with builder.when(done < channels):
+                output(done, 1, channels - done)
+
+
+def _places(builder: Builder, spans: Sequence[Span], x: Pointer) -> Iterator[Pointer]:
+    if not spans:
+        yield x
+        return
+    place = builder.variable(x + spans[0].offset)
+    for _ in builder.range(spans[0].length):
+        yield from _places(builder, spans[1:], place.value)
+        place.value += spans[0].step
 
 
 def _greater(a: Vector, b: Vector) -> Vector:
     return b.where(a > b, a)
-
-
-def stencil_kernel(builder: Builder, worker: Worker, stencil: Stencil) -> None:
-    y, x, weights = (worker.operand(builder, slot, stencil.dtype) for slot in (1, 2, 4))
-    y, x = y.cast(y.dtype, stencil.storages[0]), x.cast(x.dtype, stencil.storages[1])
-    zero = builder.zero(y.dtype)
-    words, plain, lanes = worker.operand(builder, 3, WORDS), len(stencil.x_strides), y.lanes
-    (neutral, combine), (y_step, x_step) = REDUCTIONS[stencil.kind], stencil.channel_strides
-    if stencil.kind == "max" and x.storage:
-        combine = _greater  # no byte is a NaN
-
-    def entries(spans: Sequence[Shape], place: Pointer, weight: Vector | None) -> Iterator[Any]:
-        if not spans:
-            yield place, weight
-            return
-        for entry in builder.range(spans[0][1], spans[0][0]):
-            own = (weights + entry).broadcast() if stencil.kind == "sum" else None
-            product = own * weight if own and weight else own
-            yield from entries(spans[1:], place + words[entry], product)
-
-    def finish(
-        spans: Sequence[Shape], source: Pointer, target: Pointer, vectors: int, count: int | None
-    ) -> None:
-        totals = [builder.variable(zero.like(neutral)) for _ in range(vectors)]
-        for place, weight in entries(spans, source, None):
-            for j, total in enumerate(totals):
-                value = (place + j * lanes * x_step).load(count, x_step)
-                value = evaluate(stencil.before, [value], zero)
-                total.value = (
-                    value.fma(weight, total.value) if weight else combine(total.value, value)
-                )
-        for j, total in enumerate(totals):
-            value = evaluate(stencil.after, [total.value], zero)
-            (target + j * lanes * y_step).store(value, count, y_step)
-
-    for task in worker.tasks(builder):
-        *outer, block = unravel(task, stencil.grid)
-        source, first = x + dot(outer[:plain], stencil.x_strides), block * stencil.block
-        for column in builder.range(minimum(first + stencil.block, stencil.extents[-1]), first):
-            position, done = (*outer, column), 0
-            target, tabled = y + dot(position, stencil.y_strides), position[plain:]
-            spans = [
-                (words[t + i], words[t + i + 1])
-                for t, i in zip(stencil.tables, tabled, strict=True)
-            ]
-            for vectors in _VECTORS:
-                end = stencil.channels // (vectors * lanes) * (vectors * lanes)
-                for c in builder.range(end, done, vectors * lanes):
-                    finish(spans, source + c * x_step, target + c * y_step, vectors, None)
-                done = end
-            left = stencil.channels - done
-            with builder.when(left > 0):
-                finish(spans, source + done * x_step, target + done * y_step, 1, left)

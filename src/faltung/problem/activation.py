@@ -53,6 +53,13 @@ NAMED_ACTIVATIONS = {
     "tanh": Activation("tanh"),
     "hardswish": Activation("hardswish"),
 }
+# What front ends give to a graph on the CPU. Convolutions do not take them by name.
+GELU_TANH, MISH = Activation("gelu_tanh"), Activation("mish")
+
+
+def softplus(beta: float = 1.0, threshold: float = math.inf) -> Activation:
+    """ln(1 + exp(beta x)) / beta, but x itself where beta x is above the threshold."""
+    return Activation("softplus", (float(beta), float(threshold)))
 
 
 def resolve_activation(activation: object) -> Activation | None:

@@ -61,6 +61,7 @@ class Arithmetic(Arranging):
     prelu = _binary("prelu", "a where it is positive, and a * b elsewhere")
     neg, abs, sqrt = _unary("neg", "-x"), _unary("abs", "|x|"), _unary("sqrt", "√x")
     exp, log = _unary("exp", "e ** x"), _unary("log", "ln x")
+    expm1, log1p = _unary("expm1", "e ** x - 1"), _unary("log1p", "ln(1 + x)")
     erf = _unary("erf", "The error function")
     sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
 
@@ -97,9 +98,8 @@ class Arithmetic(Arranging):
             x = self._tensor(x)
             scale = 1.0 if weight is None else self._by_channel("weight", weight, x)
             scale = scale / self.sqrt(self._by_channel("variance", variance, x) + eps)
-            shift = 0.0 if bias is None else self._by_channel("bias", bias, x)
-            shift = shift - self._by_channel("mean", mean, x) * scale
-            return self._pointwise("add", None, x * scale, shift)
+            y = self.mul(x - self._by_channel("mean", mean, x), scale)
+            return y if bias is None else self.add(y, self._by_channel("bias", bias, x))
 
     def group_norm(
         self,
@@ -165,6 +165,10 @@ class Arithmetic(Arranging):
         y: Tensor = (x - mean) * (1 / self.sqrt(average((x - mean) ** 2) + eps))
         y = y if weight is None else y * weight
         return y if bias is None else y + bias
+
+    def _unit(self, x: Tensor, axes: Axes) -> Tensor:
+        """A power of two near the largest |x|. In that unit, no square overflows or underflows."""
+        return self._pointwise("binade", None, self.max(abs(x), axes, keepdims=True))
 
     def _by_channels(self, x: Tensor, weight: Any, bias: Any) -> list[Any]:
         given = {"weight": weight, "bias": bias}

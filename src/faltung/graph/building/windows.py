@@ -8,7 +8,8 @@ from typing import Any
 from faltung.graph.building.arithmetic import Arithmetic
 from faltung.graph.building.arranging import image_shape
 from faltung.graph.building.core import Tensor, checked_extents
-from faltung.graph.ops.stencils import COORDINATES, ROUNDINGS, AdaptivePool, Pool, Resize
+from faltung.graph.ops.coordinates import COORDINATES, PYTORCH_NEAREST, ROUNDINGS
+from faltung.graph.ops.stencils import WIDTHS, AdaptivePool, Pool, Resize
 from faltung.graph.sizes import Size
 from faltung.problem.checks import choice, integers, is_sequence
 from faltung.problem.geometry import Padding, PerAxis, make_geometry
@@ -79,20 +80,37 @@ class Windows(Arithmetic):
         rounding: for "nearest": "floor", "ceil", "round_prefer_floor" or "round_prefer_ceil".
         """
         with self._adding("resize", name):
-            x = self._tensor(x)
-            rank = len(image_shape(x)) - 2
-            usual = "asymmetric" if mode == "nearest" else "half_pixel"
-            if sizes is None and scales is None:
-                raise ValueError("sizes or scales must be given")
-            resize = Resize(
-                None if sizes is None else checked_extents("sizes", sizes, rank),
-                None if scales is None else _checked_scales(scales, rank),
-                choice("mode", mode, ("nearest", "linear", "cubic")),
-                choice("coordinates", coordinates or usual, COORDINATES),
-                choice("rounding", rounding, ROUNDINGS),
-                float(cubic_coefficient),
-            )
-            return self._add(resize, x)
+            coordinates = coordinates or ("asymmetric" if mode == "nearest" else "half_pixel")
+            is_pytorchs = mode == "nearest" and (coordinates, rounding) in PYTORCH_NEAREST.values()
+            method = mode, coordinates, rounding, cubic_coefficient
+            return self._resize(x, sizes, scales, *method, "pytorch" if is_pytorchs else "float64")
+
+    def _resize(
+        self,
+        x: Any,
+        sizes: Any,
+        scales: Any,
+        mode: str,
+        coordinates: str,
+        rounding: str,
+        cubic_coefficient: float,
+        arithmetic: str,
+    ) -> Tensor:
+        """A front end names the arithmetic in which its host places the outputs."""
+        x = self._tensor(x)
+        rank = len(image_shape(x)) - 2
+        if sizes is None and scales is None:
+            raise ValueError("sizes or scales must be given")
+        resize = Resize(
+            None if sizes is None else checked_extents("sizes", sizes, rank),
+            None if scales is None else _checked_scales(scales, rank),
+            choice("mode", mode, WIDTHS),
+            choice("coordinates", coordinates, COORDINATES),
+            choice("rounding", rounding, ROUNDINGS),
+            float(cubic_coefficient),
+            arithmetic,
+        )
+        return self._add(resize, x)
 
     def _pool(
         self,
@@ -102,11 +120,12 @@ class Windows(Arithmetic):
         sliding: tuple[Any, ...],
         ceil_mode: bool,
         count_padding: bool,
+        overhang: str | None = None,
     ) -> Tensor:
         x, (stride, *rest) = self._tensor(x), sliding
         taps = integers("kernel", checked_extents("kernel", kernel, len(image_shape(x)) - 2), 1)
         window = make_geometry((1, 1, *taps), taps if stride is None else stride, *rest)
-        return self._add(Pool(kind, window, bool(ceil_mode), bool(count_padding)), x)
+        return self._add(Pool(kind, window, bool(ceil_mode), bool(count_padding), overhang), x)
 
     def _adaptive_pool(self, kind: str, x: Any, sizes: Any) -> Tensor:
         x = self._tensor(x)

@@ -35,7 +35,7 @@ _NUMPY: dict[object, Callable[..., Any]] = {
     "dequantize": dequantize_array,
 }
 _FEW_RESULTS, _MANY_TERMS = 256, 1 << 20
-_PIECE = 1 << 14  # of a long axis: it bounds a task's time, and a running sum's error
+_PIECE = 1 << 14  # of a long axis: it bounds a task's time
 
 
 @dataclass(frozen=True)
@@ -106,12 +106,12 @@ class Reduce(Op):
             partial = self._by_pieces(site, operands, longest, order)
         elif kept := self._kept_at_first(shape, order):
             first = Reduce(self.kind, tuple(a for a in self.axes if a not in kept), self.formula)
-            partial = self._temporary(site, first._reduced(shape), order)
-            first._at_once(site, operands, partial)
+            partial, part, low = self._partial(site, first._reduced(shape), kept[0], order)
+            first._at_once(site, operands, part, low=low)
         else:
             self._at_once(site, operands, y, divisor)
             return
-        replace(self, formula=COPY)._at_once(site, [partial], y, divisor)
+        replace(self, formula=COPY)._at_once(site, [partial], y, divisor, paired=False)
 
     def _by_pieces(self, site: Site, operands: list[Placed], axis: int, order: Shape) -> Placed:
         """The result for each piece of an axis. The last piece may be short, or empty."""
@@ -122,14 +122,26 @@ class Reduce(Op):
 
         shape, pieces = operands[0].shape, operands[0].shape[axis] // _PIECE
         reduced = self._reduced(shape)
-        partial = self._temporary(site, (*reduced[:axis], pieces + 1, *reduced[axis + 1 :]), order)
+        by_piece = (*reduced[:axis], pieces + 1, *reduced[axis + 1 :])
+        partial, part, low = self._partial(site, by_piece, axis, order)
         first = replace(self, after=COPY)
         within = replace(first, axes=tuple(a + (a >= axis) for a in self.axes))
         whole = [cut(x, 0, pieces, _PIECE) for x in operands]
-        within._at_once(site, whole, cut(partial, 0, pieces, 1))
+        within._at_once(site, whole, cut(part, 0, pieces, 1), low=low)
         rest = [x.sliced(axis, range(pieces * _PIECE, shape[axis])) for x in operands]
-        first._at_once(site, rest, partial.sliced(axis, range(pieces, pieces + 1)))
+        first._at_once(site, rest, part.sliced(axis, range(pieces, pieces + 1)), low=low)
         return partial
+
+    def _partial(
+        self, site: Site, shape: Shape, axis: int, order: Shape
+    ) -> tuple[Placed, Placed, int | None]:
+        """What the second stage reads, and where the first writes its totals and their low parts.
+
+        Those of a sum follow the totals along a reduced axis.
+        """
+        is_sum, count = self.kind == "sum", shape[axis]
+        both = self._temporary(site, (*shape[:axis], count << is_sum, *shape[axis + 1 :]), order)
+        return both, both.sliced(axis, range(count)), count * both.strides[axis] if is_sum else None
 
     def _kept_at_first(self, shape: Shape, order: Shape) -> list[int]:
         """Reduced axes that give threads their tasks, or vectors their lanes."""
@@ -142,13 +154,23 @@ class Reduce(Op):
         kept = axes[:1] * too_coarse + axes[-1:] * interleaved
         return kept if len(kept) < len(axes) else kept[-1:]
 
-    def _at_once(self, site: Site, operands: list[Placed], y: Placed, divisor: int = 1) -> None:
+    def _at_once(
+        self,
+        site: Site,
+        operands: list[Placed],
+        y: Placed,
+        divisor: int = 1,
+        low: int | None = None,
+        paired: bool = True,
+    ) -> None:
         shape = operands[0].shape
         if prod(y.shape):
             strides = [each.broadcast(shape).strides for each in (y, *operands)]
             dtypes = [each.dtype for each in (y, *operands)]
             formulas = self.formula, self.after
-            step = reduce_step(dtypes, formulas, shape, strides, self.kind, self.axes, divisor)
+            step = reduce_step(
+                dtypes, formulas, shape, strides, self.kind, self.axes, divisor, low, paired
+            )
             site.sweep(step, [y, *operands], prod(shape))
 
     def _temporary(self, site: Site, shape: Shape, order: Shape) -> Placed:

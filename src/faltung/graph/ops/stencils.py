@@ -1,39 +1,34 @@
-"""Pooling and resizing, as tables of the inputs that each output reads along an axis."""
+"""Pooling and resizing. A pool keeps nothing for its outputs, and a resize one place for each."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import floor, inf, prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from faltung._arrays import Array
-from faltung.algorithms.sweeps import SHORT, Table, stencil_step
+from faltung.algorithms.sweeps import SHORT, stencil_step
 from faltung.graph.node import Inferred, Op
+from faltung.graph.ops.coordinates import ARITHMETICS, Axis
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extent, Extents, are_known
+from faltung.jit.integers import Const, ceil_div
+from faltung.kernels.stencil import LOWEST_PLACE, Interpolation, Pooling, Share, Window
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.geometry import Geometry
+from faltung.problem.nest import Shape
 
 if TYPE_CHECKING:
     from faltung.graph.lowering import Site
 
-COORDINATES = (
-    "half_pixel",
-    "pytorch_half_pixel",
-    "half_pixel_symmetric",
-    "align_corners",
-    "asymmetric",
-)
-ROUNDINGS: dict[str, Any] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-}
+Method = tuple[Pooling | Interpolation, Sequence[Placed]]  # with its tables
+WIDTHS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,19 +43,20 @@ class Spatial(Op):
 
     @property
     def selects(self) -> bool:
-        return self.combination == "max" and self.before == self.after == COPY
+        return not self.averages and self.before == self.after == COPY
 
     @property
     @abstractmethod
-    def combination(self) -> str:
-        """Of the inputs that an output reads: their weighted "sum", or their "max"."""
+    def averages(self) -> bool:
+        """Or else each output is one of the inputs."""
 
     @abstractmethod
     def outputs(self, axis: int, size: Any) -> Any:
         """How many there are on a spatial axis, or None if that is not known yet."""
 
     @abstractmethod
-    def table(self, axis: int, size: int, outputs: int) -> Table: ...
+    def method(self, site: Site, sizes: Shape, axes: range) -> Method:
+        """For some of the spatial axes. The later ones have been done, from these input sizes."""
 
     def infer(self, *shapes: Extents) -> Inferred:
         if 0 in shapes[0][2:]:
@@ -69,19 +65,18 @@ class Spatial(Op):
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         """Vectors lie along the channels. With few of those, it takes one axis at a time."""
-        (x,), axes = inputs, range(2, len(site.shape))
-        tables = {axis: self.table(axis - 2, x.shape[axis], site.shape[axis]) for axis in axes}
-        op = self
-        if x.shape[1] <= SHORT:
-            for axis in reversed(axes[1:]):
-                x = op._apply(site, {axis: tables.pop(axis)}, x, is_last=False)
-                op = replace(self, before=COPY)
-        return op._apply(site, tables, x, is_last=True)
+        (x,), op = inputs, self
+        sizes, left = x.shape[2:], range(len(x.shape) - 2)
+        while x.shape[1] <= SHORT and len(left) > 1:
+            x = op._apply(site, sizes, left[-1:], x)
+            op, left = replace(self, before=COPY), left[:-1]
+        return op._apply(site, sizes, left, x)
 
-    def _apply(self, site: Site, tables: dict[int, Table], x: Placed, is_last: bool) -> Placed:
-        """The longest axis without a table is made the innermost, by copies if need be."""
-        shape = tuple(site.shape[axis] if axis in tables else n for axis, n in enumerate(x.shape))
-        plain = [axis for axis in reversed(range(len(shape))) if axis not in tables]
+    def _apply(self, site: Site, sizes: Shape, spatial: range, x: Placed) -> Placed:
+        """The longest of the other axes is made the innermost, by copies if need be."""
+        axes, is_last = [axis + 2 for axis in spatial], spatial.start == 0
+        shape = tuple(site.shape[axis] if axis in axes else n for axis, n in enumerate(x.shape))
+        plain = [axis for axis in reversed(range(len(shape))) if axis not in axes]
         inner = 1 if shape[1] > SHORT else max(plain, key=shape.__getitem__)
         order = (*(axis for axis in x.order if axis != inner), inner)
         if x.strides[inner] != 1 and shape[inner] > 1:
@@ -90,69 +85,105 @@ class Spatial(Op):
         y = result = site.result(order) if is_last else site.temporary(shape, order, unfinished)
         if y.strides[inner] != 1 and shape[inner] > SHORT:
             y = site.temporary(shape, order, y.dtype)
-        if prod(shape):
-            dtypes, strides = (y.dtype, x.dtype), (y.strides, x.strides)
-            formulas = self.before, self.after if is_last else COPY
-            step, *read = stencil_step(dtypes, self.combination, formulas, tables, shape, strides)
-            site.sweep(step, [y, x, *map(site.constant, read)], max(prod(x.shape), prod(shape)))
+        op = self if is_last else replace(self, after=COPY)
+        op._launch(site, self.method(site, sizes, spatial), axes, x, y)
         return result if y is result else site.copy(y, result)
+
+    def _launch(self, site: Site, method: Method, axes: list[int], x: Placed, y: Placed) -> None:
+        if elements := prod(y.shape):
+            dtypes, strides = (y.dtype, x.dtype), (y.strides, x.strides)
+            step = stencil_step(
+                dtypes, method[0], (self.before, self.after), axes, y.shape, strides
+            )
+            site.sweep(step, [y, x, *method[1]], max(prod(x.shape), elements))
 
 
 @dataclass(frozen=True)
-class Pool(Spatial):
-    """The window slides as the kernel of a one-channel convolution does."""
-
+class _Pooled(Spatial):
     kind: str
+
+    @property
+    def averages(self) -> bool:
+        return self.kind != "max"
+
+    @abstractmethod
+    def _along(self, axis: int, size: int, outputs: int) -> Window | Share: ...
+
+    def method(self, site: Site, sizes: Shape, axes: range) -> Method:
+        every = tuple(map(self._along, range(len(sizes)), sizes, site.shape[2:]))
+        own = every[axes.start : axes.stop]
+        if axes.start:
+            return Pooling(self.kind, own, owed=prod(axis.taps for axis in own)), ()
+        return Pooling(self.kind, own, due=prod(axis.taps for axis in every[axes.stop :])), ()
+
+
+@dataclass(frozen=True)
+class Pool(_Pooled):
+    """The window slides as the kernel of a one-channel convolution does.
+
+    ONNX Runtime's may overhang an input that is too small for it. `overhang` then says what an
+    average takes the missing part for: "padding" or "nothing".
+    """
+
     window: Geometry
     ceil_mode: bool
     count_padding: bool = False
-
-    @property
-    def combination(self) -> str:
-        return "max" if self.kind == "max" else "sum"
+    overhang: str | None = None
 
     def outputs(self, axis: int, size: Any) -> int | None:
         if not isinstance(size, int):
             return None
         (before, after), step = self._padding(axis, size), self.window.stride[axis]
         room = before + size + after - self.window.spans[axis]
-        count = (room + (step - 1) * self.ceil_mode) // step + 1
-        if count < 1:
+        rounds_up = self.ceil_mode or (room < 0 and self.overhang is not None)
+        count = (room + (step - 1) * rounds_up) // step + 1
+        if count < (0 if self.overhang else 1):
             raise ValueError(
                 f"the window spans {self.window.spans}, which does not fit in a size of {size} "
                 f"with padding {before, after}"
             )
         return count - (self.ceil_mode and (count - 1) * step >= before + size)
 
-    def table(self, axis: int, size: int, outputs: int) -> Table:
+    def _along(self, axis: int, size: int, outputs: int) -> Window:
         (before, after), window = self._padding(axis, size), self.window
-        taps = np.arange(window.w_shape[2 + axis]) * window.dilation[axis]
-        inputs = np.arange(outputs)[:, None] * window.stride[axis] - before + taps
-        real = (inputs >= 0) & (inputs < size)
-        counted = inputs < size + after if self.count_padding else real
-        return _table(inputs, real / np.maximum(counted.sum(axis=1, keepdims=True), 1))
+        end = size + after
+        if self.overhang == "padding":
+            end = max(end, window.spans[axis] - before)
+        sliding = window.w_shape[2 + axis], window.stride[axis], window.dilation[axis], before
+        return Window(size, *sliding, end if self.count_padding else None)
+
+    def _launch(self, site: Site, method: Method, axes: list[int], x: Placed, y: Placed) -> None:
+        """On a signal of few channels, the windows that lie wholly inside it fill the vectors."""
+        pooling: Any = method[0]
+        if len(x.shape) > 3 or max(x.shape[:2]) > SHORT:
+            super()._launch(site, method, axes, x, y)
+            return
+        (window,), outputs, (span,) = pooling.axes, range(y.shape[2]), self.window.spans
+        first = min(ceil_div(window.before, window.stride), len(outputs))
+        stop = max(first, (window.size + window.before - span) // window.stride + 1)
+        for edge in (outputs[:first], outputs[stop:]):
+            moved = replace(window, before=window.before - edge.start * window.stride)
+            super()._launch(site, (replace(pooling, axes=(moved,)), ()), axes, x, y.sliced(2, edge))
+        starts = range(-window.before, window.size, window.stride)[first:stop]
+        rows, inside = x.sliced(2, starts), y.sliced(2, outputs[first:stop])
+        rows = rows._replace(shape=(*rows.shape, span), strides=(*rows.strides, x.strides[2]))
+        inside = inside._replace(shape=(*inside.shape, 1), strides=(*inside.strides, 0))
+        whole = replace(window, size=span, before=0, end=None)
+        super()._launch(site, (replace(pooling, axes=(whole,)), ()), [3], rows, inside)
 
     def _padding(self, axis: int, size: int) -> tuple[int, int]:
         return self.window.padding_for((size,) * len(self.window.stride))[axis]
 
 
 @dataclass(frozen=True)
-class AdaptivePool(Spatial):
-    kind: str
+class AdaptivePool(_Pooled):
     sizes: Extents
-
-    @property
-    def combination(self) -> str:
-        return "max" if self.kind == "max" else "sum"
 
     def outputs(self, axis: int, size: Any) -> Extent:
         return _at_least_one(self.sizes[axis])
 
-    def table(self, axis: int, size: int, outputs: int) -> Table:
-        edges = np.arange(outputs + 1)[:, None] * size
-        first, end = edges[:-1] // outputs, -(-edges[1:] // outputs)
-        inputs = first + np.arange((end - first).max())
-        return _table(inputs, (inputs < end) / (end - first))
+    def _along(self, axis: int, size: int, outputs: int) -> Share:
+        return Share(size, outputs)
 
 
 @dataclass(frozen=True)
@@ -165,10 +196,11 @@ class Resize(Spatial):
     coordinates: str
     rounding: str
     cubic_coefficient: float
+    arithmetic: str = "float64"
 
     @property
-    def combination(self) -> str:
-        return "max" if self.mode == "nearest" else "sum"  # the maximum of one input is a copy
+    def averages(self) -> bool:
+        return self.mode != "nearest"
 
     def outputs(self, axis: int, size: Any) -> Extent | None:
         scale = self.scales[axis] if self.scales else 1
@@ -178,39 +210,36 @@ class Resize(Spatial):
             return _at_least_one(self.sizes[axis])
         return _at_least_one(floor(size * scale)) if are_known(size, scale) else None
 
-    def table(self, axis: int, size: int, outputs: int) -> Table:
-        places = self._places(axis, size, outputs)[:, None]
-        if self.mode == "nearest":
-            inputs, weights = ROUNDINGS[self.rounding](places), np.ones_like(places)
-        else:
-            inputs = np.floor(places) + ([0, 1] if self.mode == "linear" else [-1, 0, 1, 2])
-            d, a = abs(inputs - places), self.cubic_coefficient
-            cubic = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
-            weights = 1 - d if self.mode == "linear" else cubic
-        # Unlike `clip`, these keep even the NaN of an absurd scale within the image.
-        return _table(np.fmax(np.fmin(inputs, size - 1), 0).astype(np.int64), weights)
+    def places(self, axis: int, size: int, outputs: int) -> Array:
+        """Where each output lies in the input: on one of its elements, for "nearest"."""
+        scale, rounding = (
+            self.scales and self.scales[axis],
+            None if self.averages else self.rounding,
+        )
+        with np.errstate(all="ignore"):
+            places = ARITHMETICS[self.arithmetic](
+                Axis(size, outputs, scale or None, self.coordinates, rounding)
+            )
+        # Unlike `clip`, these keep even the NaN of an absurd scale near the image.
+        return np.asarray(np.fmax(np.fmin(places, size), LOWEST_PLACE))
 
-    def _places(self, axis: int, size: int, outputs: int) -> Array:
-        """Where each output lies in the input. Dividing last keeps whole numbers whole."""
-        index = np.arange(outputs, dtype=np.float64)
-        old, new = (size, outputs) if self.scales is None else (1, self.scales[axis])
-        if self.coordinates == "asymmetric":
-            return np.asarray(index * old / new)
-        if self.coordinates == "align_corners" or (
-            self.coordinates == "pytorch_half_pixel" and outputs == 1
-        ):
-            return index * (size - 1) / max(outputs - 1, 1)
-        shift = (size - outputs * old / new) / 2 * (self.coordinates == "half_pixel_symmetric")
-        return np.asarray((index + 0.5) * old / new - 0.5 + shift)
+    def method(self, site: Site, sizes: Shape, axes: range) -> Method:
+        own, outputs = (tuple(each[axis] for axis in axes) for each in (sizes, site.shape[2:]))
+        dtype = site.dtype if site.dtype.kind == "f" else FLOAT32
+
+        def tables() -> list[Placed]:
+            places = np.concatenate(list(map(self.places, axes, own, outputs)))
+            floors = np.floor(places)
+            words = 2 * (floors.astype(np.int64) - LOWEST_PLACE) + (places > floors)
+            fractions = (places - floors).astype(dtype) if self.averages else np.empty(0, dtype)
+            return [site.table(words), site.table(fractions)]
+
+        firsts = tuple(accumulate(outputs[:-1], initial=0))
+        method = Interpolation(Const(WIDTHS[self.mode]), self.cubic_coefficient, own, firsts)
+        return method, site.memo((self, axes, own, outputs, dtype), tables)
 
 
 def _at_least_one(size: Extent) -> Extent:
     if isinstance(size, int) and size < 1:
         raise ValueError(f"each size of the result must be at least 1, got {size}")
     return size
-
-
-def _table(inputs: Array, weights: Array) -> Table:
-    """From a row for each output. What has no weight is not read, so its NaN stays in place."""
-    read = weights != 0
-    return Table(np.concatenate([[0], read.sum(axis=1).cumsum()]), inputs[read], weights[read])

@@ -9,7 +9,7 @@ from typing import Any
 from faltung.graph.node import Node
 from faltung.graph.ops.pointwise import Map, Reduce
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
-from faltung.problem.activation import Activation
+from faltung.problem.activation import Activation, softplus
 from faltung.problem.formula import Term, operand, result
 
 _DEEPEST_PRODUCT = 4
@@ -91,6 +91,9 @@ def _gate(rewriter: Rewriter, x: Any, gate: Any) -> tuple[str | None, float]:
     node = rewriter.nodes[x]
     if _is(rewriter.match(gate, Activation("sigmoid")), x):
         return "silu", 1.0
+    tangent = rewriter.match(gate, Activation("tanh")) or [None]
+    if _is(rewriter.match(tangent[0], softplus()), x):
+        return "mish", 1.0
     error_function, one = _with_number(rewriter.match(gate, "add"))
     if one == 1 and (inner := rewriter.match(error_function, "erf")):
         return ("gelu" if _close(_scaling(rewriter, inner[0], x), sqrt(0.5), node) else None), 0.5

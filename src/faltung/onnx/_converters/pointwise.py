@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
-from math import inf, pi, sqrt
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,17 @@ from faltung.graph.graph import Graph
 from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
 from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import FLOATS, INTEGERS
-from faltung.problem.activation import Clip, LeakyReLU
+from faltung.problem.activation import GELU_TANH, MISH, Clip, LeakyReLU, softplus
 
 
-def log1p(graph: Graph, x: Any) -> Any:
-    """For finite x >= 0. The last term restores what rounding took from 1 + x."""
-    total = x + 1
-    return graph.log(total) + (x - (total - 1)) / total
-
-
-def _softplus(graph: Graph, x: Any) -> Any:
-    return graph.relu(x) + log1p(graph, graph.exp(-abs(x)))
-
-
-def _elu(graph: Graph, x: Any, alpha: float) -> Any:
-    return graph.relu(x) + (graph.exp(graph.minimum(x, 0.0)) - 1) * alpha
+def _elu(graph: Graph, x: Any, alpha: float, width: float = 1.0) -> Any:
+    below = graph.activation(x, Clip(-inf, 0))
+    return graph.relu(x) + graph.expm1(below if width == 1 else below / width) * alpha
 
 
 def _gelu(graph: Graph, x: Any, approximate: str) -> Any:
-    if approximate == "none":
-        return graph.activation(x, "gelu")
-    require(approximate == "tanh", f"approximate is {approximate!r}")
-    # (1 + tanh u) / 2 = sigmoid 2u, which does not cancel.
-    return x * graph.activation(x * (x * x * 0.044715 + 1) * sqrt(8 / pi), "sigmoid")
+    require(approximate in ("none", "tanh"), f"approximate is {approximate!r}")
+    return graph.activation(x, "gelu" if approximate == "none" else GELU_TANH)
 
 
 def _formula(operator: str, formula: Callable[..., Any], **defaults: Any) -> None:
@@ -71,20 +59,16 @@ _formula(
 )
 _formula("Gelu", _gelu, approximate="none")
 _formula("Elu", _elu, alpha=1.0)
-_formula(
-    "Celu",
-    lambda g, x, alpha: g.relu(x) + (g.exp(g.minimum(x, 0.0) / alpha) - 1) * alpha,
-    alpha=1.0,
-)
+_formula("Celu", lambda g, x, alpha: _elu(g, x, alpha, alpha), alpha=1.0)
 _formula(
     "Selu",
     lambda g, x, alpha, gamma: _elu(g, x, alpha) * gamma,
     alpha=1.6732631921768188,
     gamma=1.0507010221481323,
 )
-_formula("Softplus", _softplus)
+_formula("Softplus", partial(Graph.activation, activation=softplus()))
 _formula("Softsign", lambda g, x: x / (abs(x) + 1))
-_formula("Mish", lambda g, x: x * g.activation(_softplus(g, x), "tanh"))
+_formula("Mish", partial(Graph.activation, activation=MISH))
 
 
 @converts("Pow")

@@ -10,7 +10,6 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
-from faltung.onnx._converters.pointwise import log1p
 from faltung.problem.activation import Clip
 
 
@@ -66,7 +65,7 @@ def log_softmax(graph: Graph, node: Call) -> Any:
     # The greatest term is 1. Summed apart, it does not swallow the small ones.
     near = graph.relu(shifted + 1)
     large, small = (graph.sum(t, axes, keepdims=True) for t in (near, graph.exp(shifted) - near))
-    return shifted - log1p(graph, (large - 1) + small)
+    return shifted - graph.log1p((large - 1) + small)
 
 
 def _epsilon(node: Call) -> float:
@@ -122,7 +121,9 @@ def rms_norm(graph: Graph, node: Call) -> Any:
 def lp_norm(graph: Graph, node: Call) -> Any:
     x, p = node.tensor(0), node.attribute("p", 2)
     require(p in (1, 2), f"p is {p}")
-    total = graph.sum(abs(x) if p == 1 else x * x, node.axis(x.ndim, -1), keepdims=True)
+    axis = node.axis(x.ndim, -1)
+    x = x * (1 / graph._unit(x, axis))
+    total = graph.sum(abs(x) if p == 1 else x * x, axis, keepdims=True)
     norm = total if p == 1 else graph.sqrt(total)
     return x / graph.maximum(norm, float(np.finfo(x.dtype).tiny))  # zeros stay zeros
 

@@ -21,37 +21,32 @@ _PADDING_MODES = {
 }
 
 
-def _window(node: Call, x: Any) -> dict[str, Any]:
+def _pool(graph: Graph, node: Call, kind: str, x: Any, counts_padding: bool = False) -> Any:
     window, ceil_mode = sliding(node, x.ndim - 2), node.attribute("ceil_mode", 0)
-    require(
-        not ceil_mode or window["padding"] != "valid", "runtimes differ on VALID with ceil_mode"
-    )
-    is_named = isinstance(window["padding"], str)
-    return window | {
-        "kernel": node.attribute("kernel_shape"),
-        "ceil_mode": ceil_mode and not is_named,
-    }
+    kernel, padding = node.attribute("kernel_shape"), window["padding"]
+    require(not ceil_mode or padding != "valid", "runtimes differ on VALID with ceil_mode")
+    ceil_mode = ceil_mode and not isinstance(padding, str)
+    # What ONNX Runtime's average makes of the part of a window that an input is too small for.
+    overhang = "padding" if node.opset < 19 and not ceil_mode else "nothing"
+    steps = window["stride"], padding, window["dilation"]
+    return graph._pool(kind, x, kernel, steps, ceil_mode, counts_padding, overhang)
 
 
 @converts("MaxPool")
 def max_pool(graph: Graph, node: Call) -> Any:
-    x = node.tensor(0, FLOATS + BYTES)
     node.attribute("storage_order")  # of the indices
-    return graph.max_pool(x, **_window(node, x))
+    return _pool(graph, node, "max", node.tensor(0, FLOATS + BYTES))
 
 
 @converts("AveragePool")
 def average_pool(graph: Graph, node: Call) -> Any:
-    x, counts_padding = node.tensor(0), node.attribute("count_include_pad", 0)
-    return graph.avg_pool(x, count_include_pad=counts_padding, **_window(node, x))
+    return _pool(graph, node, "mean", node.tensor(0), node.attribute("count_include_pad", 0))
 
 
 @converts("LpPool")
 def lp_pool(graph: Graph, node: Call) -> Any:
     x, p = node.tensor(0), node.attribute("p", 2)
-    window = _window(node, x)
-    require(not window["ceil_mode"], "ceil_mode is not supported")
-    return (graph.avg_pool(abs(x) ** p, **window) * prod(window["kernel"])) ** (1 / p)
+    return _pool(graph, node, "sum", abs(x) ** p) ** (1 / p)
 
 
 @converts("GlobalAveragePool")
@@ -125,8 +120,10 @@ def _resize_targets(node: Call, shape: Any) -> dict[int, tuple[Any, Any]]:
         scales = [None] * len(axes)
     else:
         pick = {"not_larger": min, "not_smaller": max}[policy]
-        scale = derive(pick, tuple(new / n for new, n in zip(sizes, old, strict=True)))
-        scales, sizes = [scale] * len(axes), [derive(floor, n * scale + 0.5) for n in old]
+        scale = derive(pick, tuple(map(derive, [_ratio] * len(old), sizes, old)))
+        scales, sizes = [scale] * len(axes), [derive(_scaled, n, scale, 0.5) for n in old]
+    if None not in scales:
+        scales = [derive(_unless_copied, s, (*sizes,), (*old,)) if s != 1 else s for s in scales]
     return {
         axis: (size, scale)
         for axis, size, scale in zip(axes, sizes, scales, strict=True)
@@ -134,14 +131,26 @@ def _resize_targets(node: Call, shape: Any) -> dict[int, tuple[Any, Any]]:
     }
 
 
-def _scaled(size: int, scale: float) -> int:
+def _scaled(size: int, scale: float, added: float = 0.0) -> int:
     """In float32, as other runtimes have it: 10 times 0.7 must not become 6."""
-    return floor(np.float32(size) * np.float32(scale))
+    return floor(float(np.float32(size) * np.float32(scale)) + added)
+
+
+def _ratio(new: int, old: int) -> float:
+    return float(np.float32(new) / np.float32(old))
+
+
+def _unless_copied(scale: float, sizes: Any, old: Any) -> float:
+    """ONNX Runtime copies an input whose shape stays, whatever the scales."""
+    return 1.0 if sizes == old else scale
 
 
 def _resized(graph: Graph, x: Any, targets: list[tuple[Any, Any]], method: dict[str, Any]) -> Any:
     sizes, scales = zip(*targets, strict=True)
-    return graph.resize(x, sizes, scales=None if None in scales else scales, **method)
+    arithmetic = "float64" if x.dtype == np.float64 else "onnxruntime"  # which has no such resize
+    return graph._resize(
+        x, sizes, None if None in scales else scales, **method, arithmetic=arithmetic
+    )
 
 
 @converts("Pad")

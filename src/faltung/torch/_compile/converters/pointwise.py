@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from math import inf, pi, sqrt
+from math import inf
 from typing import Any
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import derive
-from faltung.problem.activation import Clip, LeakyReLU
+from faltung.problem.activation import GELU_TANH, MISH, Clip, LeakyReLU, softplus
 from faltung.torch._compile.converters.table import converts, require
-
-_SOFTPLUS_THRESHOLD = 20  # PyTorch's default, above which softplus(x) is x to 1e-10
 
 _UNARY: dict[str, Callable[[Graph, Any], Any]] = {
     "abs": lambda graph, x: abs(x),
@@ -24,7 +22,10 @@ _UNARY: dict[str, Callable[[Graph, Any], Any]] = {
     "rsqrt": lambda graph, x: 1 / graph.sqrt(x),
     "exp": lambda graph, x: graph.exp(x),
     "log": lambda graph, x: graph.log(x),
+    "expm1": lambda graph, x: graph.expm1(x),
+    "log1p": lambda graph, x: graph.log1p(x),
     "erf": lambda graph, x: graph.erf(x),
+    "mish": lambda graph, x: graph.activation(x, MISH),
     "hardsigmoid": lambda graph, x: graph.activation(x + 3, "relu6") / 6,
 }
 
@@ -128,30 +129,17 @@ def _prelu(graph: Graph, input: Any, weight: Any) -> Any:
 @converts("elu")
 def _elu(graph: Graph, input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
     require(isinstance(inplace, bool), "it has a scale")  # which `elu_` takes in this place
-    return graph.relu(input) + alpha * (graph.exp(graph.minimum(input, 0)) - 1)
+    return graph.relu(input) + alpha * graph.expm1(_clamp(graph, input, max=0))
 
 
 @converts("gelu")
 def _gelu(graph: Graph, input: Any, approximate: str = "none") -> Any:
-    if approximate == "none":
-        return graph.activation(input, "gelu")
-    inner = sqrt(8 / pi) * input * (1 + 0.044715 * input * input)
-    return input * graph.activation(inner, "sigmoid")  # (1 + tanh u) / 2 is sigmoid(2u)
+    return graph.activation(input, "gelu" if approximate == "none" else GELU_TANH)
 
 
 @converts("softplus")
-def _softplus(
-    graph: Graph, input: Any, beta: float = 1, threshold: float = _SOFTPLUS_THRESHOLD
-) -> Any:
-    require(threshold >= _SOFTPLUS_THRESHOLD, "the threshold is low enough to show")
-    x = input if beta == 1 else input * beta
-    y = graph.relu(x) + graph.log(1 + graph.exp(-abs(x)))
-    return y if beta == 1 else y / beta
-
-
-@converts("mish")
-def _mish(graph: Graph, input: Any, inplace: bool = False) -> Any:
-    return input * graph.activation(_softplus(graph, input), "tanh")
+def _softplus(graph: Graph, input: Any, beta: float = 1, threshold: float = 20) -> Any:
+    return graph.activation(input, softplus(beta, threshold))
 
 
 @converts("glu")

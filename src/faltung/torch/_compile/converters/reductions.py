@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -43,8 +44,8 @@ _extreme("max")
 _extreme("min")
 
 
-@converts("var")
-def _var(
+def _spread(
+    is_squared: bool,
     graph: Graph,
     input: Any,
     dim: Any = None,
@@ -53,18 +54,24 @@ def _var(
     *,
     correction: float | None = None,
 ) -> Any:
+    """The variance, or its root. PyTorch sums them in float64, so they hold on any data."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     axes = _axes(dim) or tuple(range(input.ndim))
     lost = float(unbiased is not False) if correction is None else correction
-    squares = (input - graph.mean(input, axes, keepdims=True)) ** 2
     freedom = derive(max, prod(input.shape[axis] for axis in axes) - lost, 0)
-    return graph.sum(squares, axes, keepdim) / freedom
+    unit = graph._unit(input, axes)
+    scaled = input * (1 / unit)
+    mean = graph.mean(scaled, axes, keepdims=True)
+    rest = graph.mean(scaled - mean, axes, keepdims=True)  # which the mean lost in its rounding
+    variance = graph.sum((scaled - mean - rest) ** 2, axes, keepdims=True) / freedom
+    y = (variance * unit if is_squared else graph.sqrt(variance)) * unit
+    kept = [n for axis, n in enumerate(y.shape) if not {axis, axis - y.ndim} & {*axes}]
+    return y if keepdim else graph.reshape(y, kept)
 
 
-@converts("std")
-def _std(graph: Graph, *args: Any, **kwargs: Any) -> Any:
-    return graph.sqrt(_var(graph, *args, **kwargs))
+converts("var")(partial(_spread, True))
+converts("std")(partial(_spread, False))
 
 
 @converts("norm")

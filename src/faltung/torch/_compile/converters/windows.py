@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
+from faltung.graph.ops.coordinates import PYTORCH_NEAREST, Axis, as_pytorch
 from faltung.graph.sizes import are_known, derive
 from faltung.torch._compile.converters.table import batched, converts, per_axis, require
 
@@ -92,29 +93,35 @@ def _interpolate(
     if scale_factor is None or recompute_scale_factor or align_corners:
         scales = None
     axes = zip(old, per_axis(size, rank), scales or [None] * rank, strict=True)
-    sizes = [derive(_checked_size, mode, *axis) for axis in axes]
-    resize = partial(graph.resize, input, sizes, scales=scales)
-    if mode == "nearest":
-        return resize()
-    if mode == "nearest-exact":
-        return resize(coordinates="half_pixel", rounding="round_prefer_ceil")
+    sizes = [derive(_checked_size, mode, *axis, input.dtype.name) for axis in axes]
+    resize = partial(graph._resize, input, sizes, scales, cubic_coefficient=-0.75)
+    if mode in PYTORCH_NEAREST:
+        return resize("nearest", *PYTORCH_NEAREST[mode], arithmetic="pytorch")
     require(mode in (*_LINEAR, "bicubic"), f"the mode is {mode}")
-    coordinates = "align_corners" if align_corners else "half_pixel"
-    return resize(mode="linear" if mode in _LINEAR else "cubic", coordinates=coordinates)
+    return resize(
+        "linear" if mode in _LINEAR else "cubic",
+        "align_corners" if align_corners else "half_pixel",
+        "floor",
+        arithmetic="pytorch" if input.dtype == np.float32 else "float64",
+    )
 
 
-def _checked_size(mode: str, old: int, new: int, scale: float | None) -> int:
-    """PyTorch rounds positions to float32, and some of its kernels ignore a scale near 1 or 2."""
+def _checked_size(mode: str, old: int, new: int, scale: float | None, dtype: str) -> int:
+    """PyTorch chooses among its kernels by layout and size, and they do not always agree.
+
+    Some ignore a scale near 1 or 2, and the general one finds the nearest input in its own way.
+    """
     require(new > 0, "the result is empty")
     is_shortcut = new == old or (new == 2 * old and mode == "nearest")
-    require(not is_shortcut or scale in (None, new / old), "PyTorch's kernels disagree on it")
-    if mode.startswith("nearest"):
-        places = np.arange(new) + 0.5 * (mode == "nearest-exact")
-        above, below = (old, new) if scale is None else (1, scale)
-        step = above / below
-        rounded = (np.float32(places * factor) for factor in (step, float(np.float32(step))))
-        exact = np.floor(places * above / below)
-        require(all((np.floor(r) == exact).all() for r in rounded), "PyTorch rounds it its own way")
+    agree = not is_shortcut or scale in (None, new / old)
+    if mode in PYTORCH_NEAREST:
+        number, half = np.dtype(dtype).type, 0.5 * (mode == "nearest-exact")
+        step = number(old) / number(new) if scale is None else number(1 / scale)
+        index = (np.arange(new).astype(dtype) + half).astype(np.float64)
+        general = np.float32((index * step - half).astype(dtype).astype(np.float64) + half)
+        ours = as_pytorch(Axis(old, new, scale, *PYTORCH_NEAREST[mode]))
+        agree &= np.array_equal(np.floor(general).clip(0, old - 1), ours.clip(0, old - 1))
+    require(agree, "PyTorch's kernels disagree on it")
     return new
 
 
