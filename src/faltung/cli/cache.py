@@ -1,7 +1,6 @@
 """`faltung cache`: what is kept on disk, which is tuning and machine code."""
 
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -25,7 +24,7 @@ from faltung.cli.console import (
     show,
     warn,
 )
-from faltung.cli.notations.reading import decode, read_text
+from faltung.cli.notations.reading import read_text
 from faltung.cli.summaries import Json
 from faltung.gpu import devices
 from faltung.gpu.target import is_gpu_machine
@@ -33,6 +32,8 @@ from faltung.jit.code_cache import code_cache
 from faltung.planner.database import Record, tuning_database
 from faltung.planner.records import from_export, to_entry, to_export
 from faltung.planner.tuning import machine_name
+
+_LARGEST_EXPORT = 64 << 20  # Bytes.
 
 app = typer.Typer(no_args_is_help=True, help="Tuning and machine code that are kept on disk.")
 
@@ -85,7 +86,7 @@ def import_cache(
     """Add the records of an export. They replace those for the same problem and machine."""
     source = "standard input" if file == "-" else file
     with _failing_plainly():
-        text = decode(sys.stdin.buffer.read(), source) if file == "-" else read_text(Path(file))
+        text = read_text(None if file == "-" else Path(file), _LARGEST_EXPORT, "an export")
     with _failing_plainly(f"{source}: "):
         count = tuning_database.import_json(text)
     if foreign := len({record[:3] for record in from_export(text) if not _applies(record)}):

@@ -16,6 +16,7 @@ from faltung.cli.layers import Layer
 from faltung.problem.text import plain
 
 USAGE_STATUS = 2
+_LONGEST_LINE = 2000  # Of a message, which may quote what was read.
 
 
 def show(result: RenderableType) -> None:
@@ -77,7 +78,12 @@ def with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
 
 
 def _plain_lines(message: str) -> str:
-    return "\n".join(map(plain, message.split("\n")))
+    return "\n".join(plain(_shortened(line)) for line in message.split("\n"))
+
+
+def _shortened(line: str) -> str:
+    half = _LONGEST_LINE // 2
+    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"
 
 
 def _finite(value: object) -> object:

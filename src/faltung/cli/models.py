@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from zipfile import BadZipFile
 
 import numpy as np
 
 from faltung.cli.console import USAGE_STATUS, fail
+from faltung.problem.files import refuse_device
+from faltung.problem.limits import check_memory
 
 if TYPE_CHECKING:
     from faltung.onnx import InferenceSession
@@ -54,7 +56,7 @@ def load_model(
         session, original = InferenceSession(path), None
         feeds = _feeds(session._inputs, inputs, batch, invents)
         content: str | bytes = path
-        if not (quantized := is_quantized(path)) and dtype == "int8":
+        if not (quantized := is_quantized(session)) and dtype == "int8":
             content, quantized = quantize(path, feeds), True
             session, original = InferenceSession(content), session
         names = [output.name for output in session.get_outputs()]
@@ -132,12 +134,19 @@ def _read(source: str) -> Any:
     """An array, the arrays of an archive by name, or a shape."""
     if _SHAPE.fullmatch(source):
         return tuple(map(int, source.split("x")))
-    try:
-        with Path(source).open("rb") as file:
+    refuse_device(path := Path(source))
+    check_memory(path.stat().st_size, source)
+    with path.open("rb") as file:
+        try:
             content = np.load(file)
-            return content if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, EOFError, BadZipFile):
-        raise ValueError(f"{source} is not a whole .npy or .npz file of numbers") from None
+            if isinstance(content, np.ndarray):
+                return content
+            check_memory(sum(member.file_size for member in content.zip.infolist()), source)
+            return dict(content)
+        except MemoryError:
+            raise
+        except Exception:  # Those of the header's parser and of the archive have no common base.
+            raise ValueError(f"{source} is not a whole .npy or .npz file of numbers") from None
 
 
 def _stated_shape(name: str, shape: Any, batch: int | None) -> tuple[int, ...]:
@@ -154,4 +163,5 @@ def _stated_shape(name: str, shape: Any, batch: int | None) -> tuple[int, ...]:
 def _invented(name: str, shape: tuple[int, ...], dtype: Any, generator: Any) -> Any:
     if dtype is None or dtype.kind != "f":  # Integers mean something: indices, lengths.
         raise ValueError(f"input {name!r} is not of floats, so give it as {name}=FILE.npy")
+    check_memory(prod(shape) * (8 + dtype.itemsize), f"input {name!r}")
     return generator.standard_normal(shape).astype(dtype)

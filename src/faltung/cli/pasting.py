@@ -1,5 +1,7 @@
 """Commands whose arguments may hold another tool's command line, pasted without quotes."""
 
+from collections import deque
+from itertools import islice
 from typing import Any
 
 from typer.core import TyperCommand
@@ -17,18 +19,18 @@ class PastingCommand(TyperCommand):
         }
         ours: list[str] = []
         pasted: list[str] = []
-        words = list(args)
+        words = deque(args)
         while words:
-            word = words.pop(0)
+            word = words.popleft()
             name, equals, _ = word.partition("=")
             if word == "--":
-                pasted, words = pasted + words, []
-            elif name not in takes_value or _is_foreign(word, words[:1]):
+                pasted, words = [*pasted, *words], deque()
+            elif name not in takes_value or _is_foreign(word, list(islice(words, 1))):
                 pasted.append(word)
             elif takes_value[name] and not equals:
                 if not words:
                     return super().parse_args(ctx, [word])  # It reports the missing value.
-                ours += [word, words.pop(0)]
+                ours += [word, words.popleft()]
             else:
                 ours.append(word)
         return super().parse_args(ctx, [*ours, "--", *pasted] if pasted else ours)

@@ -14,9 +14,9 @@ _INTEGER_OPERATORS = {"DequantizeLinear", "QLinearConv", "ConvInteger"}
 _PER_CHANNEL_OPSET = 13
 
 
-def is_quantized(path: str) -> bool:
-    nodes = onnx.load(path, load_external_data=False).graph.node
-    return any(node.op_type in _INTEGER_OPERATORS for node in nodes)
+def is_quantized(session: Any) -> bool:
+    nodes = () if session._host else session._model.nodes
+    return any(node.proto.op_type in _INTEGER_OPERATORS for node in nodes)
 
 
 def quantize(path: str, feeds: dict[str, Any]) -> bytes:

@@ -1,7 +1,6 @@
 """Where layers come from: a built-in list, a file, standard input, or the arguments themselves."""
 
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -96,7 +95,7 @@ def _is_program(word: str) -> bool:
 
 def _text_of(source: str) -> str:
     if source == "-":
-        return decode(sys.stdin.buffer.read(), "standard input")
+        return read_text(None)
     return BUILT_IN[source].read_text("utf-8") if source in BUILT_IN else read_text(Path(source))
 
 

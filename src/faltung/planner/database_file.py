@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from faltung.planner.records import FORMAT_VERSION, Key, Record, from_entry, to_entry
+from faltung.problem.files import read_bytes
 from faltung.problem.fork import no_fork
 from faltung.problem.storage import report_trouble
 
@@ -28,6 +29,7 @@ T = TypeVar("T")
 MOST_RECORDS = 50_000
 _PATIENCE_SECONDS = 5.0
 _DAMAGED_COPIES = 3
+_MOST_SALVAGED = 256 << 20  # bytes
 # An entry is complete without the other columns, so it can be found in the bytes of a broken file.
 _SCHEMA = """CREATE TABLE decisions (
     age INTEGER PRIMARY KEY,
@@ -36,7 +38,7 @@ _SCHEMA = """CREATE TABLE decisions (
     entry TEXT NOT NULL,
     UNIQUE (key, variant)
 )"""
-_ENTRY = re.compile(rb'\{"layer": (?:(?!\{"layer": )[ -~])*?"seconds": [^{}\0]*\}\}')
+_ENTRY = re.compile(rb'\{"layer": (?:(?!\{"layer": )[ -~])*?"seconds": [^{}\0]{0,2000}\}\}')
 _SELECT = "SELECT CAST(entry AS BLOB) FROM decisions"
 _MAGIC = b"SQLite format 3\0"
 # SQLITE_ERROR is a missing table or column, since the statements themselves are right.
@@ -85,7 +87,10 @@ def erase(path: Path) -> None:
 def salvage(path: Path) -> list[Record]:
     """Every entry that is intact, whatever has become of SQLite's header and trees."""
     with no_fork:  # closing the file would drop the locks of another thread's connection
-        content = path.read_bytes()
+        try:
+            content = read_bytes(path, _MOST_SALVAGED, "a damaged database")
+        except ValueError as error:
+            raise OSError(str(error)) from None
     if content.startswith(_MAGIC):
         _refuse_newer(int.from_bytes(content[60:64], signed=True))
     records = []

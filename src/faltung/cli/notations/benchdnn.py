@@ -2,13 +2,15 @@
 
 import os
 import re
+import signal
+import time
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 from pathlib import Path
 
 from faltung.cli.notations.descriptor import PAIR, epilogue, memory_format, parse_descriptor
-from faltung.cli.notations.reading import Reading, read_text, whole_number
+from faltung.cli.notations.reading import Reading, WorkloadError, limited, read_text, whole_number
 
 _DIRECTIONS = {
     "FWD_B": "forward",
@@ -36,30 +38,44 @@ _IGNORED = re.compile(
 _START = re.compile(rf"(?<!\S)(({PAIR.pattern}){{2}}|--batch=|--(de)?conv\b)")
 # Lists multiply, and so do files that each include the next one twice.
 _MOST_COMBINATIONS, _MOST_FILES, _DEEPEST_FILES = 10_000, 10_000, 50
+_MOST_CHARACTERS = 4 << 20  # Of a text and all that it includes.
+_LONGEST_OPTION = 65_536
+_MATCHING_SECONDS = 1.0  # In all. A pattern can take exponential time.
 
 
 @dataclass
 class _State:
+    only_counts: bool = False
     transposed: bool = False
     options: dict[str, str] = field(default_factory=dict)
     open_files: list[Path] = field(default_factory=list)
     files_read: int = 0
+    characters: int = 0
+    matching_seconds: float = 0.0
 
 
 def recognises(text: str) -> bool:
-    return _START.search(text) is not None
+    return _START.search(text, 0, _MOST_CHARACTERS) is not None
 
 
 def read(text: str, reading: Reading) -> None:
+    # The first pass only counts, so that too many layers are refused before any is made.
+    _read(text, Reading(reading.source, reading.folder), _State(only_counts=True))
     _read(text, reading, _State())
 
 
 def _read(text: str, reading: Reading, state: _State) -> None:
+    state.characters += len(text)
+    if state.characters > _MOST_CHARACTERS:
+        raise WorkloadError(
+            f"{reading.source} is too large: the limit for benchdnn's text, "
+            f"with all that it includes, is {_MOST_CHARACTERS >> 20} MiB"
+        )
     for number, line in enumerate(text.split("\n"), 1):
         for word in line.partition("#")[0].split():
             if word.startswith("-"):
                 with reading.line(number):
-                    _take_option(word, reading, state)
+                    _take_option(limited("an option", word, _LONGEST_OPTION), reading, state)
             elif word not in ("\\", "$") and not re.fullmatch(r"(.*[/\\])?benchdnn(\.exe)?", word):
                 for values in product(*_lists(state)):
                     with reading.line(number):
@@ -119,14 +135,35 @@ def _include(path: Path, reading: Reading, state: _State) -> None:
     outer = reading.source, reading.folder
     reading.source, reading.folder = str(path), path.parent
     state.open_files.append(path.resolve())
-    _read(read_text(path), reading, state)
+    _read(read_text(path, _MOST_CHARACTERS, "a batch file"), reading, state)
     state.open_files.pop()
     reading.source, reading.folder = outer
 
 
+def _matches(word: str, state: _State) -> bool:
+    if not (pattern := state.options.get("match")):
+        return True
+
+    def give_up(*_: object) -> None:
+        raise ValueError(f"--match={pattern} takes over {_MATCHING_SECONDS:g} s; simplify it")
+
+    if state.matching_seconds >= _MATCHING_SECONDS:
+        give_up()
+    previous, start = signal.signal(signal.SIGVTALRM, give_up), time.thread_time()
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MATCHING_SECONDS)
+    try:
+        return re.search(pattern, word) is not None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+        state.matching_seconds += time.thread_time() - start
+
+
 def _add(word: str, options: dict[str, str], reading: Reading, state: _State) -> None:
-    descriptor = parse_descriptor(word.lstrip("\"'"), state.transposed)
-    if not re.search(state.options.get("match", ""), word):
+    if state.only_counts:
+        return
+    descriptor = parse_descriptor(limited("a descriptor", word).lstrip("\"'"), state.transposed)
+    if not _matches(word, state):
         return
     direction = options["dir"].upper()
     problem = replace(descriptor, batch=int(options["mb"] or 0) or descriptor.batch).problem(

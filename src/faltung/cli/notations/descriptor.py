@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from faltung.cli.layers import usual_problem
-from faltung.cli.notations.reading import Reading
+from faltung.cli.notations.reading import Reading, whole_number
 from faltung.problem.activation import ActivationLike, Clip, LeakyReLU
 from faltung.problem.problem import Problem
 
@@ -89,7 +89,7 @@ def parse_descriptor(text: str, transposed: bool = False) -> Descriptor:
         raise ValueError(f"{text!r} lacks {', '.join(missing)}")
     return Descriptor(
         name=name,
-        count=int(repeats),
+        count=whole_number("the count", repeats, least=0),
         batch=values.get("mb", 2),
         groups=values.get("g", 1),
         channels=(values["ic"], values["oc"]),

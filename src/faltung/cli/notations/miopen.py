@@ -4,13 +4,14 @@ import re
 from functools import partial
 
 from faltung.cli.layers import DIRECTIONS, usual_problem
-from faltung.cli.notations.reading import Reading, whole_number
+from faltung.cli.notations.reading import Reading, has_marked_line, whole_number
 from faltung.problem.checks import choice
 
-_DRIVER = re.compile(r"^(?!#).*MIOpenDriver|\A\s*conv\w* +-", re.MULTILINE)
+_DRIVER, _BARE = re.compile("MIOpenDriver"), re.compile(r"\s*+conv\w*+ +-")
 # A search is logged under its own tag, and is not a call. A pipe or a second command ends one.
 _ENTRY = re.compile(
-    r"(LogCmdFind\w+\] \S*)?(MIOpenDriver(\.exe)?\s+conv|^\s*conv(?=\w* +-))[^|;&>\"]*"
+    r"(LogCmdFind\w{1,64}\] \S{0,256})?"
+    r"(MIOpenDriver(\.exe)?\s++conv|^\s*+conv(?=\w*+ +-))[^|;&>\"]*"
 )
 # The long flag: (the short one, the default)
 _FLAGS = {
@@ -52,22 +53,22 @@ _LAYOUTS = {
 
 
 def recognises(text: str) -> bool:
-    return _DRIVER.search(text) is not None
+    return bool(_BARE.match(text)) or has_marked_line(text, _DRIVER)
 
 
 def read(text: str, reading: Reading) -> None:
     # A continued command moves up to its first line, and the lines after it keep their numbers.
     text = re.sub(
-        r"^(.*\\\n)+.*",
+        r"^(?:.*+(?<=\\)\n)++.*",
         lambda command: command[0].replace("\\\n", " ") + "\n" * command[0].count("\n"),
         text,
         flags=re.MULTILINE,
     )
-    reading.each_entry(text, _ENTRY, partial(_add, reading))
+    reading.each_entry(text, "conv", _ENTRY, partial(_add, reading))
 
 
 def _add(reading: Reading, entry: str) -> None:
-    operation, *words = re.sub(r".*MIOpenDriver\S*", "", entry).split()
+    operation, *words = re.sub(r"^.*MIOpenDriver\S*", "", entry).split()
     values = _values(words)
 
     def number(name: str, least: int = 1) -> int:

@@ -4,28 +4,26 @@ import re
 from functools import partial
 
 from faltung.cli.notations.descriptor import PAIR, epilogue, memory_format, parse_descriptor
-from faltung.cli.notations.reading import Reading
+from faltung.cli.notations.reading import Reading, has_marked_line
 
-_MARKER = re.compile(r"^(?!#).*(one|mkl)?dnnl?_verbose,", re.MULTILINE)
+_MARKER = re.compile(r"dnnl?_verbose,")
 # From the kind to the comma before the time, so that repeated calls give equal text.
-_ENTRY = re.compile(
-    r"(?<=,exec,)(\w+(:\d+)?,)?(de)?convolution,(.*?,(g\d+)?mb\d\w*[-\w]*,(?=\d)|.*)"
-)
+_ENTRY = re.compile(r"(?<=,exec,)(\w+(:\d+)?,)?(de)?convolution,(.*?,(g\d+)?mb\d[-\w]*,(?=\d)|.*)")
 _DIRECTIONS = {
     "forward_training": "forward",
     "forward_inference": "forward",
     "backward_data": "dgrad",
     "backward_weights": "wgrad",
 }
-_TENSOR = re.compile(r"(?:diff_)?(src|wei|bia|dst)[:_](\w+):\w*:\w*:(\w*)")
+_TENSOR = re.compile(r"(?:diff_)?(src|wei|bia|dst)[:_](\w{1,32}):\w*:\w*:(\w*)")
 
 
 def recognises(text: str) -> bool:
-    return _MARKER.search(text) is not None
+    return has_marked_line(text, _MARKER)
 
 
 def read(text: str, reading: Reading) -> None:
-    reading.each_entry(text, _ENTRY, partial(_add, reading))
+    reading.each_entry(text, "convolution,", _ENTRY, partial(_add, reading))
 
 
 def _add(reading: Reading, entry: str) -> None:

@@ -2,17 +2,27 @@
 
 import codecs
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from faltung.cli.layers import Layer, label
 from faltung.cli.precision import NO_GRADIENTS, Types, dtype_name, in_types
 from faltung.problem.dtypes import BYTES, HALVES
+from faltung.problem.files import read_bytes, read_stream
 from faltung.problem.problem import Problem
 from faltung.problem.text import plain
+
+T = TypeVar("T", bound=Hashable)
+
+# Each is checked before the work that it bounds.
+_MOST_BYTES, _MOST_LINES = 128 << 20, 2_000_000  # Of one text.
+_MOST_ENTRIES = 20_000  # Of a workload. Those of a table or a log that are equal count once.
+LONGEST_ENTRY = 4096  # Characters.
 
 _DTYPES = {
     "f32": "float32",
@@ -36,7 +46,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 # A terminal's colours, and the fences of a block that was copied from Markdown.
-_DECORATION = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
+_COLOUR, _FENCE = re.compile(r"\x1b\[[0-9;]*m"), re.compile(r"```(?<![^\n]```)\w*$", re.MULTILINE)
 
 
 class WorkloadError(ValueError):
@@ -54,7 +64,7 @@ class Reading:
         self.source = source
         self.folder = folder  # Where the files lie that the text names.
         self._dtype = dtype
-        self._place, self._repeats = source, 1
+        self._place, self._repeats, self._entries = source, 1, 0
         self._counts: dict[Layer, int] = {}
         self._noted: Counter[str] = Counter()
         self._first_noted: dict[str, str] = {}
@@ -64,6 +74,8 @@ class Reading:
         """Errors and notes from within belong to this line, which stands for `repeats` lines."""
         self._place, self._repeats = f"{self.source}, line {number}", repeats
         place = self._place
+        self._check_entries(1)
+        self._entries += 1
         try:
             yield
         except _MissingDtypeError as missing:
@@ -73,17 +85,30 @@ class Reading:
         except (ValueError, TypeError) as error:
             raise WorkloadError(plain(f"{place}: {error}")) from None
 
-    def each_entry(self, text: str, entry: re.Pattern[str], parse: Callable[[str], None]) -> None:
-        """Parse what `entry` finds in the lines of a log, once however often it is repeated."""
-        first: dict[str, int] = {}
-        repeats: Counter[str] = Counter()
-        for number, line in enumerate(text.split("\n"), 1):
-            for found in () if line.startswith("#") else entry.finditer(line):
-                first.setdefault(found[0], number)
-                repeats[found[0]] += 1
-        for found_text, number in first.items():
-            with self.line(number, repeats[found_text]):
-                parse(found_text)
+    def each_distinct(self, entries: Iterable[tuple[int, T]], parse: Callable[[T], None]) -> None:
+        """Parse each entry once, however often it is repeated. They come with their lines."""
+        first: dict[T, int] = {}
+        repeats: Counter[T] = Counter()
+        for number, entry in entries:
+            if first.setdefault(entry, number) == number:
+                self._check_entries(len(first))
+            repeats[entry] += 1
+        for entry, number in first.items():
+            with self.line(number, repeats[entry]):
+                parse(entry)
+
+    def each_entry(
+        self, text: str, keyword: str, entry: re.Pattern[str], parse: Callable[[str], None]
+    ) -> None:
+        """Parse what `entry` finds in the lines of a log. It always holds the `keyword`."""
+
+        def found() -> Iterator[tuple[int, str]]:
+            for number, line in enumerate(text.split("\n"), 1):
+                if keyword in line and not line.startswith("#"):
+                    for match in entry.finditer(line):
+                        yield number, match[0]
+
+        self.each_distinct(found(), lambda each: parse(limited("the entry", each)))
 
     def add(
         self,
@@ -102,6 +127,12 @@ class Reading:
         problem = in_types(problem, types) if types else problem
         layer = Layer(plain(name) or label(problem), 0, problem).towards(direction)
         self._counts[layer] = self._counts.get(layer, 0) + count * self._repeats
+
+    def _check_entries(self, more: int) -> None:
+        if self._entries + more > _MOST_ENTRIES:
+            raise WorkloadError(
+                f"{self.source}: too many layers; the limit is {_MOST_ENTRIES} entries that differ"
+            )
 
     def note(self, message: str) -> None:
         message = plain(message)
@@ -152,11 +183,23 @@ def dtype_called(text: str) -> str:
     return name
 
 
-def read_text(path: Path) -> str:
+def limited(what: str, text: str, longest: int = LONGEST_ENTRY) -> str:
+    if len(text) > longest:
+        raise ValueError(f"{what} has {len(text)} characters; the limit is {longest}")
+    return text
+
+
+def read_text(path: Path | None, most: int = _MOST_BYTES, what: str = "a text") -> str:
+    """From a file, or for None from standard input."""
+    source = "standard input" if path is None else str(path)
     try:
-        return decode(path.read_bytes(), str(path))
+        if path is None:
+            return decode(read_stream(sys.stdin.buffer, source, most, what), source)
+        return decode(read_bytes(path, most, what), source)
     except OSError as error:
-        raise WorkloadError(f"{path}: {error.strerror}") from None
+        raise WorkloadError(f"{source}: {error.strerror}") from None
+    except ValueError as error:
+        raise WorkloadError(str(error)) from None
 
 
 def decode(data: bytes, source: str) -> str:
@@ -170,8 +213,20 @@ def decode(data: bytes, source: str) -> str:
         text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
     if "\0" in text[:1024]:
         raise WorkloadError(f"{source}: not a text file; save a spreadsheet as CSV")
-    text = text.replace("\ufeff", "").rstrip("\x1a")
-    return _DECORATION.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > _MOST_LINES:
+        raise WorkloadError(f"{source}: too many lines; the limit is {_MOST_LINES}")
+    return _FENCE.sub("", _COLOUR.sub("", text))
+
+
+def has_marked_line(text: str, marker: re.Pattern[str]) -> bool:
+    """Whether the marker is in a line that is no comment."""
+    start = 0
+    while found := marker.search(text, start):
+        if not text.startswith("#", text.rfind("\n", 0, found.start()) + 1):
+            return True
+        start = text.find("\n", found.end()) + 1 or len(text)
+    return False
 
 
 def whole_number(name: str, text: str, least: int = 1) -> int:

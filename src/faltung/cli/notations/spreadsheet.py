@@ -3,11 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 
 from faltung.cli.layers import DIRECTIONS, usual_problem
-from faltung.cli.notations.reading import Reading, WorkloadError, dtype_called, whole_number
+from faltung.cli.notations.reading import (
+    Reading,
+    WorkloadError,
+    dtype_called,
+    limited,
+    whole_number,
+)
 from faltung.cli.notations.verbose import parse_activation
 from faltung.cli.precision import Types
 from faltung.problem.checks import choice
@@ -36,6 +42,8 @@ _COLUMNS = {name.replace("_", ""): name for name in (*REQUIRED, *DEFAULTS)}
 _DELIMITERS = ",;\t|"
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # As East Asian keyboards type.
 _HEADER_WITHIN = 30  # Lines. A title and a few remarks may stand above it.
+_MOST_CHARACTERS, _MOST_COLUMNS, _LONGEST_CELL = 32 << 20, 1000, 1000
+_LONGEST_HEADER = 1 << 17
 
 
 def recognises(text: str) -> bool:
@@ -43,18 +51,26 @@ def recognises(text: str) -> bool:
 
 
 def read(text: str, reading: Reading) -> None:
+    if len(text) > _MOST_CHARACTERS:
+        raise WorkloadError(
+            f"{reading.source} is too large: the limit for a table is {_MOST_CHARACTERS >> 20} MiB"
+        )
     start, delimiter = _find_header(text) or (0, ",")
-    header: list[str] = []
-    for number, row in _rows(text, start, delimiter, reading.source):
-        with reading.line(number):
-            if not header:
-                header = _header(row, reading)
-            elif not _is_furniture(header, row):
-                _add(_cells(header, row, reading), reading)
+    rows = _rows(text, start, delimiter, reading.source)
+    if not (first := next(rows, None)):
+        return
+    with reading.line(first[0]):
+        header = _header(first[1], reading)
+
+    def take(row: Sequence[str]) -> None:
+        if not _is_furniture(header, row):
+            _add(_cells(header, row, reading), reading)
+
+    reading.each_distinct(rows, take)
 
 
 def _column(cell: str) -> str:
-    return _COLUMNS.get(re.sub(r"[\s_\"'-]", "", cell.lower()), cell)
+    return _COLUMNS.get(re.sub(r"[\s_\"'-]+", "", cell.lower()), cell)
 
 
 def _find_header(text: str) -> tuple[int, str] | None:
@@ -62,21 +78,30 @@ def _find_header(text: str) -> tuple[int, str] | None:
     lines = text.lstrip().split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
     skipped = text[: len(text) - len(text.lstrip())].count("\n")
     known, index, delimiter = max(
-        (len({*map(_column, line.split(delimiter))} & {*_COLUMNS.values()}), -index, delimiter)
+        (_known_columns(line[:_LONGEST_HEADER], delimiter), -index, delimiter)
         for index, line in enumerate(lines)
         for delimiter in _DELIMITERS
     )
     return (skipped - index, delimiter) if known >= 2 else None
 
 
-def _rows(text: str, start: int, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
+def _known_columns(line: str, delimiter: str) -> int:
+    return len({*map(_column, line.split(delimiter, _MOST_COLUMNS))} & {*_COLUMNS.values()})
+
+
+def _rows(
+    text: str, start: int, delimiter: str, source: str
+) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each row that says something, with the number of its first line."""
     table = io.StringIO(text.split("\n", start)[-1])
     reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True)
     number = start + 1
     try:
         for row in reader:
-            cells = [cell.strip(" \t\n\xa0\u200b") for cell in row]
+            if any(row[_MOST_COLUMNS:]):  # A spreadsheet may save thousands of empty ones.
+                raise csv.Error(f"{len(row)} columns; the limit is {_MOST_COLUMNS}")
+            used = row[:_MOST_COLUMNS] if any(row) else []
+            cells = tuple([cell.strip(" \t\n\xa0\u200b") for cell in used])
             remark = cells and cells[0].startswith("#") and sum(map(bool, cells)) < len(REQUIRED)
             if any(cells) and not remark:
                 yield number, cells
@@ -85,8 +110,8 @@ def _rows(text: str, start: int, delimiter: str, source: str) -> Iterator[tuple[
         raise WorkloadError(f"{source}, line {number}: {error}") from None
 
 
-def _header(row: list[str], reading: Reading) -> list[str]:
-    header = [_column(cell) for cell in row]
+def _header(row: Sequence[str], reading: Reading) -> list[str]:
+    header = [_column(limited("a heading", cell, _LONGEST_CELL)) for cell in row]
     for column in filter(None, header):
         if column not in _COLUMNS.values():
             # A misspelt column would leave a default in force, where one of remarks does no harm.
@@ -101,23 +126,25 @@ def _header(row: list[str], reading: Reading) -> list[str]:
     return header
 
 
-def _is_furniture(header: list[str], row: list[str]) -> bool:
+def _is_furniture(header: list[str], row: Sequence[str]) -> bool:
     """The header again, where files were joined, or a row of totals."""
     kernel = dict(zip(header, row, strict=False)).get("kernel", "")
     is_total = row[0].lower().startswith(("total", "sum")) and not kernel
-    return is_total or [_column(cell) for cell in row] == header
+    return is_total or (_column(kernel) == "kernel" and [_column(cell) for cell in row] == header)
 
 
-def _cells(header: list[str], row: list[str], reading: Reading) -> dict[str, str]:
+def _cells(header: list[str], row: Sequence[str], reading: Reading) -> dict[str, str]:
     width = max(index for index, column in enumerate(header, 1) if column)
     if any(row[width:]):
         raise ValueError(f"{len(row)} cells, but the header has {width}")
     if len(row) < width:
         reading.note("fewer cells than the header has; the last columns take their defaults")
     cells = DEFAULTS | {
-        column: cell if column == "name" else cell.translate(_FULL_WIDTH)
+        column: limited(column, cell, _LONGEST_CELL).translate(
+            {} if column == "name" else _FULL_WIDTH
+        )
         for column, cell in zip(header, row, strict=False)
-        if cell
+        if cell and (column in DEFAULTS or column in REQUIRED)
     }
     if empty := [column for column in REQUIRED if column not in cells]:
         raise ValueError(f"{empty[0]} is empty")
@@ -178,7 +205,7 @@ def _add(cells: Mapping[str, str], reading: Reading) -> None:
 
 
 def _split(cell: str) -> list[str]:
-    return re.split(r"\s*[xX\u00d7]\s*", cell)
+    return [part.strip() for part in re.split(r"[xX\u00d7]", cell)]
 
 
 def _integer(column: str, text: str, least: int) -> int:

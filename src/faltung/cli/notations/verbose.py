@@ -23,7 +23,7 @@ def recognises(text: str) -> bool:
 
 
 def read(text: str, reading: Reading) -> None:
-    reading.each_entry(text, _ENTRY, partial(_add, reading))
+    reading.each_entry(text, MARKER, _ENTRY, partial(_add, reading))
 
 
 def parse_activation(text: str) -> ActivationLike:
