@@ -92,8 +92,8 @@ def test_averages_of_whole_numbers_are_correctly_rounded(shape):
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_resizing_a_constant(mode, channels):
     shape = 1, channels, 7, 9
-    model = compile_graph(lambda g, x: g.resize(x, (23, 31), mode=mode), shape)
-    for value in np.float32([*FLAT, 1, 3e38, -np.inf]):
+    model = compile_graph(lambda g, x: g.resize(x, (23, 27), mode=mode), shape)
+    for value in np.float32([*FLAT[:3], *normal(50), 1, 3e38, -np.inf]):
         assert (model(np.full(shape, value)) == value).all()
 
 

@@ -65,23 +65,28 @@ class Reduced:
         high = more.high if isinstance(more, Wide) else more
         return Wide(REDUCTIONS[self.kind][1](total.high, high), total.low)
 
+    def added(self, total: Wide, term: Vector) -> Wide:
+        is_plain = self.kind == "sum" and self.paired
+        return total.plus_smaller(term) if is_plain else self.joined(total, term)
+
     def extended(
-        self, builder: Builder, total: Wide, count: int, term: Callable[[int], Vector]
+        self, builder: Builder, total: Wide, count: int, term: Callable[[int], Vector], lanes: int
     ) -> Wide:
-        """A total, after so many more terms."""
+        """A total, after so many more terms. Each has `lanes` of the reduced elements."""
         combine, done = REDUCTIONS[self.kind][1], 0
-        high, low = builder.variable(total.high), builder.variable(total.low)
+        running = _Running(builder, total)
         for step in (4, 1) if self.paired else (1,):
             end = count // step * step
             for first in builder.range(end, done, step):
                 terms = [term(first + i) for i in range(step)]
                 while len(terms) > 1:
                     terms = list(map(combine, terms[::2], terms[1::2]))
-                total = self.joined(Wide(high.value, low.value), terms[0])
-                high.value, low.value = total.high, total.low
+                running.value = self.added(running.value, terms[0])
             done = end
-        total = Wide(high.value, low.value)
-        return total.settled() if self.kind == "sum" else total
+        if self.kind == "sum":
+            with builder.when(math.prod(self.extents) > _RUN * lanes):
+                running.value = running.value.settled()
+        return running.value
 
     def store(self, total: Wide, y: Pointer, count: int | None, step: int) -> None:
         value, zero = total.high, total.high.like(0.0)
@@ -90,6 +95,21 @@ class Reduced:
         elif self.kind == "sum":
             value = (total / Wide(*map(zero.like, self.divisor))).rounded()
         y.store(evaluate(self.after, [value], zero), count, step)
+
+
+class _Running:
+    """A total that changes across loops."""
+
+    def __init__(self, builder: Builder, initial: Wide) -> None:
+        self._high, self._low = builder.variable(initial.high), builder.variable(initial.low)
+
+    @property
+    def value(self) -> Wide:
+        return Wide(self._high.value, self._low.value)
+
+    @value.setter
+    def value(self, total: Wide) -> None:
+        self._high.value, self._low.value = total.high, total.low
 
 
 @dataclass(frozen=True)
@@ -124,7 +144,7 @@ def reduce_across_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced
             lines = [(corner + dot(first, by), kept[-1]) for corner, by, kept in operands]
             for start, count in builder.vectors(columns, y.lanes):
                 terms = partial(term, lines, start, count)
-                totals[start] = reduced.extended(builder, totals[start], length, terms)
+                totals[start] = reduced.extended(builder, totals[start], length, terms, 1)
         step = sweep.strides[0][-1]
         for start, count in builder.vectors(columns, y.lanes):
             reduced.store(totals[start], y + start * step, count, step)
@@ -138,27 +158,29 @@ def reduce_along_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced:
     def term(lines: Lines, i: int, count: int | None = None) -> Vector:
         return sweep.value(builder, lines, i * lanes, count)
 
-    def add_row(starts: Sequence[Pointer], totals: _Totals, at: int) -> None:
+    def row_total(starts: Sequence[Pointer]) -> Wide:
+        running = _Running(builder, neutral)
         for first, length in reduced.runs(builder, _RUN * lanes):
             operands = zip(starts, reduced.strides, strict=True)
             lines = [(start + dot(first, by), by[-1]) for start, by in operands]
-            whole, left = length // lanes, length % lanes
-            totals[at] = reduced.extended(builder, totals[at], whole, partial(term, lines))
+            whole, left, terms = length // lanes, length % lanes, partial(term, lines)
+            running.value = reduced.extended(builder, running.value, whole, terms, lanes)
             with builder.when(left > 0):
                 real = Mask.first(builder.code, left, lanes)
                 last = neutral.high.where(real, term(lines, whole, left))
-                totals[at] = reduced.joined(totals[at], last)
+                running.value = reduced.added(running.value, last)
+        return running.value
 
     for task in worker.tasks(builder):
         (y, *corners), (columns,) = sweep.corners(builder, worker, task)
         totals = _Totals(worker.scratch(builder).cast(sweep.dtype))
         for first in builder.range(columns, step=lanes):
-            for row in range(lanes):
-                totals[row * lanes] = neutral
             rows = minimum(lanes, columns - first)
+            for row in builder.range(lanes, rows):
+                totals[row * lanes] = neutral
             for row in builder.range(rows):
                 operands = zip(corners, sweep.strides[1:], strict=True)
-                add_row([c + (first + row) * by[-1] for c, by in operands], totals, row * lanes)
+                totals[row * lanes] = row_total([c + (first + row) * by[-1] for c, by in operands])
             total = _by_row(reduced, [totals[row * lanes] for row in range(lanes)])
             for is_whole in builder.branch(rows == lanes):
                 reduced.store(total, y + first * step, None if is_whole else rows, step)

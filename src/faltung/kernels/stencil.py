@@ -166,6 +166,8 @@ class Interpolation:
         total, value = first * weights[0], first
         for other, weight in zip(rest, weights[1:], strict=True):
             total = other.fma(weight, total)
+        if self.width == 2 and builder.target.fma:
+            return [total]  # two weights that add up to exactly 1 keep a constant
         for other in rest:  # equal inputs give that number, however the weights are rounded
             value = total.where(other.equals(first), value)
         return [value]
@@ -173,7 +175,8 @@ class Interpolation:
     def _weights(self, t: Vector) -> list[Vector]:
         u, a = 1.0 - t, t.like(self.coefficient)
         if self.width == 2:
-            return [u, t]
+            # An output on an input reads that twice, and 0 times its Inf would be NaN.
+            return [u.where(t.equals(0.0), 0.75), t.where(t.equals(0.0), 0.25)]
         left, right = (((a + 2.0) * d - (a + 3.0)).fma(d * d, 1.0) for d in (t, u))
         return [a * t * u * u, left, right, a * t * u * t]
 

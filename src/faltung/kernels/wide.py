@@ -49,9 +49,15 @@ class Wide:
         return Wide(product.high, self.high.fma(other.low, low) if isinstance(other, Wide) else low)
 
     def __truediv__(self, other: Wide) -> Wide:
-        high = self.high / other.high
+        inverse = 1.0 / other.high
+        high = self.high * inverse
         missing = self.low - high.fma(other.low, remainder(high, other.high, self.high))
-        return Wide(high, missing / other.high)
+        return Wide(high, missing * inverse)
+
+    def plus_smaller(self, term: Vector) -> Wide:
+        """Half the work of `+`. A term that is larger after all loses one rounding of its own."""
+        high = self.high + term
+        return Wide(high, self.low + (term - (high - self.high)))
 
     def rounded(self) -> Vector:
         return self.high.where(abs(self.low) < math.inf, self.high + self.low)

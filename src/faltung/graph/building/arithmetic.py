@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from faltung._arrays import Array
 from faltung.graph.building.arranging import Arranging
 from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.node import naming
@@ -16,6 +17,7 @@ from faltung.problem.activation import ActivationLike, resolve_activation
 from faltung.problem.checks import integer, is_sequence
 
 Axes = int | Sequence[int] | None
+_NEAR = 16  # deviations
 
 
 def _unary(function: str, formula: str) -> Callable[..., Tensor]:
@@ -96,10 +98,16 @@ class Arithmetic(Arranging):
         """With given statistics. x is (N, C, ...), and the others are (C,)."""
         with self._adding("batch_norm", name):
             x = self._tensor(x)
-            scale = 1.0 if weight is None else self._by_channel("weight", weight, x)
+            mean, variance = self._tensor(mean), self._tensor(variance)
+            centre = self._by_channel("mean", mean, x)
+            weight, shift = self._by_channels(x, weight, bias)
+            scale = 1.0 if weight is None else weight
             scale = scale / self.sqrt(self._by_channel("variance", variance, x) + eps)
-            y = self.mul(x - self._by_channel("mean", mean, x), scale)
-            return y if bias is None else self.add(y, self._by_channel("bias", bias, x))
+            means, variances = (self._nodes[each._index].value for each in (mean, variance))
+            if _are_near_zero(means, variances, eps):  # which saves a subtraction at each element
+                return self.add(x * scale, (0.0 if shift is None else shift) - centre * scale)
+            y = self.mul(x - centre, scale)
+            return y if shift is None else self.add(y, shift)
 
     def group_norm(
         self,
@@ -180,6 +188,13 @@ class Arithmetic(Arranging):
             raise ValueError(f"{what} must have shape {(channels,)}, got {values.shape}")
         agreed(f"the channels of x and of {what}", (channels, values.shape[0]))
         return self.reshape(values, (*values.shape, *[1] * (x.ndim - 2)))
+
+
+def _are_near_zero(means: Array | None, variances: Array | None, eps: float) -> bool:
+    """Whether constant statistics leave a batch norm little to cancel."""
+    if means is None or variances is None or not are_known(eps):
+        return False
+    return bool((abs(means) / _NEAR <= abs(variances + eps) ** 0.5).all())
 
 
 def _with_channels(x: Tensor) -> tuple[Any, ...]:

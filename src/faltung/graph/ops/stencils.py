@@ -230,9 +230,9 @@ class Resize(Spatial):
         def tables() -> list[Placed]:
             places = np.concatenate(list(map(self.places, axes, own, outputs)))
             floors = np.floor(places)
-            words = 2 * (floors.astype(np.int64) - LOWEST_PLACE) + (places > floors)
-            fractions = (places - floors).astype(dtype) if self.averages else np.empty(0, dtype)
-            return [site.table(words), site.table(fractions)]
+            fractions = 1 - (1 - (places - floors).astype(dtype))  # so that 1 - t is exact
+            words = 2 * (floors.astype(np.int64) - LOWEST_PLACE) + (fractions > 0)
+            return [site.table(words), site.table(fractions if self.averages else np.empty(0))]
 
         firsts = tuple(accumulate(outputs[:-1], initial=0))
         method = Interpolation(Const(WIDTHS[self.mode]), self.cubic_coefficient, own, firsts)
