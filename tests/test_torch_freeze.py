@@ -170,8 +170,10 @@ def test_computed_weights_stay_live(model, x):
         model[0].parametrizations.weight.original1.data[12].neg_()
 
 
-def test_the_norm_is_folded_again(model, x):
-    fast = compiled(model, freeze=True)
+@pytest.mark.parametrize("guards", [None, torch.compiler.skip_guard_on_inbuilt_nn_modules_unsafe])
+def test_the_norm_is_folded_again(model, x, guards):
+    options = {"freeze": True, "guard_filter_fn": guards}
+    fast = torch.compile(model, backend="faltung", options=options)
     for _ in range(2):
         assert "conv2d + batch_norm + relu" in check(fast, model, x).regions[0].graph
         model.load_state_dict(network().state_dict(), assign=True)

@@ -43,7 +43,7 @@ def view(name: str, value: Any, anywhere: bool = False) -> Array:
     """A NumPy array over the memory of an array, a PyTorch tensor or a DLPack exporter."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    if _is_tensor(value):
+    if is_tensor(value):
         on_gpu = anywhere and devices.device_of(value)
         return _gpu_view()(name, value) if on_gpu else _tensor_view(name, value)
     if anywhere and devices.exports_gpu_memory(value):
@@ -95,7 +95,7 @@ def deliver(y: Array, x: Any, out: Any) -> Any:
         destination = view("out", out)
         if address(destination) != address(y):
             np.copyto(destination, y)
-        if _is_tensor(out):  # so that autograd notices if it had saved the old values
+        if is_tensor(out):  # so that autograd notices if it had saved the old values
             sys.modules["torch"].autograd.graph.increment_version(out)
     return out
 
@@ -148,7 +148,7 @@ class Allocator:
         return np.ndarray(self._shape, self._dtype, memory, start, self._strides)
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -193,7 +193,7 @@ def _like(x: Any, y: Array) -> Any:
     if type(y) is not np.ndarray:
         return cast(Any, y).like(x)
     foreign = y.dtype.kind == "V"  # bfloat16
-    if _is_tensor(x):
+    if is_tensor(x):
         torch = sys.modules["torch"]
         return torch.from_numpy(y.view(np.int16)).view(x.dtype) if foreign else torch.from_numpy(y)
     if isinstance(x, np.ndarray) or not hasattr(x, "__array_namespace__"):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._arrays import Allocator, Array, address, coincide, element_strides, overlap
+from faltung._arrays import Allocator, Array, address, coincide, element_strides, is_tensor, overlap
 from faltung._log import is_verbose, log_call, log_plan
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
@@ -26,6 +26,7 @@ from faltung.problem.geometry import Shape
 from faltung.problem.options import Options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Quantization
+from faltung.problem.thread_limit import on_pytorchs_team
 from faltung.problem.values import lazy
 
 if TYPE_CHECKING:
@@ -113,6 +114,12 @@ class Call:
             0 if table is None else address(table),
         )
         return out
+
+    def run_for(self, given: Any, *arguments: Any) -> Array:
+        """As `run`. If the caller has `given` a tensor, the work comes from PyTorch."""
+        if type(given) is not np.ndarray and is_tensor(given):
+            return on_pytorchs_team(self.options, self.run, *arguments)
+        return self.run(*arguments)
 
     def launch(self, *addresses: int) -> None:
         """Takes what `Executable.run` does. Short of memory, it turns to a plan that needs less."""

@@ -189,7 +189,7 @@ def conv_bgrad(
         call = plan_cache.build(
             key, partial(Call.choose, problem, options._replace(algorithm=None))
         )
-    total: Array = call.run(_one_like(image), image, None, residual, target)
+    total: Array = call.run_for(dy, _one_like(image), image, None, residual, target)
     return deliver(total if total is target else total.reshape(-1), dy, out)
 
 
@@ -244,7 +244,7 @@ def _compute(
     if call.assumption:
         warnings.warn(call.assumption, AssumptionWarning, stacklevel=3)
     table = None if quantization is None else call.table(quantization)
-    return deliver(call.run(image, second, bias, residual, target, 0, table), first, out)
+    return deliver(call.run_for(first, image, second, bias, residual, target, 0, table), first, out)
 
 
 def _pose(

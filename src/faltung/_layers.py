@@ -66,7 +66,7 @@ class _Layer:
         target = None if out is None else writable(out, True)
         call = self._call_for(image, residual, target)
         packed = self._packings.get(call.packing, call.pack, self._w, self._table)
-        y = call.run(image, packed, self._bias, residual, target, 0, self._table)
+        y = call.run_for(x, image, packed, self._bias, residual, target, 0, self._table)
         return deliver(y, x, out)
 
     def plan(self, x: Any, residual: Any = None, out: Any = None) -> Plan:

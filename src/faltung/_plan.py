@@ -189,7 +189,8 @@ class Plan:
             call, weights = self._call, self._as_planned(raw, workspace is not None, table)
         scratch = None if workspace is None else _checked_workspace(workspace, call, arrays)
         start = 0 if scratch is None else start_of(scratch)
-        return deliver(call.run(image, weights, bias, residual, target, start, table), x, out)
+        y = call.run_for(x, image, weights, bias, residual, target, start, table)
+        return deliver(y, x, out)
 
     def __repr__(self) -> str:
         timed = "" if self.seconds is None else f", seconds={self.seconds:.3g}"

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
-from faltung.problem.options import MAX_THREADS, default_options
+from faltung.problem.options import MAX_THREADS, Options, default_options
+
+T = TypeVar("T")
 
 thread_limit = ctypes.c_int64(MAX_THREADS)  # threadpoolctl's, which the native runner reads
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(thread_limit))  # workers outlive the module
 # While a host's work runs on the whole of its OpenMP team: the path of the host's library.
 openmp_host: ContextVar[str | None] = ContextVar("faltung.openmp_host", default=None)
+
+
+def on_pytorchs_team(options: Options, work: Callable[..., T], *arguments: Any) -> T:
+    """That team wakes as a whole, so any other number of threads is left to our own workers."""
+    torch = sys.modules["torch"]
+    is_whole = options.threads == torch.get_num_threads() <= thread_limit.value
+    token = openmp_host.set(torch._C.__file__ if is_whole else None)
+    try:
+        return work(*arguments)
+    finally:
+        openmp_host.reset(token)
 
 
 class _Unlimited(int):

@@ -19,9 +19,9 @@ from faltung.gpu import devices
 from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache
 from faltung.problem.options import options
+from faltung.problem.thread_limit import on_pytorchs_team
 from faltung.problem.values import changed
 from faltung.torch._job import Job
-from faltung.torch._options import on_pytorchs_team
 from faltung.torch._tensors import aligned, array
 
 

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 
 from faltung.problem.options import Options, _scope, current_options, threads_were_chosen
-from faltung.problem.thread_limit import openmp_host, thread_limit
-
-T = TypeVar("T")
 
 
 def options_in_force() -> Options:
@@ -19,16 +13,6 @@ def options_in_force() -> Options:
     if current.threads == threads or threads_were_chosen(current):
         return current
     return current._replace(threads=threads)
-
-
-def on_pytorchs_team(options: Options, work: Callable[..., T], *arguments: Any) -> T:
-    """That team wakes as a whole, so any other number of threads is left to our own workers."""
-    is_whole = options.threads == torch.get_num_threads() <= thread_limit.value
-    token = openmp_host.set(torch._C.__file__ if is_whole else None)
-    try:
-        return work(*arguments)
-    finally:
-        openmp_host.reset(token)
 
 
 def options_on_gpu() -> Options:
