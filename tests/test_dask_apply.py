@@ -184,6 +184,7 @@ OBSTACLES = {
     "last bits": lambda g, x: g.resize(
         x, scales=0.3125, coordinates="half_pixel_symmetric", name="it"
     ),
+    "whose last bits": lambda g, x: g.resize(x, scales=41, name="it"),
     "reverses": lambda g, x: g.slice(x, 2, step=-1, name="it"),
     "concatenates along": lambda g, x: g.concat([x, x], 2, name="it"),
     "merges the axis": lambda g, x: g.flatten(x, name="it"),
