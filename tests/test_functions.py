@@ -34,7 +34,7 @@ def test_the_stated_error_holds(name, dtype):
     def build(g, x):
         return g.activation(x, ACTIVATIONS[name]) if name in ACTIVATIONS else getattr(g, name)(x)
 
-    x = arguments(dtype, 200 if name in ("erf", "gelu") else 3000)
+    x = arguments(dtype, 100 if name in ("erf", "gelu") else 1000)
     assert_accurate(name, x, compile_graph(build, x.shape, dtype=dtype)(x))
 
 

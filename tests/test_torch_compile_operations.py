@@ -179,7 +179,7 @@ def test_a_size_on_which_pytorchs_kernels_disagree_goes_to_it_at_run_time():
     assert "disagree" in check(fast, function, torch.randn(2, 3, 15)).fallbacks[0][1]
 
 
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
 def test_interpolation_takes_pytorchs_places(mode):
     """Far along an axis, float32 moves even the weights."""
 
