@@ -183,6 +183,18 @@ def test_a_call_that_a_graph_refuses_goes_to_onnx_runtime(tmp_path, monkeypatch)
     np.testing.assert_equal(pickle.loads(pickle.dumps(session)).run(None, feed)[0], X)
 
 
+def test_an_interruption_or_a_forced_algorithm_is_not_handed_over(monkeypatch):
+    with faltung.options(algorithm="pointwise"), pytest.raises(faltung.UnsupportedError):
+        InferenceSession(convolution()).run(None, {"x": X})
+
+    def expire(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr("faltung.graph.compiled.CompiledGraph.__call__", expire)
+    with pytest.raises(TimeoutError):
+        InferenceSession(convolution()).run(None, {"x": X})
+
+
 @pytest.mark.parametrize(
     ("text", "feed"),
     [

@@ -19,6 +19,7 @@ from faltung.onnx._settings import SessionOptions
 from faltung.onnx._setup import Setup
 from faltung.onnx._values import Info, is_plain
 from faltung.onnx._whole import Fallback
+from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options, options
 from faltung.problem.values import lazy
 
@@ -96,9 +97,9 @@ class Schedules:
             return self.fallback.run(names, feed, run_options)
         try:
             values = self._values(feed, run_options)
-        except MemoryError:
-            raise
         except Exception as error:
+            if self._options.algorithm and isinstance(error, UnsupportedError):
+                raise  # the user wants that algorithm, and no other
             return self.fallback.rescue(error, names, feed, run_options)
         return [values[name] for name in names]
 

@@ -29,11 +29,17 @@ def own_session(
     )
 
 
+def is_refusal(error: Exception) -> bool:
+    """As opposed to a shortage, a limit, or what a signal's handler raises to end a call."""
+    if isinstance(error, ValueError | TypeError | LookupError | ArithmeticError | RecursionError):
+        return not isinstance(error, ForbiddenModelError)
+    return type(error).__module__.startswith(("onnx", "google.protobuf"))
+
+
 def may_be_offered(source: str | bytes, error: Exception) -> bool:
     """Whether a model that faltung failed to load should be tried on ONNX Runtime."""
     is_readable = isinstance(source, bytes) or Path(source).is_file()
-    is_final = isinstance(error, ForbiddenModelError | MemoryError | OSError)
-    return is_readable and not is_final and _runtime.is_installed()
+    return is_readable and is_refusal(error) and _runtime.is_installed()
 
 
 class Fallback:
@@ -66,7 +72,7 @@ class Fallback:
         self, error: Exception, names: Sequence[str], feed: Mapping[str, Any], run_options: Any
     ) -> list[Any]:
         """The results of a call that raised. If ONNX Runtime fails too, the first error stands."""
-        if getattr(run_options, "terminate", False):
+        if not is_refusal(error) or getattr(run_options, "terminate", False):
             raise error
         with suppress(ValueError, TypeError, RuntimeError):
             results = self.run(names, feed, run_options, str(error))
