@@ -92,7 +92,8 @@ def test_memory_levels_off_over_a_stream_of_lengths(monkeypatch):
         for length in lengths:
             layer(x[..., :length])
         gc.collect()
-        sys._clear_type_cache()  # it holds on to the names that were looked up last
+        # They hold on to the names that were looked up last.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         return sys.getallocatedblocks()
 
     with faltung.options(algorithm="pointwise"):
