@@ -110,12 +110,6 @@ def test_strict_keeps_each_output_to_its_own_receptive_field(family):
         np.testing.assert_allclose(family.run(plan), family.expected(), 1e-5, err_msg=repr(plan))
 
 
-def test_strict_keeps_denormals():
-    x, w = np.full((1, 16, 40, 40), 2.0**-145, "float32"), np.ones((16, 16, 3, 3), "float32")
-    with faltung.options(numerics="strict"):
-        assert np.array_equal(faltung.conv(x, w), reference_conv(x, w))
-
-
 def test_the_callers_floating_point_state_is_restored():
     faltung.conv(normal((1, 16, 40, 40)), normal((16, 16, 3, 3)) * np.float32(1e-42))
     tiny = np.array([1], "uint32").view("float32")

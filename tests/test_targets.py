@@ -16,10 +16,10 @@ from faltung.jit.integers import Const
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.storage import Storage
 from faltung.jit.target import named_target
-from faltung.kernels import butterflies
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand
 from faltung.kernels.sliding import Strip, _Rows, _slide
+from faltung.kernels.spectral import butterflies
 from faltung.kernels.tile import Product, Series, multiply, tiles_for
 from faltung.kernels.transforms import _transform
 from faltung.problem.nest import Axis
@@ -148,13 +148,11 @@ def test_the_sliding_strip(cpu, strip):
 )
 def test_a_tiles_transform(cpu, form):
     arrays = ARRAY, (0, 0), ARRAY, (0, 0)
-    code = cpu.compile(_transform, form.inputs.coefficients, False, (0,), 0, *arrays)
+    code = cpu.compile(_transform, form.inputs.coefficients, (0,), 0, *arrays)
     assert cpu.fmas(code) >= 6
 
 
 @pytest.mark.parametrize("inverse", [False, True])
 def test_the_butterflies(cpu, inverse):
-    code = cpu.compile(
-        butterflies.transform, ARRAY, (0, 0, 0), butterflies.Roots(ARRAY, 0), inverse
-    )
+    code = cpu.compile(butterflies.transform, ARRAY, 0, butterflies.Roots(ARRAY, 0), inverse)
     assert cpu.fmas(code) >= 6  # three complex products

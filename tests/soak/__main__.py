@@ -14,9 +14,13 @@ parser.add_argument("--first", type=int, default=0, help="the number of the firs
 parser.add_argument("--cases", type=int, default=10**12, help="stop after so many; 1 prints it")
 parser.add_argument("--seconds", type=float, default=600, help="stop after so long")
 parser.add_argument("--cache", default="build/soak", help="keeps the kernels between runs")
+parser.add_argument(
+    "--transforms", action="store_true", help="only Winograd and the FFT, on hard data"
+)
 given = parser.parse_args()
 
 os.environ["FALTUNG_CACHE_DIR"] = given.cache  # never the user's, whose tuning would be cleared
 numbers = range(given.first, given.first + given.cases)
-failures = supervise(partial(work, verbose=given.cases == 1), given.seed, numbers, given.seconds)
+life = partial(work, verbose=given.cases == 1, transforms=given.transforms)
+failures = supervise(life, given.seed, numbers, given.seconds, " --transforms" * given.transforms)
 sys.exit(bool(failures))

@@ -19,18 +19,21 @@ def _nothing(*_):
     pass
 
 
-def run_case(seed, number, say=_nothing):
-    """Raises if the case fails. Returns its kind, and then its features."""
+def run_case(seed, number, say=_nothing, transforms=False):
+    """Raises if the case fails. Returns its kind, and then its features.
+
+    With `transforms`, every case is hard data on Winograd or the FFT.
+    """
     draw, (round_, place) = random.Random(f"{seed} case {number}"), divmod(number, ROUND)
-    if place < CONVOLUTIONS:
-        theme = convolutions.Theme.draw(random.Random(f"{seed} theme {round_}"))
+    if place < CONVOLUTIONS or transforms:
+        theme = convolutions.Theme.draw(random.Random(f"{seed} theme {round_}"), transforms)
         return ["convolutions", *convolutions.check(theme, draw, say)]
     if place < CONVOLUTIONS + _TUNINGS:
         return ["tuning exports", *parsers.check_tuning(draw, say)]
     return ["workloads", *parsers.check_workload(draw.choice(list(parsers.WORKLOADS)), draw, say)]
 
 
-def work(seed, numbers, deadline, results, verbose):
+def work(seed, numbers, deadline, results, verbose, transforms):
     """The life of a child process, which ends at its first failure."""
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
@@ -42,4 +45,4 @@ def work(seed, numbers, deadline, results, verbose):
         if time.time() > deadline:
             return
         signal.alarm(_LONGEST_CASE)
-        results.send(run_case(seed, number, say))
+        results.send(run_case(seed, number, say, transforms))

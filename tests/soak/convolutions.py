@@ -9,6 +9,7 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass
 
+import hard_data
 import numpy as np
 from harness import (
     ALGORITHM_NAMES,
@@ -66,29 +67,36 @@ class Theme:
     layouts: dict
     options: dict
     loser: float  # seeds the choice of a candidate
+    hard: bool  # its data is, and it has no epilogue that would hide an output's error
     w_dtype: str  # this and the rest are for bytes
     result: str  # "exact", "real", or the dtype that it is requantised to
     w_zero_point: bool
 
     @classmethod
-    def draw(cls, draw: random.Random):
+    def draw(cls, draw: random.Random, transforms=False):
         def mostly(usual, others, share=0.6):
             return usual if draw.random() < share else draw.choice(others)
 
         def per_axis(usual, others):
             return tuple(mostly(usual, others, 0.8) for _ in range(rank))
 
-        dtype, rank = draw.choice(DTYPES), draw.choice([1, 2, 2, 2, 3])
+        dtype, rank = (
+            draw.choice([d for d in DTYPES if not transforms or d not in BYTES]),
+            draw.choice([1, 2, 2, 2, 3]),
+        )
         direction = draw.choice(DIRECTIONS[:3] if dtype in BYTES else DIRECTIONS)
         result = draw.choice(["exact", "real", *BYTES])
         activations = ["relu"] if dtype in BYTES and result == "exact" else ACTIVATIONS
         is_layer = direction in ("forward", "transposed")
-        algorithm = mostly(None, ALGORITHM_NAMES, 0.25)
+        algorithm = (
+            draw.choice(list(_FEWEST_TAPS)) if transforms else mostly(None, ALGORITHM_NAMES, 0.25)
+        )
         taps = [1] if algorithm == "pointwise" else TAPS[rank]
         taps = [n for n in taps if n >= _FEWEST_TAPS.get(algorithm, 1)]
         most = CHANNELS[draw.choice(_SUITS.get(algorithm, ["dense", *CHANNELS]))]
         layout = draw.choice(["channels_last", "contiguous", *LAYOUTS])
         layouts = {name: mostly(layout, LAYOUTS, 0.8) for name in ("x", "dy", "residual", "out")}
+        hard = dtype not in BYTES and (transforms or draw.random() < 0.5)
         serves = {"layer": is_layer, "graph": dtype in WIDE_FLOATS}
         return cls(
             dtype=dtype,
@@ -99,17 +107,18 @@ class Theme:
             stride=per_axis(mostly(1, [2, 2, 3]), [1, 2, 3, 5]),
             dilation=per_axis(mostly(1, [2], 0.8), [1, 2, 3, 7]),
             padding_mode=mostly("zeros", PADDING_MODES) if direction != "transposed" else "zeros",
-            bias=is_layer and draw.random() < 0.5,
-            residual=mostly(None, ["full", "out", "broadcast"], 0.5),
-            activation=mostly(None, activations, 0.5) if is_layer else None,
+            bias=is_layer and not hard and draw.random() < 0.5,
+            residual=None if hard else mostly(None, ["full", "out", "broadcast"], 0.5),
+            activation=mostly(None, activations, 0.5) if is_layer and not hard else None,
             layouts=layouts | {name: mostly("contiguous", LAYOUTS) for name in ("w", "bias")},
             options={
                 "algorithm": algorithm,
-                "numerics": mostly("fast", ["strict"], 0.85),
+                "numerics": mostly("fast", ["strict"], 1 if transforms else 0.85),
                 "deterministic": draw.random() < 0.15,
-                "workspace_limit": mostly(None, [0, 50_000, 300_000], 0.8),
+                "workspace_limit": mostly(None, [0, 50_000, 300_000], 1 if transforms else 0.8),
             },
             loser=draw.random(),
+            hard=hard,
             w_dtype=draw.choice(BYTES),
             result=result,
             w_zero_point=draw.random() < 0.4,
@@ -183,7 +192,9 @@ def check(theme: Theme, draw: random.Random, say):
     """Run one case of a theme. Returns the features that it had."""
     case, edge = theme.case(draw), draw.choice(list(POISON))
     first = case.values[case.dense.inputs[0]]
-    if first.size and theme.dtype not in BYTES and draw.random() < 0.05:
+    if theme.hard:
+        say(*hard_data.fill(case, np.random.default_rng(draw.getrandbits(32))))
+    elif first.size and theme.dtype not in BYTES and draw.random() < 0.05:
         first.flat[draw.randrange(first.size)] = np.nan
     measures = draw.random() < 0.0004
     options = theme.options | {"threads": draw.choice([1, 1, 2, 3])}
@@ -201,11 +212,12 @@ def check(theme: Theme, draw: random.Random, say):
         finally:
             if measures:  # what a later case runs must not depend on this one
                 tuning_database.clear()
-    _compare(case, result)
+    (_compare_each if theme.hard else _compare)(case, result)
     if options["deterministic"] and theme.entry != "graph":
         with faltung.options(**options | {"threads": 4}):
             assert np.array_equal(case.call(), result, equal_nan=True), "the bits differ"
-    return [theme.dtype, theme.direction, f"through {theme.entry}", *filter(None, [algorithm])]
+    features = [algorithm, "hard data" * theme.hard]
+    return [theme.dtype, theme.direction, f"through {theme.entry}", *filter(None, features)]
 
 
 def _run(theme, case, edge):
@@ -300,6 +312,17 @@ def _pixels(case):
     )
 
 
+def _roundings(case):
+    """Halves are rounded once, and again by each part that adds padding's share."""
+    parts = parts_of(case.dense.nest(), may_depend_on_strides=False)
+    return 1 + sum(part.residual is not None for part in parts)
+
+
+def _compare_each(case, result):
+    excess = hard_data.excess(case, result, _roundings(case))
+    assert excess <= 1, f"an output's error is {excess:.2g} times what the contract allows"
+
+
 def _compare(case, result):
     assert result.shape == case.dense.result_shape
     if case.dtype in BYTES:
@@ -311,10 +334,8 @@ def _compare(case, result):
     result, expected = result[finite], expected[finite]
     # As in `Case.check`: outputs are near 1, and few of them may cancel or be unlucky.
     relative = 3 * CONTRACT.get(case.dtype, CONTRACT["float32"])
-    if case.dtype in HALF_ULP:  # rounded once, and again by each part that adds padding's share
-        parts = parts_of(case.dense.nest(), may_depend_on_strides=False)
-        roundings = 1 + sum(part.residual is not None for part in parts)
-        relative += HALF_ULP[case.dtype] * roundings**0.5
+    if case.dtype in HALF_ULP:
+        relative += HALF_ULP[case.dtype] * _roundings(case) ** 0.5
     allowed = relative * max(np.linalg.norm(expected), expected.size**0.5)
     error = np.linalg.norm(result - expected)
     assert error <= allowed, f"the error is {error:.2g}, and at most {allowed:.2g} is allowed"

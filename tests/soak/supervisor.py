@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 
 
-def supervise(work, seed, numbers, seconds):
+def supervise(work, seed, numbers, seconds, flags=""):
     """Print each failure and a summary, and return the number of failures.
 
     `work(seed, numbers, deadline, results)` sends each case's kind and features as it passes.
@@ -29,7 +29,7 @@ def supervise(work, seed, numbers, seconds):
         if child.exitcode:
             how = signal.Signals(-child.exitcode).name if child.exitcode < 0 else "an exception"
             number = numbers.start + done
-            replay = f'make soak SOAK="--seed {seed} --first {number} --cases 1"'
+            replay = f'make soak SOAK="--seed {seed} --first {number} --cases 1{flags}"'
             print(f"Case {number} ended in {how}. To replay it: {replay}", flush=True)
             done, failures = done + 1, failures + 1
     for kind, features in counts.items():

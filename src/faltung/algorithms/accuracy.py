@@ -1,13 +1,47 @@
-"""How much a transform amplifies rounding errors, from its matrices."""
+"""The size of rounding errors: in long sums, and after a transform has amplified them."""
 
 from __future__ import annotations
 
 from functools import lru_cache
+from math import isqrt, sqrt
+from typing import Any
 
 import numpy as np
 
 from faltung.algorithms.toom_cook import Filtering
+from faltung.kernels.transforms import Matrix
 from faltung.problem.nest import Axis
+
+# An addition may lose 6e-8 of a float32 total, and on constant data each loses alike. So a total
+# takes at most so many running sums, and a longer one is added up in rounds.
+MOST_ADDITIONS = 1024
+OUTPUT_TOLERANCES = {4: 1e-4, 8: 1e-10}  # by item size, of each output's conv(|x|, |w|)
+_DEVIATIONS = 10.0  # of the estimated noise, which an error is taken never to exceed
+_TRANSFORM_TERMS = 8  # what the transforms' own roundings weigh, where sums are short
+
+
+def round_length(additions: int) -> int | None:
+    """The additions in a round, or None if one round takes all."""
+    return isqrt(additions) if additions > MOST_ADDITIONS else None
+
+
+def rounding_variance(terms: int, rank: int) -> float:
+    """In squared units of roundoff: of running sums of so many terms, and of the transforms."""
+    return 0.09 * terms + 0.5 * rank
+
+
+def trust_ratio(terms: int, rank: int, dtype: np.dtype[Any]) -> float:
+    """The least conv(|x|, |w|) that holds the contract, in units of the data behind the noise."""
+    variance = rounding_variance(terms + _TRANSFORM_TERMS, rank)
+    noise = float(np.finfo(dtype).epsneg) * sqrt(variance)
+    return _DEVIATIONS * noise / OUTPUT_TOLERANCES[dtype.itemsize]
+
+
+@lru_cache(maxsize=256)
+def gradient_gain(inputs: Matrix, weights: Matrix, outputs: Matrix) -> float:
+    """The noise in a weight gradient's worst tap, for each unit of energy in both of its tiles."""
+    bt, g, at = (np.square(matrix.coefficients.rows) for matrix in (inputs, weights, outputs))
+    return float(((bt.mean(axis=1) * at.mean(axis=0)) @ g).max())
 
 
 @lru_cache(maxsize=1024)

@@ -42,6 +42,7 @@ class Schedule(ABC):
 
     math = "ieee"  # how products are formed: here, at the full precision of the dtype
     notes: tuple[str, ...] = ()  # where its results differ from plain summation's
+    grows_with_kernel = False  # its workspace does, and may then exceed LARGEST_WORKSPACE
 
     @property
     @abstractmethod
@@ -72,7 +73,7 @@ class Schedule(ABC):
 
     @property
     def shared_bytes(self) -> int:
-        """At the start of the workspace, for what one step hands to the next."""
+        """For what one step hands to the next: first in the workspace, after a packing there."""
         return 0
 
     # The defaults from here on suit a schedule that has no weights to pack.
@@ -91,6 +92,11 @@ class Schedule(ABC):
     def packed_bytes(self) -> int:
         return 0
 
+    @property
+    def steering_bytes(self) -> int:
+        """At the end of a packing: those that decide what is done, and so how long it takes."""
+        return 0
+
     def with_packed_weights(self) -> Schedule:
         return self
 
@@ -98,6 +104,10 @@ class Schedule(ABC):
         return Work(0, {})
 
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
+        return []
+
+    def snapshot_steps(self, slot: int, offset: int) -> list[Step]:
+        """What follows the packing steps where their result is kept for many calls."""
         return []
 
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
+from faltung.algorithms.accuracy import round_length
 from faltung.algorithms.arithmetic import in_words
 from faltung.algorithms.base import Family, Request, Schedule, last_resort
 from faltung.algorithms.costs import (
@@ -31,6 +32,7 @@ from faltung.jit.memory import lay_out
 from faltung.jit.program import Step
 from faltung.jit.records import STACK_SCRATCH
 from faltung.jit.target import CACHE_LINE, Target
+from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.direct import Blocks, Scratch, direct_kernel
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import (
@@ -104,6 +106,10 @@ class DirectSchedule(Schedule):
         order = self.reduction.channel_major
         return [packing_step(self.nest, order, self.tile.width, slot, offset)]
 
+    def snapshot_steps(self, slot: int, offset: int) -> list[Step]:
+        size, depth = self.packed_bytes // self.nest.dtype.itemsize, prod(self.nest.reduction)
+        return dropping_steps(self.nest, slot, offset, size, depth, self.tile.width)
+
     def steps(self, slot: int, offset: int) -> list[Step]:
         nest, blocks = self.arguments(slot, offset)
         return [Step(direct_kernel, (nest, blocks), prod(blocks.grid(nest)), self.scratch_bytes)]
@@ -132,13 +138,24 @@ class DirectSchedule(Schedule):
             and all(count == 1 or stride == wanted for stride, wanted, count in steps),
             raw_weights=self.raw_weights,
             stores_from_registers=self._stores_from_registers,
+            round_length=self._round_length,
         )
         return changed(specialise_images(nest), w=w), blocks
 
     @property
     def _stores_from_registers(self) -> bool:
         whole_panels = self.nest.outputs % self.tile.width == 0
-        return self.specialised and whole_panels and self.nest.y.channel == 1
+        return (
+            self.specialised
+            and whole_panels
+            and self.nest.y.channel == 1
+            and not self._round_length
+        )
+
+    @lazy
+    def _round_length(self) -> int | None:
+        exact = self.nest.quantized
+        return None if exact else round_length(prod(self.reduction.counts))
 
     @property
     def _stages_pieces(self) -> bool:
@@ -166,6 +183,7 @@ class DirectSchedule(Schedule):
             8 * pixels * from_registers,
             8 * pixels * (from_registers and self.nest.residual is not None),
             size * pixels * self.chunk * (not one_sum),
+            size * pixels * self.chunk * bool(self._round_length),
             size * depth * self.chunk * self.raw_weights,
             size * self._window.size,
         )

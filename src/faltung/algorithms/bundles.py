@@ -100,6 +100,9 @@ class BundledSchedule(Schedule):
     def steps(self, slot: int, offset: int) -> list[Step]:
         return self.direct.steps(slot, offset)
 
+    def snapshot_steps(self, slot: int, offset: int) -> list[Step]:
+        return self.direct.snapshot_steps(slot, offset)
+
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
         return self.direct.frugal_steps(slot, offset)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
+from faltung.algorithms.accuracy import MOST_ADDITIONS
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.blocking import LONGEST_SUM, TASK_MULTIPLICATIONS
 from faltung.algorithms.costs import Counts, Work, add, add_traffic, add_weights, copy_kind
@@ -20,7 +21,7 @@ from faltung.kernels.clipped import Clipping, clipped_kernel, reached
 from faltung.problem.nest import Axis, Nest, Shape
 
 _MOST_USEFUL = 0.9  # the share of products that are not with padding
-_FEWEST_INPUTS, _MOST_SUMS = 8, 4096
+_FEWEST_INPUTS = 8
 _MOST_COUNTED = 512  # taps, so that planning does not take longer with the kernel
 
 
@@ -28,7 +29,7 @@ def clipped_families(nest: Nest, request: Request) -> list[Family]:
     if not (nest.padded and nest.padding_mode == "zeros"):
         return []
     sums = prod(nest.kernel) * ceil_div(nest.inputs, LONGEST_SUM)
-    if nest.inputs < _FEWEST_INPUTS or sums > _MOST_SUMS:
+    if nest.inputs < _FEWEST_INPUTS or sums > MOST_ADDITIONS:
         return []
     products = prod(map(real_products, nest.axes))
     if products > _MOST_USEFUL * prod(nest.pixels) * prod(nest.kernel):

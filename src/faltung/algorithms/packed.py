@@ -42,6 +42,9 @@ class PanelSchedule(Schedule):
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
         return self._direct.packing_steps(slot, offset)
 
+    def snapshot_steps(self, slot: int, offset: int) -> list[Step]:
+        return self._direct.snapshot_steps(slot, offset)
+
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
         return frugal_schedule(self.nest, self.tile, False, False).steps(slot, offset)
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import prod
 
+from faltung.algorithms.accuracy import MOST_ADDITIONS
 from faltung.algorithms.base import Family, Schedule
 from faltung.algorithms.blocking import panels_packing
 from faltung.algorithms.clipped import real_products
@@ -16,6 +17,7 @@ from faltung.jit.integers import Const, ceil_div
 from faltung.jit.memory import lay_out
 from faltung.jit.program import Step
 from faltung.jit.target import Target
+from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_view
 from faltung.kernels.sliding import Sliding, Strip, sliding_grid, sliding_kernel
@@ -25,9 +27,8 @@ from faltung.problem.nest import Nest, Shape
 
 # The sliding kernel is specialised on these, so they bound the number of its forms.
 _SLIDING_TAPS, _SLIDING_STRIDE, _STRIP_OUTPUTS = 7, 2, (7, 8)
-_MOST_TAPS, _MOST_ROWS = 4096, 1024  # one running sum has them all, and a table the rows
+_MOST_TAPS, _MOST_ROWS = 1600, 1024  # one running sum has them all, and a table the rows
 _LONGEST_ROW = 512  # of a task
-_LONGEST_RUNNING_SUM = 1 << 14  # strips; its relative error is about 2e-6
 
 
 def can_slide(nest: Nest, target: Target) -> bool:
@@ -138,6 +139,10 @@ class SlidingSchedule(Schedule):
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
         return [packing_step(self.nest, False, self.lanes, slot, offset)]
 
+    def snapshot_steps(self, slot: int, offset: int) -> list[Step]:
+        size, depth = panels_size(self.nest, self.lanes), prod(self.nest.reduction)
+        return dropping_steps(self.nest, slot, offset, size, depth, self.lanes)
+
     def steps(self, slot: int, offset: int) -> list[Step]:
         order = Reduction(self.nest.reduction, self.nest.reduction, channel_major=False)
         nest = replace(
@@ -159,17 +164,14 @@ class SlidingSchedule(Schedule):
 
 def sliding_gradients(nest: Nest, target: Target) -> Family:
     lanes, rows = target.lanes(nest.dtype), prod(nest.pixels[:3])
-    tile, strips = (
-        Tile(8, 1, lanes, depthwise=True),
-        ceil_div(nest.pixels[3], _strip(nest, lanes).outputs),
-    )
+    tile = Tile(8, 1, lanes, depthwise=True)
 
     def build(channels: int, shares: int) -> SlidingGradient | None:
-        accurate = ceil_div(rows, shares) * strips <= _LONGEST_RUNNING_SUM
-        if not (accurate and can_share(nest, rows, shares)):
+        if not can_share(nest, rows, shares):
             return None
         chunk, block = even_chunk(nest.outputs, lanes, channels), (1, 1, 1, nest.pixels[3])
-        return SlidingGradient(nest, tile, nest.reduction, chunk, block, shares)
+        schedule = SlidingGradient(nest, tile, nest.reduction, chunk, block, shares)
+        return schedule if schedule.additions <= MOST_ADDITIONS else None
 
     knobs = {"channels": (64, 192, 512), "shares": SHARES}
     return Family("sliding", build, knobs, [(64, 1), (192, 2), (512, 8), (512, 32)])
@@ -190,6 +192,14 @@ class SlidingGradient(PatchSchedule):
         return "sliding", self.shares
 
     @property
+    def blocks(self) -> int:
+        return prod(self.nest.pixels[:3])
+
+    @property
+    def additions(self) -> int:
+        return ceil_div(self.nest.pixels[3], _strip(self.nest, self.tile.lanes).outputs)
+
+    @property
     def method(self) -> Sliding:
         return Sliding(_strip(self.nest, self.tile.lanes), self._layout[0][1])
 
@@ -204,7 +214,7 @@ class SlidingGradient(PatchSchedule):
     @property
     def _layout(self) -> tuple[Shape, int]:
         table = 16 * prod(self.nest.kernel[:3])
-        return lay_out(self.sums_bytes * (self.shares == 1), table)
+        return lay_out(self.own_sums_bytes, table)
 
     def work(self, target: Target) -> Work:
         counts = self.finishing_counts(target)

@@ -1,4 +1,4 @@
-"""Schedules of the FFT for long kernels on few channels."""
+"""Schedules of the FFT for long kernels on few channels. A transform holds the whole kernel."""
 
 from __future__ import annotations
 
@@ -6,95 +6,115 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from math import log2, prod
 
+from faltung.algorithms.accuracy import OUTPUT_TOLERANCES
 from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Schedule
-from faltung.algorithms.blocking import DirectSchedule, frugal_schedule
+from faltung.algorithms.blocking import frugal_schedule
 from faltung.algorithms.clipped import real_products
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.shapes import even_part
 from faltung.algorithms.tilings import FIXED_CYCLES, NOTES
 from faltung.jit.integers import ceil_div, round_up
-from faltung.jit.memory import lay_out
+from faltung.jit.memory import lay_out, odd_lines
 from faltung.jit.program import Step
-from faltung.jit.records import STACK_SCRATCH
-from faltung.jit.target import Target
-from faltung.kernels.operands import along_axis
-from faltung.kernels.spectral import Spectra, roots_kernel, spectra_kernel, spectral_kernel
+from faltung.jit.target import CACHE_LINE, Target
+from faltung.kernels.operands import along_axis, along_channels
+from faltung.kernels.spectral import kernels
+from faltung.kernels.spectral.fourstep import WIDE, matrix_size, tables_size
+from faltung.kernels.spectral.job import NOTE_PITCH, STATE_BYTES, SUMMARY, Jobs, Layout, Spectra
+from faltung.kernels.spectral.phases import BLOCK, GATHERED_AT_ONCE
 from faltung.kernels.tile import Tile
-from faltung.problem.nest import Nest, Shape, View
+from faltung.problem.nest import Axis, Nest, Shape, Slot, View, dense_strides, dot
 from faltung.problem.values import changed, lazy
 
 _FEWEST_TAPS = 32
-_MOST_TERMS = 1024
+_MOST_INPUTS = 1024
 _LEAST_USEFUL = 1 / 64  # of the taps: all add to the error, but only those in the image to the sum
-_LARGEST_SPECTRA = 256 << 20
+_USUAL_SPECTRA = 256 << 20  # bytes; only a few very long kernels may take more
+_SHORTEST, _SHORTEST_ROW = 4096, 32
+_LONGEST_TASK = 1 << 32  # products, if all its outputs are summed directly
+_PIECE, _SHAREABLE, _LONGEST_ALONE = 1 << 14, 1 << 16, 1 << 17  # points
+_FEW_JOBS, _MOST_PIECES = 4, 256
+_PHASE_CYCLES = 3000.0  # for all threads to end one and to start the next
 
 
 def spectral_families(nest: Nest, request: Request) -> list[Family]:
     taps, lanes = prod(nest.kernel), request.target.lanes(nest.dtype)
-    if (
-        nest.kind == "wgrad"
-        or taps < _FEWEST_TAPS
-        or any(a.stride * a.dilation > 1 for a in nest.axes)
-    ):
+    dense = all(axis.stride * axis.dilation == 1 for axis in nest.axes)
+    if nest.kind == "wgrad" or taps < _FEWEST_TAPS or nest.inputs > _MOST_INPUTS or not dense:
         return []
     if prod(map(real_products, nest.axes)) < _LEAST_USEFUL * taps * prod(nest.pixels):
         return []
-    most_points = LARGEST_WORKSPACE // (8 * request.target.vector_bytes)
+    axes = nest.axes[1:]
+    rank, whole = sum(axis.taps > 1 for axis in axes), prod(map(_whole_window, axes))
+    least = prod(min(_whole_window(axis), axis.taps * 5 // 4) for axis in axes)
 
     def build(ratio: int) -> SpectralSchedule | None:
-        """Transforms are about `ratio` times as long as the kernel, or as long as memory allows."""
-        lengths = [
-            _power_of_two(
-                min(ratio * a.taps * 3 // 4, a.span(a.outputs, a.taps)) if a.taps > 1 else 1
-            )
-            for a in nest.axes[1:]
-        ]
-        lengths[2] = max(lengths[2], 2 * lanes)
-        while prod(lengths) > 2 * most_points or (
-            prod(lengths) > most_points and _has_terms(nest, lengths)
-        ):
-            lengths[lengths.index(max(lengths))] //= 2
-        schedule = SpectralSchedule(nest, lanes, tuple(lengths))
-        fits = schedule.terms <= _MOST_TERMS and schedule.packed_bytes <= _LARGEST_SPECTRA
+        """Each `ratio` doubles the transform. With 4, it is the least that is efficient."""
+        shortest = min(whole, max(taps * 2**rank * 3 // 2, _SHORTEST))
+        length = _power_of_two(max(min(shortest * ratio // 4, whole), least, 2 * lanes * lanes))
+        schedule = SpectralSchedule(nest, lanes, length)
+        weights = nest.groups * nest.outputs * nest.inputs * taps * nest.dtype.itemsize
+        memory = schedule.scratch_bytes + schedule.shared_bytes
+        modest = memory <= LARGEST_WORKSPACE or length <= max(16 * taps, 2 * least)
+        fits = modest and schedule.packed_bytes <= max(_USUAL_SPECTRA, 128 * weights)
         return schedule if fits else None
 
+    ratios = (2, 4, 8, 16, 32)
     floor = 8 * nest.multiplications / taps / lanes
-    return [Family("spectral", build, {"ratio": (2, 4, 8, 16)}, [(2,), (4,), (8,)], floor)]
+    return [Family("spectral", build, {"ratio": ratios}, [(ratio,) for ratio in ratios], floor)]
 
 
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _piece(nest: Nest, lengths: Shape | list[int]) -> Shape:
-    """A kernel is cut up if it would leave under a quarter of a transform to the outputs."""
-    return tuple(
-        a.taps if n - a.taps + 1 >= min(a.outputs, n / 4) else even_part(a.taps, n // 2)
-        for a, n in zip(nest.axes[1:], lengths, strict=True)
-    )
+def _whole_window(axis: Axis) -> int:
+    return axis.span(axis.outputs, axis.taps)
 
 
-def _has_terms(nest: Nest, lengths: list[int]) -> bool:
-    return nest.inputs > 1 or _piece(nest, lengths) != nest.kernel[1:]
+def _window(axis: Axis, tile: int, zeros: bool) -> int:
+    """If one tile covers the axis, the zeros before it serve as those after it too."""
+    span = axis.span(tile, axis.taps)
+    if not zeros or tile < axis.outputs or axis.before < 0:
+        return span
+    return min(span, max(axis.before + axis.size, span - axis.before, tile, axis.taps))
+
+
+def _tile(nest: Nest, length: int) -> Shape:
+    """One whose window fits a transform: a few kernels wide on each axis that has room."""
+    axes, zeros = nest.axes[1:], nest.padding_mode == "zeros"
+    whole = [_window(axis, axis.outputs, zeros) for axis in axes]
+    wanted = [axis.taps for axis in axes]
+    wanted[2] = max(wanted[2], min(_SHORTEST_ROW, whole[2], length // prod(wanted[:2])))
+    # Axes without taps come last and take what is left. Of the others, the tightest come first.
+    order, tile = sorted(range(3), key=lambda i: (wanted[i] == 1, whole[i] / wanted[i])), [1] * 3
+    for place, i in enumerate(order):
+        later = [wanted[j] for j in order[place + 1 :] if wanted[j] > 1]
+        growth = (length / wanted[i] / prod(later)) ** (1 / (1 + len(later)))
+        room = min(max(int(wanted[i] * growth + 0.01), wanted[i]), length // prod(later))
+        fits = room >= whole[i]
+        tile[i] = axes[i].outputs if fits else even_part(axes[i].outputs, room - axes[i].taps + 1)
+        length //= _window(axes[i], tile[i], zeros)
+    return tuple(tile)
 
 
 @dataclass(frozen=True)
 class SpectralSchedule(Schedule):
-    """Its packing ends with the weights of the repair."""
-
     nest: Nest
     lanes: int
-    lengths: Shape
+    length: int
     notes = NOTES
+    grows_with_kernel = True
 
     @property
     def description(self) -> str:
-        sides = "x".join(str(n) for n in self.lengths if n > 1)
-        return f"tiles of {sides}, {2 * self.lanes} at once"
+        sides = "x".join(str(n) for n in self._window if n > 1)
+        sharing = ", each on all threads" * (self._pieces > 1)
+        return f"windows of {sides} in transforms of {self.length}{sharing}"
 
     @property
     def arithmetic(self) -> Hashable:
-        return "spectral", self.lengths
+        return "spectral", self.length
 
     @property
     def reads_packing(self) -> bool:
@@ -102,94 +122,167 @@ class SpectralSchedule(Schedule):
 
     @property
     def packing(self) -> Hashable:
-        return "spectra", self.lengths, _piece(self.nest, self.lengths)
+        return "spectra", self.length, self._window[1:]
 
     @property
     def packed_bytes(self) -> int:
-        """With room for a repair of the last lane to read a whole vector."""
-        return (self._size + self.lanes) * self.nest.dtype.itemsize + self._repair.packed_bytes
+        spectra = self._spectra(0, 0)
+        return (spectra.tables + self._kernels * spectra.kernel_size) * self.nest.dtype.itemsize
+
+    @property
+    def steering_bytes(self) -> int:
+        return self.packed_bytes
 
     @property
     def scratch_bytes(self) -> int:
-        return self._layout[1]
+        return self._buffer_bytes if self._pieces > 1 else self._layout[1]
 
-    @lazy
-    def terms(self) -> int:
-        return self.nest.inputs * prod(
-            map(ceil_div, self.nest.kernel[1:], _piece(self.nest, self.lengths))
-        )
+    @property
+    def shared_bytes(self) -> int:
+        return kernels.COUNTER_BYTES + self._layout[1] if self._pieces > 1 else 0
 
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
-        nest, spectra = self.nest.weights_only(), self._spectra(slot, offset)
+        nest = changed(self.nest, w=along_axis(self.nest.w)).weights_only()
+        pieces, spectra = self._pieces_of(self.length), self._spectra(slot, offset)
         return [
-            Step(roots_kernel, (nest, spectra, 1 / spectra.roots), 1),
             Step(
-                spectra_kernel,
-                (nest, spectra, 1 / prod(self.lengths)),
-                self._spectrum_count,
-                self._array_bytes,
-            ),
-            *self._repair.packing_steps(slot, offset + self._size),
+                kernels.packing_kernel,
+                (nest, spectra, int(step), pieces),
+                self._kernels * pieces,
+                self._buffer_bytes,
+            )
+            for step in kernels.Packing
         ]
 
     def steps(self, slot: int, offset: int) -> list[Step]:
-        (direct, repair), nest = self._repair.arguments(slot, offset + self._size), self.nest
+        nest = self.nest.with_channel_views(along_channels)
+        residual = nest.residual and along_axis(nest.residual)
         nest = changed(
-            direct, y=along_axis(nest.y), residual=nest.residual and along_axis(nest.residual)
+            nest, x=along_axis(nest.x), w=nest.x, y=along_axis(nest.y), residual=residual
         )
-        spectra = self._spectra(slot, offset)
-        tasks = prod(spectra.grid(nest, self.lanes))
-        return [Step(spectral_kernel, (nest, spectra, repair), tasks, self.scratch_bytes)]
+        jobs = self._jobs(slot, offset)
+        if self._pieces == 1:
+            return [Step(kernels.own_jobs_kernel, (nest, jobs), self._count, self.scratch_bytes)]
+        start = round_up(self.packed_bytes, CACHE_LINE) if slot == Slot.WORKSPACE else 0
+        return [
+            Step(kernels.opening_kernel, (nest, jobs, start), 1),
+            Step(kernels.shared_jobs_kernel, (nest, jobs, start), self._pieces, self.scratch_bytes),
+        ]
 
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
-        return self._repair.steps(slot, offset + self._size)
+        """The flat kernels serve as raw weights."""
+        nest, spectra = self.nest, self._spectra(slot, offset)
+        size, first = spectra.kernel_size, offset + spectra.tables + 2 * SUMMARY
+        output = nest.inputs * size
+        w = View(slot, nest.outputs * output, output, (size, *spectra.pitches), first)
+        return frugal_schedule(changed(nest, w=w), Tile(8, 1, self.lanes), True, True).steps(0, 0)
 
     def work(self, target: Target) -> Work:
-        nest, points = self.nest, prod(self.lengths)
-        tasks = prod(self._spectra(0, 0).grid(nest, self.lanes))
-        counts = self._transform_counts(target, tasks * (self.terms + 1))
-        for view, vectors in (
-            (nest.x, 2 * tasks * self.terms * points),
-            (nest.y, 2 * tasks * points),
-        ):
-            add(counts, "copy" if view.axes[3] == 1 else "gather", vectors)
-            add(counts, "line", vectors * self.lanes * (abs(view.axes[3]) >= self.lanes))
-            add(counts, "transpose", vectors)
-            add(counts, "product", vectors * self.lanes / self.lengths[2])
-        return Work(tasks, counts, fixed_cycles=FIXED_CYCLES)
+        nest, jobs, vectors = self.nest, self._count, self.length / self.lanes
+        counts = self._transform_counts(target, jobs * (nest.inputs + 1))
+        for view, times, shape in ((nest.x, nest.inputs, self._window), (nest.y, 1, self._tile)):
+            moved = jobs * times * vectors
+            add(counts, "copy" if view.axes[3] == 1 else "gather", 2 * moved)
+            add(counts, "line", moved * self.lanes * (abs(view.axes[3]) >= self.lanes))
+            add(counts, "row", jobs * times * 4 * prod(shape[:2]))
+        add(counts, "task", jobs * (3 + 3 * nest.inputs))
+        waiting = jobs * (3 + 3 * nest.inputs) * _PHASE_CYCLES * (self._pieces > 1)
+        return Work(jobs * self._pieces, counts, fixed_cycles=FIXED_CYCLES + waiting)
 
     def packing_work(self, target: Target) -> Work:
-        counts = self._transform_counts(target, self._spectrum_count)
-        add(counts, "copy", 4 * self._spectrum_count * prod(self.lengths))
-        return Work(self._spectrum_count, counts)
+        counts = self._transform_counts(target, self._kernels)
+        add(counts, "copy", 2 * self._kernels * self.length / self.lanes)
+        return Work(self._kernels * self._pieces_of(self.length), counts)
 
     def _transform_counts(self, target: Target, transforms: int) -> Counts:
-        passes = transforms * log2(prod(self.lengths)) / 2
-        counts: Counts = {"transform": 4 * passes * prod(self.lengths)}
-        add_traffic(counts, target, 2 * passes * self._array_bytes, self._array_bytes)
+        vectors = transforms * self.length / self.lanes
+        counts: Counts = {"transform": vectors * (log2(self.length) + 3), "transpose": vectors}
+        size = self.length * self.nest.dtype.itemsize
+        add_traffic(counts, target, 12 * transforms * size, 4 * size)
         return counts
 
-    def _spectra(self, slot: int, offset: int) -> Spectra:
-        packed, piece = View(slot, 0, 0, (0, 0, 0, 0), offset), _piece(self.nest, self.lengths)
-        return Spectra(self.lengths, piece, packed, max(self.lengths), self._layout[0][1:])
+    @property
+    def _kernels(self) -> int:
+        return self.nest.groups * self.nest.outputs * self.nest.inputs
 
     @lazy
-    def _repair(self) -> DirectSchedule:
-        return frugal_schedule(self.nest, Tile(8, 1, self.lanes), False, False)
+    def _tile(self) -> Shape:
+        return _tile(self.nest, self.length)
+
+    @lazy
+    def _window(self) -> Shape:
+        zeros = self.nest.padding_mode == "zeros"
+        return tuple(
+            _window(*each, zeros) for each in zip(self.nest.axes[1:], self._tile, strict=True)
+        )
 
     @property
-    def _spectrum_count(self) -> int:
-        return self.nest.groups * self.nest.outputs * self.terms
+    def _jobs_a_sample(self) -> int:
+        tiles = prod(map(ceil_div, self.nest.pixels[1:], self._tile))
+        return self.nest.groups * tiles * self.nest.outputs
 
     @property
-    def _size(self) -> int:
-        return round_up(2 * (max(self.lengths) + self._spectrum_count * prod(self.lengths)), 16)
+    def _count(self) -> int:
+        return self.nest.pixels[0] * self._jobs_a_sample
+
+    @lazy
+    def _pieces(self) -> int:
+        """Threads share a job that is too large or too long for one, or if a sample has few."""
+        nest = self.nest
+        small = self.length <= _LONGEST_ALONE
+        short = self.length * prod(nest.reduction) <= _LONGEST_TASK
+        few = self._jobs_a_sample < _FEW_JOBS and self.length >= _SHAREABLE
+        return 1 if small and short and not few else max(2, self._pieces_of(self.length))
+
+    @staticmethod
+    def _pieces_of(length: int) -> int:
+        return min(ceil_div(length, _PIECE), _MOST_PIECES, _sides(length)[0] // 16 or 1)
 
     @property
-    def _array_bytes(self) -> int:
-        return prod(self.lengths) * 2 * self.lanes * self.nest.dtype.itemsize
+    def _buffer_bytes(self) -> int:
+        """For a vector of rows, or for what is gathered at once."""
+        elements = max(2 * _sides(self.length)[1] * self.lanes, GATHERED_AT_ONCE + self.lanes)
+        return elements * self.nest.dtype.itemsize
+
+    def _spectra(self, slot: int, offset: int) -> Spectra:
+        sides, packed = _sides(self.length), View(slot, 0, 0, (0, 0, 0, 0), offset)
+        return Spectra(*sides, self._window, packed, tables_size(*sides, self.lanes))
+
+    def _jobs(self, slot: int, offset: int) -> Jobs:
+        tolerance, layout = (
+            OUTPUT_TOLERANCES[self.nest.dtype.itemsize],
+            Layout(*self._layout[0][1:]),
+        )
+        spectra = self._spectra(slot, offset)
+        return Jobs(spectra, self._tile, self._filled, self._pieces, tolerance, layout)
+
+    @property
+    def _filled(self) -> int:
+        """Direct sums read on where a transform wraps around."""
+        spans = zip(self._tile, self.nest.kernel[1:], strict=True)
+        last = dot([tile + taps - 2 for tile, taps in spans], dense_strides(self._window))
+        return max(self.length, last + 1) + BLOCK * self.lanes
 
     @lazy
     def _layout(self) -> tuple[Shape, int]:
-        rows = 2 * self.lanes * (self.lengths[2] + 2 * self.lanes) * self.nest.dtype.itemsize
-        return lay_out(STACK_SCRATCH, self._array_bytes, self._array_bytes * (self.terms > 1), rows)
+        sides, size = _sides(self.length), self.nest.dtype.itemsize
+        plane = odd_lines(self._filled, self.nest.dtype) * size
+        matrix = (matrix_size(*sides) + BLOCK * self.lanes) * WIDE.itemsize
+        return lay_out(
+            self._buffer_bytes * (self._pieces == 1),
+            plane,
+            matrix,
+            tables_size(*sides, self.lanes * size // WIDE.itemsize) * WIDE.itemsize,
+            matrix * (self.nest.inputs > 1),
+            matrix,
+            plane,
+            plane,
+            8 * NOTE_PITCH * self._pieces,
+            STATE_BYTES,
+        )
+
+
+def _sides(length: int) -> tuple[int, int]:
+    """Of the matrix, whose entries are pairs."""
+    rows = 1 << (length.bit_length() - 2) // 2
+    return rows, length // 2 // rows

@@ -9,7 +9,7 @@ from itertools import islice, product
 from math import log2, prod, sqrt
 from operator import ge
 
-from faltung.algorithms.accuracy import error_gain
+from faltung.algorithms.accuracy import error_gain, rounding_variance
 from faltung.algorithms.base import Request
 from faltung.algorithms.fourier import LENGTHS, fourier_filtering
 from faltung.algorithms.toom_cook import (
@@ -27,11 +27,8 @@ from faltung.problem.nest import Nest, Shape
 from faltung.problem.precision import largest_factors, largest_sum
 from faltung.problem.values import lazy
 
-FIXED_CYCLES = 30_000.0  # keeps tiny problems direct, and so exact on small integers
-NOTES = (
-    "transforms amplify rounding errors, within the accuracy contract",
-    "an output's error depends on all inputs of its tile",
-)
+FIXED_CYCLES = 30_000.0  # keeps tiny problems direct
+NOTES = ("transforms amplify rounding errors; outputs that would suffer are summed again",)
 # By item size, in units of roundoff: the contract, less a margin for the estimate.
 _ERROR_LIMITS = {4: 8e-6 * 2**24, 8: 8e-13 * 2**53}
 MANY_POINTS = 512
@@ -90,7 +87,7 @@ class Tiling:
         transforms, times each axis's gain."""
         if nest.quantized:
             return self.is_exact(nest)
-        variance = 0.09 * terms + 0.5 * len(self.size)
+        variance = rounding_variance(terms, len(self.size))
         for form, axis in zip(self.forms, nest.axes[-len(self.size) :], strict=True):
             variance *= error_gain(form, axis, nest.padding_mode == "zeros")
         return sqrt(variance) <= _ERROR_LIMITS[nest.dtype.itemsize]

@@ -8,7 +8,7 @@ from math import prod
 from operator import mul
 
 from faltung.algorithms.base import Schedule
-from faltung.algorithms.blocking import DirectSchedule, frugal_schedule, weights_kind
+from faltung.algorithms.blocking import LONGEST_SUM, DirectSchedule, frugal_schedule, weights_kind
 from faltung.algorithms.costs import (
     SCATTERED,
     Counts,
@@ -18,6 +18,7 @@ from faltung.algorithms.costs import (
     add_weights,
     copy_kind,
 )
+from faltung.algorithms.guarding import GuardLayout
 from faltung.algorithms.shapes import (
     lookahead,
 )
@@ -32,16 +33,16 @@ from faltung.algorithms.tilings import (
 from faltung.jit.integers import ceil_div
 from faltung.jit.memory import lay_out, odd_lines
 from faltung.jit.program import Step
-from faltung.jit.records import STACK_SCRATCH
 from faltung.jit.target import Target
+from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
-from faltung.kernels.panels import panels_size, specialise_weights
+from faltung.kernels.panels import Reduction, panels_size, specialise_weights
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.strips import WEIGHT_SLICE, Transforms, along_lines, gaps_of, is_dense
 from faltung.kernels.tile import Tile
-from faltung.kernels.winograd import Tiling, winograd_kernel
+from faltung.kernels.winograd import Repair, Tiling, winograd_kernel
 from faltung.kernels.winograd_weights import Panels, weights_kernel
-from faltung.problem.nest import Nest, Shape, View
+from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import lazy
 
 _UNCACHED_CYCLES = 0.15  # for a byte
@@ -59,6 +60,7 @@ class TransformedSchedule(Schedule):
     channel_major: bool
     raw_weights: bool
     stacked: Nest | None = None  # what is transformed, if not the nest itself
+    samples_filters: bool = False  # as `GuardLayout` may, to pack sooner
 
     @property
     def notes(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -66,9 +68,12 @@ class TransformedSchedule(Schedule):
 
     @lazy
     def repair(self) -> DirectSchedule:
-        """It redoes non-finite strips. A packing holds its weights after the transformed ones."""
-        lines = along_lines(self.nest, gaps_of(self.nest))
-        return frugal_schedule(lines, self.tile, self.raw_weights, self.channel_major)
+        """It sums a strip's doubtful outputs. A packing has its weights after the transformed."""
+        nest, size = along_lines(self.nest, gaps_of(self.nest)), self._strip_outputs
+        reduction = Reduction.cut(nest.reduction, LONGEST_SUM, self.channel_major)
+        return DirectSchedule(
+            nest, self.tile, size, self.slice, reduction, "block", self.raw_weights, False
+        )
 
     @property
     def description(self) -> str:
@@ -77,8 +82,9 @@ class TransformedSchedule(Schedule):
 
     @property
     def arithmetic(self) -> Hashable:
-        # The last three decide which outputs a NaN sends to the direct kernel.
-        return self.transforms.name, self.piece, self.block[3], self.chunk, self.slice
+        # The last three decide which outputs the guard sends to the direct kernel, and their sums.
+        guarding = self.block[3], self.samples_filters, self.channel_major
+        return self.transforms.name, self.piece, *guarding
 
     @property
     def reads_packing(self) -> bool:
@@ -87,33 +93,58 @@ class TransformedSchedule(Schedule):
     @property
     def packing(self) -> Hashable:
         phases = self.stacked and tuple(axis.stride for axis in self.nest.axes)
-        return "transformed", self.transforms.weights, phases, self.piece, self.repair.packing
+        return (
+            "transformed",
+            self.transforms.weights,
+            phases,
+            self.piece,
+            self.repair.packing,
+            self.samples_filters,
+        )
 
     @property
     def packed_bytes(self) -> int:
-        return self.nest.groups * self._group_size * self.nest.dtype.itemsize + self._direct_bytes
+        return self._profile_start * self.nest.dtype.itemsize + self._profile_bytes
+
+    @property
+    def steering_bytes(self) -> int:
+        return self._guard.summary_bytes if self._guard else 0
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._profile_bytes * self.raw_weights
 
     @property
     def scratch_bytes(self) -> int:
-        return self._layout[1]
+        return max(self._layout[1], self._guard.profiling_bytes if self._guard else 0)
 
     def with_packed_weights(self) -> TransformedSchedule:
         return replace(self, raw_weights=False)
 
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
         nest, panels = self.nest, self._panels
-        raw = replace(nest, w=specialise_weights(nest, panels.order))
-        arguments = (raw.weights_only(), panels, self._packed(slot, offset), self._weight_buffer)
+        start = offset + self._profile_start
+        profile = self._guard and self._guard.profile(slot, start)
+        arguments = self._raw, panels, self._packed(slot, offset), self._weight_buffer, profile
         tasks = nest.groups * self._group_size // panels.piece_size
         return [
+            *self._profiling_steps(slot, start),
             Step(weights_kernel, arguments, tasks, 2 * self._weight_buffer * nest.dtype.itemsize),
             *self.repair.packing_steps(slot, offset + nest.groups * self._group_size),
         ]
 
+    def snapshot_steps(self, slot: int, offset: int) -> list[Step]:
+        size, width = self.nest.groups * self._group_size, self.tile.width
+        return [
+            *dropping_steps(self.nest, slot, offset, size, self._panel_size // width, width),
+            *self.repair.snapshot_steps(slot, offset + size),
+        ]
+
     def steps(self, slot: int, offset: int) -> list[Step]:
-        nest, repair = self.repair.arguments(slot, offset + self.nest.groups * self._group_size)
-        _, inputs, sums, weights, *buffers = self._layout[0]
+        nest, direct = self.repair.arguments(slot, offset + self.nest.groups * self._group_size)
+        _, guarding, inputs, sums, weights, *buffers = self._layout[0]
         packed = None if self.raw_weights else self._packed(slot, offset)
+        profile = (Slot.WORKSPACE, 0) if self.raw_weights else (slot, offset + self._profile_start)
         gaps, ahead = gaps_of(self.nest), Lookahead()
         if is_dense(gaps):
             ahead = lookahead(self.nest, tuple(map(mul, self.block, self.transforms.tile)))
@@ -134,8 +165,12 @@ class TransformedSchedule(Schedule):
             weights=weights,
             buffers=(buffers[0], buffers[1]),
         )
+        repair = self._guard and Repair(self._guard.guard(*profile, guarding), direct)
         tasks = prod(tiling.grid(nest))
-        return [Step(winograd_kernel, (nest, tiling, repair), tasks, self.scratch_bytes)]
+        return [
+            *(self._profiling_steps(*profile) if self.raw_weights else []),
+            Step(winograd_kernel, (nest, tiling, repair), tasks, self.scratch_bytes),
+        ]
 
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
         direct = frugal_schedule(self.nest, self.tile, False, self.channel_major)
@@ -144,6 +179,46 @@ class TransformedSchedule(Schedule):
     @property
     def _dense(self) -> Nest:
         return self.stacked or self.nest
+
+    @lazy
+    def _guard(self) -> GuardLayout | None:
+        """Sums of integers are exact."""
+        if self.nest.quantized:
+            return None
+        run = self.nest.inputs * self.nest.axes[3].stride if self.stacked else self.nest.inputs
+        strips, strip = prod(self.block[:3]), (self._strip, self._strip_outputs)
+        return GuardLayout(
+            self._dense,
+            self.tile,
+            self.transforms,
+            self.piece,
+            run,
+            strips,
+            *strip,
+            self.samples_filters,
+        )
+
+    def _profiling_steps(self, slot: int, offset: int) -> list[Step]:
+        guard = self._guard
+        return guard.profiling_steps(self._raw, self._panels, slot, offset) if guard else []
+
+    @property
+    def _profile_start(self) -> int:
+        return self.nest.groups * self._group_size + panels_size(self.nest, self.tile.width)
+
+    @property
+    def _profile_bytes(self) -> int:
+        return self._guard.profile_bytes if self._guard else 0
+
+    @property
+    def _raw(self) -> Nest:
+        weights = specialise_weights(self.nest, self.repair.reduction)
+        return replace(self.nest, w=weights).weights_only()
+
+    @property
+    def _strip_outputs(self) -> Shape:
+        tile = self.transforms.tile
+        return (*tile[:3], self.block[3] * tile[3])
 
     @property
     def _direct_bytes(self) -> int:
@@ -193,7 +268,7 @@ class TransformedSchedule(Schedule):
         tiles, dtype = prod(self.block), self.nest.dtype
         return odd_lines(tiles * self.piece, dtype), odd_lines(tiles * self.chunk, dtype)
 
-    @property
+    @lazy
     def _strip(self) -> Shape:
         return strip_buffer(self.transforms, self._dense, self.block[3])[0]
 
@@ -201,10 +276,15 @@ class TransformedSchedule(Schedule):
     def _layout(self) -> tuple[Shape, int]:
         size, points = self.nest.dtype.itemsize, prod(self.transforms.points)
         pixels = strip_buffer(self.transforms, self._dense, self.block[3])[1]
-        buffer = max(pixels * self.slice, self._weight_buffer)
+        # The guard reads whole vectors of pixels, and of their channels.
+        buffer, guard = (
+            max((pixels + self.tile.lanes) * self.slice, self._weight_buffer),
+            self._guard,
+        )
         input_plane, sums_plane = self._planes
         return lay_out(
-            STACK_SCRATCH,  # for the repair
+            self.repair.scratch_bytes if guard else 0,
+            guard.scratch_bytes if guard else 0,
             size * points * input_plane * ceil_div(self._dense.reduction[0], self.piece),
             size * points * sums_plane,
             size * self._piece_size * self.raw_weights,
@@ -262,6 +342,7 @@ class TransformedSchedule(Schedule):
         if self.raw_weights:
             for name, count in self._weights_counts(target).items():
                 add(counts, name, blocks / nest.groups * count)
+            self._add_profiling(counts)
         else:
             add_weights(counts, target, blocks * weights, weights + inputs)
 
@@ -274,6 +355,8 @@ class TransformedSchedule(Schedule):
             "strip": strips,
             "row": strips * prod(self._strip[:-1]) * 3,
         }
+        if self._guard:
+            add(per_block, "transform", tiles * self._guard.accesses_a_tile)
         add_traffic(per_block, target, SCATTERED * inputs, footprint)  # a line to each plane
         add_traffic(per_block, target, 2 * inputs, 2 * strip)
         return Work(blocks * chunks, counts, blocks, per_block, FIXED_CYCLES, weights)
@@ -287,7 +370,14 @@ class TransformedSchedule(Schedule):
             self._direct_bytes / target.vector_bytes,
         )
         add_traffic(counts, target, 2 * self._direct_bytes, 2 * self._direct_bytes)
+        self._add_profiling(counts)
         return Work(self.nest.groups * self._group_size // self._piece_size, counts)
+
+    def _add_profiling(self, counts: Counts) -> None:
+        if self._guard:
+            vectors = self._guard.profiled_vectors
+            add(counts, weights_kind(self.nest, self.channel_major), vectors)
+            add(counts, "copy", 2 * vectors)
 
     def _weights_counts(self, target: Target) -> Counts:
         nest, tile = self._dense, self.tile

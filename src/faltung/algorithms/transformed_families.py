@@ -100,7 +100,8 @@ def _families(
     nest: Nest, request: Request, menu: Menu, stacked: Nest | None = None
 ) -> Iterator[Family]:
     tile, modes = thriftiest_tile(nest, request.target), packing_modes(request)
-    channel_major = request.raw_weights and not request.deterministic and is_channel_major(nest)
+    hasty = request.raw_weights and not request.deterministic  # each call packs anew
+    channel_major = hasty and is_channel_major(nest)
     dense, run = stacked or nest, nest.reduction[0] * nest.axes[3].stride if stacked else 0
     inputs, channel_major = dense.reduction[0], channel_major and not stacked
     # The last vector of a run of phases is stored whole.
@@ -115,10 +116,8 @@ def _families(
         chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
         width = tile.width * (1 if piece % (slices * tile.width) else slices)
         width = max(width, round_up(run, tile.width))
-        inline = packing == "inline"
-        return TransformedSchedule(
-            nest, tile, transforms, block, chunk, width, piece, channel_major, inline, stacked
-        )
+        weights = channel_major, packing == "inline", stacked, hasty
+        return TransformedSchedule(nest, tile, transforms, block, chunk, width, piece, *weights)
 
     knobs: dict[str, Sequence[Any]] = {
         "tiles": (6, 12, 18, 30, 64),

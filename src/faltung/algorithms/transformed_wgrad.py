@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from math import inf, prod
+from itertools import islice, starmap
+from math import inf, prod, sqrt
 from operator import mul
 
+from faltung.algorithms.accuracy import gradient_gain, trust_ratio
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.costs import Work, add, add_traffic, copy_kind
 from faltung.algorithms.shapes import (
@@ -37,6 +38,7 @@ from faltung.jit.memory import lay_out
 from faltung.jit.target import Target
 from faltung.kernels.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
 from faltung.kernels.wgrad import Repair
+from faltung.kernels.wgrad_guard import PatchGuard, moments_size
 from faltung.kernels.winograd_wgrad import Transforming
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import lazy
@@ -106,6 +108,10 @@ class TransformingSchedule(PatchSchedule):
         return self.transforms.tile, self.block, self.shares, self.piece, self.chunk
 
     @property
+    def blocks(self) -> int:
+        return prod(map(ceil_div, grid_of(self.nest, self.transforms), self.block))
+
+    @property
     def method(self) -> Transforming:
         _, rows, inputs, gradients, products, first, second = self._layout[0]
         offsets = rows, inputs, gradients, products
@@ -120,13 +126,33 @@ class TransformingSchedule(PatchSchedule):
             gaps_of(self.nest),
             *self._planes,
             ahead,
+            self._guard,
             *offsets,
             (first, second),
         )
 
     @property
     def repair(self) -> Repair:
-        return self.frugal_repair()
+        return self.frugal_repair(self._guard)
+
+    @property
+    def share_size(self) -> int:
+        inputs = round_up(self.piece[0], self.tile.width)
+        return super().share_size + moments_size(inputs, self.chunk, self.tile.lanes)
+
+    @lazy
+    def _guard(self) -> PatchGuard:
+        nest, transforms = self.nest, self.transforms
+        grid = grid_of(nest, transforms)
+        terms = prod(self.block) + ceil_div(self.blocks, self.shares) + self.shares
+        ratio = trust_ratio(terms, transforms.rank, nest.dtype)
+        matrices = zip(transforms.inputs, transforms.weights, transforms.outputs, strict=True)
+        # A tile's energy is that of its columns, of which the moments know the peak and the sum.
+        variance = prod(starmap(gradient_gain, matrices)) * transforms.inputs[-1].width
+        windows = prod(grid[:3]) * ceil_div(grid[3], self.block[3])
+        inputs = round_up(self.piece[0], self.tile.width)
+        overlap = 1 / (windows * prod(self._strip))
+        return PatchGuard(ratio * sqrt(variance), overlap, super().share_size, inputs, self.chunk)
 
     @property
     def scratch_bytes(self) -> int:
@@ -152,7 +178,7 @@ class TransformingSchedule(PatchSchedule):
         buffer = size * width * max(pixels, points * WEIGHT_SLICE)
         tiles_panel, products_panel = (size * points * plane for plane in self._planes)
         return lay_out(
-            self.sums_bytes * (self.shares == 1),
+            self.own_sums_bytes,
             8 * round_up(self.piece[0], width),
             tiles_panel * ceil_div(self.piece[0], width),
             tiles_panel * (self.chunk // width),
@@ -168,7 +194,7 @@ class TransformingSchedule(PatchSchedule):
             grid_of(nest, transforms),
             self.tasks // self.shares,
         )
-        tiles, blocks = patches * prod(grid), patches * prod(map(ceil_div, grid, self.block))
+        tiles, blocks = patches * prod(grid), patches * self.blocks
         panels, slices = self.chunk // tile.width, ceil_div(channels, tile.width)
         counts = self.finishing_counts(target)
         penalty = mixed_tile_penalty(transforms)
@@ -185,7 +211,7 @@ class TransformingSchedule(PatchSchedule):
             (nest.w, self.chunk, transforms.tile[-transforms.rank :]),
         ):
             vectors = tiles * ceil_div(count, tile.lanes)
-            add(counts, "transform", vectors * accesses(shape, transforms.points))
+            add(counts, "transform", vectors * (accesses(shape, transforms.points) + prod(shape)))
             add(counts, copy_kind(view.channel, view.axes[3]), vectors * prod(shape))
             add_traffic(counts, target, vectors * prod(shape) * target.vector_bytes, images)
         kernels = self.tasks * channels * self.chunk / tile.lanes

@@ -9,6 +9,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from faltung.algorithms.accuracy import round_length
 from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Schedule, last_resort
 from faltung.algorithms.costs import Counts, Work, add, add_traffic, copy_kind
 from faltung.algorithms.shapes import (
@@ -28,6 +29,7 @@ from faltung.kernels.operands import along_either
 from faltung.kernels.panels import Reduction, is_channel_major, specialise_weights
 from faltung.kernels.tile import Tile
 from faltung.kernels.wgrad import Method, Patches, Repair, Summing, combining_kernel, wgrad_kernel
+from faltung.kernels.wgrad_guard import PatchGuard
 from faltung.kernels.window import Staging
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
@@ -57,19 +59,44 @@ class PatchSchedule(Schedule):
     def repair(self) -> Repair | None:
         return None
 
-    def frugal_repair(self) -> Repair:
+    def frugal_repair(self, guard: PatchGuard | None = None) -> Repair:
         frugal = frugal_summing(self.nest, self.tile)
-        return Repair(frugal.patches, frugal.method)
+        return Repair(frugal.patches, frugal.method, guard)
 
     @lazy
     def patches(self) -> Patches:
         rows = Reduction(self.nest.reduction, self.piece, is_channel_major(self._dw_as_weights))
         shares = Const(1) if self.shares == 1 else self.shares
-        return Patches(rows, self.chunk, shares, self.tile.depthwise)
+        return Patches(rows, self.chunk, shares, self.tile.depthwise, self.share_size, self.rounds)
+
+    @property
+    @abstractmethod
+    def blocks(self) -> int:
+        """Of all shares."""
+
+    @property
+    def additions(self) -> int:
+        """To each total, for a block."""
+        return 1
+
+    @lazy
+    def rounds(self) -> int | None:
+        blocks = ceil_div(self.blocks, self.shares)
+        length = round_length(blocks * self.additions)
+        return length and min(self.blocks // self.shares, ceil_div(blocks * self.additions, length))
+
+    @property
+    def own_sums_bytes(self) -> int:
+        """At the start of the scratch."""
+        return self.sums_bytes * ((self.shares == 1) + bool(self.rounds))
+
+    @property
+    def share_size(self) -> int:
+        return prod(self.piece) * self.chunk
 
     @property
     def sums_bytes(self) -> int:
-        return prod(self.piece) * self.chunk * self.nest.dtype.itemsize
+        return self.share_size * self.nest.dtype.itemsize
 
     @lazy
     def tasks(self) -> int:
@@ -140,6 +167,10 @@ class SummingSchedule(PatchSchedule):
         return self.block, self.shares
 
     @property
+    def blocks(self) -> int:
+        return prod(map(ceil_div, self.nest.pixels, self.block))
+
+    @property
     def method(self) -> Summing:
         ahead = patch_lookahead(self.nest, self.block, self._channels, self.chunk, _NEAR_IMAGE)
         offsets = self._layout[0][1:]
@@ -175,7 +206,7 @@ class SummingSchedule(PatchSchedule):
     def _layout(self) -> tuple[Shape, int]:
         size, depth = self.nest.dtype.itemsize, prod(self.block)
         return lay_out(
-            self.sums_bytes * (self.shares == 1),
+            self.own_sums_bytes,
             8 * prod(self.piece),
             8 * depth,
             size * depth * self.chunk,
@@ -185,7 +216,7 @@ class SummingSchedule(PatchSchedule):
     def work(self, target: Target) -> Work:
         nest, tile, size = self.nest, self.tile, self.nest.dtype.itemsize
         patches, rows = self.tasks // self.shares, prod(self.piece)
-        blocks = patches * prod(map(ceil_div, nest.pixels, self.block))
+        blocks = patches * self.blocks
         pixels, panels = patches * prod(nest.pixels), self.chunk // tile.width
         counts = self.finishing_counts(target)
         add(counts, "fma_cycle", pixels * panels * tile.cycles(rows))

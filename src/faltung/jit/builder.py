@@ -70,6 +70,14 @@ class Builder:
         memory.align = CACHE_LINE
         return Pointer(self.code, memory, dtype)
 
+    def constants(self, values: np.ndarray[Any, Any]) -> Pointer:
+        """A read-only table in the code."""
+        module, kind = self.code.module, ir.ArrayType(element_type(values.dtype), values.size)
+        table = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
+        table.linkage, table.global_constant, table.align = "private", True, CACHE_LINE
+        table.initializer = kind(values.ravel().tolist())
+        return self.pointer(lift(self.code, self.code.ptrtoint(table, WORD)), values.dtype)
+
     def pointer(self, address: int, dtype: np.dtype[Any] = WORDS) -> Pointer:
         return Pointer(self.code, self.code.inttoptr(lower(address), ADDRESS), dtype)
 
@@ -110,6 +118,25 @@ class Builder:
         yield leave_if
         code.branch(head)
         code.position_at_end(after)
+
+    @contextmanager
+    def resumable(self, mark: Pointer) -> Iterator[Callable[[], None]]:
+        """The body is given `suspend()`, which returns 0 from the routine.
+
+        The word at `mark` says where the next call goes on, and 0 is the start. Only memory outside
+        the stack, and values from before the body, last across a suspension.
+        """
+        code, start = self.code, self.code.append_basic_block()
+        switch = code.switch(lower(mark[0]), start)
+
+        def suspend() -> None:
+            mark[0] = number = len(switch.cases) + 1
+            code.ret(lower(0))
+            code.position_at_end(following := code.append_basic_block())
+            switch.add_case(lower(number), following)
+
+        code.position_at_end(start)
+        yield suspend
 
     def range(self, stop: int, start: int = 0, step: int = 1) -> Iterator[int]:
         """A run-time loop, for use in a `for` statement. The step is positive."""

@@ -8,7 +8,7 @@ of the others. No thread is ever waited for unless it holds a task.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +49,22 @@ class Worker:
             task = _claim(builder, self.record)
             leave_if(task < 0)
             yield task
+
+    def turns(self, builder: Builder, finished: Callable[[], object]) -> Iterator[None]:
+        """Repeat short turns of work that the step's threads share out among themselves.
+
+        The step's tasks are then only tickets, at least one a thread, which keep it from ending.
+        """
+        job = builder.pointer(self.record[WorkerField.JOB])
+        for _ in self.tasks(builder):
+            with builder.loop() as leave_if:
+                leave_if(finished())
+                with builder.when(paused := _is_paused(builder, self.record)):
+                    # No thread steals before the work is finished, so the ticket was its own.
+                    _share(job, self.record[WorkerField.THREAD]).atomic_add(-1)
+                    self.record[WorkerField.CLAIMED] -= 1
+                leave_if(paused)
+                yield
 
     def operand(self, builder: Builder, slot: int, dtype: np.dtype[Any]) -> Pointer:
         return builder.pointer(builder.pointer(self.record[WorkerField.OPERANDS])[slot], dtype)
@@ -188,8 +204,7 @@ def _claim(builder: Builder, worker: Pointer) -> int:
     job, step = (builder.pointer(worker[field]) for field in (WorkerField.JOB, WorkerField.STEP))
     thread, paused = worker[WorkerField.THREAD], job + JobField.PAUSED
     threads = step[StepField.THREADS]
-    with builder.when(thread == 0), builder.when(_now(builder) > job[JobField.DEADLINE]):
-        paused.atomic_store(1)
+    _is_paused(builder, worker)
     task = builder.variable(-1)
     with builder.loop() as leave_if:
         victim = worker[WorkerField.VICTIM]
@@ -206,6 +221,15 @@ def _claim(builder: Builder, worker: Pointer) -> int:
                 task.value = select(own, front, back - 1) - step[StepField.FIRST_TASK]
                 worker[WorkerField.CLAIMED] += 1
     return task.value
+
+
+def _is_paused(builder: Builder, worker: Pointer) -> object:
+    """The calling thread keeps the time."""
+    job = builder.pointer(worker[WorkerField.JOB])
+    paused, first = job + JobField.PAUSED, worker[WorkerField.THREAD] == 0
+    with builder.when(first), builder.when(_now(builder) > job[JobField.DEADLINE]):
+        paused.atomic_store(1)
+    return paused.atomic_load() != 0
 
 
 def _step(program: Pointer, index: int) -> Pointer:

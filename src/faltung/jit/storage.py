@@ -1,4 +1,4 @@
-"""Elements that are narrower in memory than in a vector: halves, and bytes with a zero point."""
+"""Elements that are narrower in memory than in a vector: floats, and bytes with a zero point."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Storage:
 
     def decode(self, code: Code, stored: ir.Value, dtype: np.dtype[Any]) -> Vector:
         result = Vector.zero(code, dtype)
+        if self.name == "float32":
+            return result.holding(code.fpext(stored, result.value.type))
         if self.name == "float16" and code.target.converts_float16:
             halves = code.bitcast(stored, _like(stored, ir.HalfType()))
             return result.holding(code.fpext(halves, result.value.type))
@@ -49,6 +51,9 @@ class Storage:
     def encode(self, *vectors: Vector) -> ir.Value:
         """One vector or two, which fill more of a register as they are narrowed."""
         code, floats = vectors[0].code, vectors[0].dtype.kind == "f"
+        if self.name == "float32":
+            wide = _joined(vectors)
+            return code.fptrunc(wide, _like(wide, ir.FloatType()))
         if self.name == "float16" and code.target.converts_float16:
             wide = _joined(vectors)
             halves = code.fptrunc(wide, _like(wide, ir.HalfType()))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from faltung.jit.integers import FLAG, Int, lift
+from faltung.jit.integers import FLAG, WORD, Int, lift
 from faltung.jit.target import Target
 
 INT32 = ir.IntType(32)
@@ -140,7 +140,7 @@ class Vector:
         return self._compared("==", other)
 
     def is_nan(self) -> Mask:
-        return Mask(self.code.fcmp_unordered("uno", self.value, self.value))
+        return Mask(self.code, self.code.fcmp_unordered("uno", self.value, self.value))
 
     def sqrt(self) -> Vector:
         return self._intrinsic("sqrt")
@@ -158,14 +158,14 @@ class Vector:
         """This vector, with `other` in the lanes of the mask."""
         return self.holding(self.code.select(mask.value, self.like(other).value, self.value))
 
-    def at_least(self, bound: float) -> Vector:
+    def at_least(self, bound: Vector | float) -> Vector:
         """Unlike `llvm.maxnum`, this keeps a NaN."""
         return self.where(self < bound, bound)
 
-    def at_most(self, bound: float) -> Vector:
+    def at_most(self, bound: Vector | float) -> Vector:
         return self.where(self > bound, bound)
 
-    def clamped(self, low: float, high: float) -> Vector:
+    def clamped(self, low: float, high: Vector | float) -> Vector:
         """A NaN becomes `low`."""
         return self.like(low).where(self > low, self).at_most(high)
 
@@ -189,9 +189,18 @@ class Vector:
             self.code.asm(ir.FunctionType(kind, [kind]), "", constraint, [self.value], True)
         )
 
-    def any_nan(self) -> int:
-        bits = self.code.bitcast(self.is_nan().value, ir.IntType(self.lanes))
-        return lift(self.code, self.code.icmp_unsigned("!=", bits, bits.type(0)))
+    def first(self) -> Real:
+        """Its first lane, which vectors of any type can take."""
+        scalar = self.code.extract_element(self.value, INT32(0))
+        return Real(self.code.fpext(scalar, ir.DoubleType()))
+
+    def across_lanes(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """All lanes combined, in each of them."""
+        result = self
+        for distance in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
+            partners = [lane ^ distance for lane in range(self.lanes)]
+            result = combine(result, result.shuffle(result, partners))
+        return result
 
     def shuffle(self, other: Vector, lanes: Sequence[int]) -> Vector:
         """Pick lanes of this vector and `other`, numbered consecutively."""
@@ -203,7 +212,7 @@ class Vector:
 
     def _compared(self, symbol: str, other: Vector | float) -> Mask:
         compare = self.code.fcmp_ordered if self.dtype.kind == "f" else self.code.icmp_signed
-        return Mask(compare(symbol, self.value, self.like(other).value))
+        return Mask(self.code, compare(symbol, self.value, self.like(other).value))
 
     def _intrinsic(self, name: str, *others: Vector | float) -> Vector:
         operands = [self.like(operand).value for operand in (self, *others)]
@@ -214,6 +223,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Mask:
+    code: Code
     value: ir.Value
 
     @classmethod
@@ -221,6 +231,25 @@ class Mask:
         """The first `count` lanes, or all of them for None."""
         if not isinstance(count, Int):
             limit = count if isinstance(count, int) else lanes
-            return cls(ir.VectorType(FLAG, lanes)([lane < limit for lane in range(lanes)]))
+            return cls(code, ir.VectorType(FLAG, lanes)([lane < limit for lane in range(lanes)]))
         limits = code.splat(code.trunc(count.value, INT32), lanes)
-        return cls(code.icmp_signed("<", ir.VectorType(INT32, lanes)(list(range(lanes))), limits))
+        return cls(
+            code, code.icmp_signed("<", ir.VectorType(INT32, lanes)(list(range(lanes))), limits)
+        )
+
+    def __and__(self, other: Mask) -> Mask:
+        return Mask(self.code, self.code.and_(self.value, other.value))
+
+    def __or__(self, other: Mask) -> Mask:
+        return Mask(self.code, self.code.or_(self.value, other.value))
+
+    def __invert__(self) -> Mask:
+        return Mask(self.code, self.code.xor(self.value, self.value.type(True)))
+
+    def bits(self) -> int:
+        """Bit i is lane i."""
+        packed = self.code.bitcast(self.value, ir.IntType(self.value.type.count))
+        return lift(self.code, self.code.zext(packed, WORD))
+
+    def any(self) -> Any:
+        return self.bits() != 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
@@ -39,13 +40,20 @@ def transpose(rows: list[Vector]) -> list[Vector]:
 
 def lane_sums(rows: list[Vector]) -> Vector:
     """Lane i of the result is the sum of all lanes of row i."""
-    lanes, distance = len(rows), 1
-    while distance < lanes:
-        own = [i + lanes if i & distance else i for i in range(lanes)]
-        partners = [i ^ distance for i in own]
+    lanes = len(rows)
+    segment = min(lanes, _SEGMENT_BYTES // rows[0].dtype.itemsize)
+    half = segment // 2
+    evens = [
+        i // segment * segment + i % half * 2 + i % segment // half * lanes for i in range(lanes)
+    ]
+    picks = [(evens, [lane + 1 for lane in evens])] * (segment.bit_length() - 1)
+    while segment < lanes:
+        own = [i + lanes if i & segment else i for i in range(lanes)]
+        picks.append((own, [i ^ segment for i in own]))
+        segment *= 2
+    for first, second in picks:
         pairs = zip(rows[::2], rows[1::2], strict=True)
-        rows = [a.shuffle(b, own) + a.shuffle(b, partners) for a, b in pairs]
-        distance *= 2
+        rows = [a.shuffle(b, first) + a.shuffle(b, second) for a, b in pairs]
     return rows[0]
 
 
@@ -129,3 +137,11 @@ def fill_with_zeros(builder: Builder, target: Pointer, count: int, zero: int | N
     vector = builder.zero(target.dtype).like(0 if zero is None else zero)
     for start in builder.range(count, step=target.lanes):
         (target + start).store(vector)
+
+
+@routine
+def add_round(builder: Builder, totals: Pointer, sums: Pointer, count: int, earlier: int) -> None:
+    """Add one round of a long sum to the totals of the `earlier` ones, if there are any."""
+    for start in builder.range(count, step=sums.lanes):
+        value, total = (sums + start).load(), totals + start
+        total.store(value.where(value.like(earlier) > 0, value + total.load()))

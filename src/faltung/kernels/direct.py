@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
 from faltung.jit.builder import Builder
-from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
+from faltung.kernels.copies import add_round
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at, input_zero
 from faltung.kernels.panels import RawWeights, Reduction
@@ -29,6 +29,7 @@ class Scratch:
     y_rows: int
     residual_rows: int
     sums: int
+    round_sums: int
     panel: int
     window: int
 
@@ -45,6 +46,7 @@ class Blocks:
     contiguous_steps: bool
     raw_weights: bool
     stores_from_registers: bool
+    round_length: int | None  # the pieces that are added up apart, in a very long sum
 
     def grid(self, nest: Nest) -> Shape:
         blocks = map(ceil_div, nest.pixels, self.block)
@@ -52,27 +54,10 @@ class Blocks:
 
 
 def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) -> None:
-    _run_tasks(builder, worker, nest, blocks, worker.tasks(builder))
-
-
-@routine
-def convolve_alone(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) -> None:
-    """A whole nest from within another kernel's task, which lends the start of its scratch."""
-    tasks = builder.range(prod(blocks.grid(nest)))
-    _run_tasks(builder, worker, nest, blocks, tasks)
-
-
-def _run_tasks(
-    builder: Builder,
-    worker: Worker,
-    nest: Nest,
-    blocks: Blocks,
-    tasks: Iterable[int],
-) -> None:
     task = _Task(builder, worker, blocks, worker.scratch(builder))
     reduction, grid = blocks.reduction, blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
-    for index in tasks:
+    for index in worker.tasks(builder):
         group, *position, chunk = unravel(index, grid)
         box, first = block_at(position, blocks.block, nest.pixels), chunk * blocks.chunk
         part = nest.crop(group, first, minimum(blocks.chunk, nest.outputs - first), box)
@@ -92,6 +77,23 @@ def _run_tasks(
                 task.stage(part, Box((0, 0, 0, 0), reduction.extents))
         streams = blocks.lookahead.streams(builder, worker, part, part.y.moved(channel=-first))
         task.convolve(part, [stream.part(chunk, grid[-1]) for stream in streams])
+
+
+def sum_pixels(
+    builder: Builder, worker: Worker, part: Nest, blocks: Blocks, around: Box, count: int
+) -> None:
+    """The sums of some pixels of one block, a row for each, within another kernel's task.
+
+    That lends the start of its scratch, where it has put their offsets in the table of x's rows.
+    They all lie in the box, whose window is all that is gathered.
+    """
+    task, reduction = _Task(builder, worker, blocks, worker.scratch(builder)), blocks.reduction
+    task.fill_step_table()
+    task.stage(part.within(around), Box((0, 0, 0, 0), reduction.extents))
+    skipped = dot(around.start, blocks.source.pixel_strides)
+    for _, product, series in task.pieces(part):
+        product = replace(product, x=product.x + -skipped, height=count)
+        multiply(builder, blocks.tile, product, series, None)
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,8 @@ class _Task:
         builder, blocks = self.builder, self.blocks
         output = Output.bind(builder, self.worker, part)
         pieces = prod(blocks.reduction.counts)
-        for piece in builder.range(pieces):
-            summed = blocks.reduction.box(piece)
+        for piece, product, series in self.pieces(part):
             last = piece == pieces - 1
-            product, series = self._products(part, summed, resume=piece, last=last)
             series = replace(series, streams=tuple(s.part(piece, pieces) for s in streams))
             for storing in builder.branch(blocks.stores_from_registers and last):
                 rows = self.table(blocks.scratch.y_rows), self.table(blocks.scratch.residual_rows)
@@ -150,6 +150,23 @@ class _Task:
             sums = self.buffer(blocks.scratch.sums, part)
             strides = dense_strides(part.pixels, blocks.chunk)
             store_block(builder, sums, strides, part.pixels, part.outputs, output)
+
+    def pieces(self, part: Nest) -> Iterator[tuple[int, Product, Series]]:
+        """Loop over the reduction. Its products, once multiplied, end up in the sums."""
+        builder, blocks, length = self.builder, self.blocks, self.blocks.round_length
+        count, layout = prod(blocks.reduction.counts), blocks.scratch
+        for piece in builder.range(count):
+            last, resume = piece == count - 1, piece if length is None else piece % length
+            product, series = self._products(part, blocks.reduction.box(piece), resume, last)
+            if length is None:
+                yield piece, product, series
+                continue
+            sums = self.buffer(layout.round_sums, part)
+            yield piece, replace(product, sums=sums), series
+            with builder.when(last | (resume == length - 1)):
+                add_round(
+                    builder, product.sums, sums, product.height * blocks.chunk, piece // length
+                )
 
     def _products(
         self, part: Nest, summed: Box, resume: int, last: object

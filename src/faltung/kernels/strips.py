@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from operator import add, mul
+from typing import Protocol
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import Const, ceil_div, minimum, unravel
+from faltung.jit.integers import Const, ceil_div, maximum, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.kernels.operands import Operand
 from faltung.kernels.transforms import Array, Matrix, transform
@@ -72,6 +73,15 @@ class Tiles:
         steps = zip(lines, tile, self.size[1:], self.gaps[1:], strict=True)
         return (sample, *(line + index * outputs * gap for line, index, outputs, gap in steps))
 
+    def number(self, strip: Shape) -> int:
+        return dot(strip, dense_strides(self.box.extents[:3]))
+
+    def outputs(self, strip: Shape) -> Box:
+        """Those of a strip that are inside the image. On some lines there are none."""
+        corner, size = self.corner(strip), (*self.size[:3], self.box.extents[3] * self.size[3])
+        left = (maximum(a.outputs - start, 0) for a, start in zip(self.axes, corner, strict=True))
+        return Box(corner, tuple(map(minimum, size, map(ceil_div, left, self.gaps))))
+
 
 DENSE = (Const(1),) * 4
 
@@ -121,6 +131,16 @@ def strip_extents(matrices: tuple[Matrix, ...], distance: int, tiles: int) -> Sh
     )
 
 
+class Observer(Protocol):
+    """It is shown each strip's window, a slice of the channels at a time."""
+
+    def begin(self, window: Shape) -> None: ...
+
+    def measure(self, window: Array, first: int, channels: int) -> None: ...
+
+    def end(self, strip: Shape, window: Shape) -> None: ...
+
+
 def transform_tiles(
     builder: Builder,
     image: Operand,
@@ -129,6 +149,7 @@ def transform_tiles(
     slices: tuple[int, int],
     buffers: list[Pointer],
     target: Planes,
+    observer: Observer | None = None,
 ) -> None:
     """`slices` is how many channels there are, and how many elements are made at once."""
     last, across, width = matrices[-1], tiles.box.extents[3], slices[1]
@@ -142,9 +163,13 @@ def transform_tiles(
             Span(start * axis.stride - axis.before, count, gap, axis.size)
             for start, axis, count, gap in zip(corner, tiles.axes, whole, tiles.gaps, strict=True)
         )
-        first_tile = dot((*strip, 0), dense_strides(tiles.box.extents))
+        first_tile = tiles.number(strip) * across
+        if observer:
+            observer.begin(counts)
         for pitch, first, count in gather(builder, image, tiles, spans, slices, buffers[0]):
             array = Array.dense(buffers[0], (*counts, 1), pitch)
+            if observer:
+                observer.measure(array, first, count)
             array = transform_outer_axes(builder, matrices, array, buffers, width, count)
             place = target.channel(first) + first_tile * target.pitch
             result = Array(
@@ -153,6 +178,8 @@ def transform_tiles(
             transform(
                 builder, last, rank - 1, array.in_tiles(last.width, distance, across), result, count
             )
+        if observer:
+            observer.end(strip, counts)
 
 
 def _gather_slices(

@@ -167,7 +167,7 @@ def multiply(
                 # Rows past the end repeat the last one, and store the same result again.
                 rows = [first + i for i in range(height)]
                 rows = [minimum(row, of.height - 1) for row in rows] if lowest else rows
-                starts = [x + _offset(of.rows, row) for row in rows]
+                starts = [x + offset_at(of.rows, row) for row in rows]
                 totals = accumulate(
                     builder, tile, starts, of.steps, of.depth, w, fetch_ahead, of.panel_rows
                 )
@@ -196,7 +196,7 @@ def accumulate(
     def advance(first: int, count: int) -> None:
         values = [total.value for total in totals]
         for d in (first + n for n in range(count)):
-            step, panel_row = _offset(steps, d), w + _offset(panel_rows or tile.width, d)
+            step, panel_row = offset_at(steps, d), w + offset_at(panel_rows or tile.width, d)
             weights = [(panel_row + j * tile.lanes).load() for j in range(tile.vectors)]
             for i, start in enumerate(starts):
                 place = start + step
@@ -250,7 +250,7 @@ def _finish(
     cells = list(product(range(len(rows)), range(0, tile.width, tile.lanes)))
 
     def partial_sums() -> list[Pointer]:
-        return [sums + _offset(of.pitch, row) for row in rows]
+        return [sums + offset_at(of.pitch, row) for row in rows]
 
     with builder.when(of.resume != 0):
         starts = partial_sums()
@@ -290,7 +290,7 @@ def _prefetch(cursor: Variable[Pointer], times: int, pace: int) -> None:
         cursor.value += pace
 
 
-def _offset(offsets: Offsets, index: int) -> int:
+def offset_at(offsets: Offsets, index: int) -> int:
     return offsets[index] if isinstance(offsets, Pointer) else index * offsets
 
 

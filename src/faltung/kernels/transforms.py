@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import combinations
-from operator import add
 
 import numpy as np
 
 from faltung.jit.arguments import Static
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import is_known, select
+from faltung.jit.integers import is_known
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.circuits import Circuit
@@ -79,56 +77,34 @@ class Array:
 
 
 def transform(
-    builder: Builder,
-    matrix: Matrix,
-    axis: int,
-    source: Array,
-    target: Array,
-    channels: int,
-    checked: bool = False,
-) -> int:
-    """target = matrix @ source along an axis. If `checked`, returns 0 only if all is finite."""
+    builder: Builder, matrix: Matrix, axis: int, source: Array, target: Array, channels: int
+) -> None:
+    """target = matrix @ source along an axis."""
     others = [other for other in range(len(source.counts)) if other != axis]
     others.sort(key=lambda other: not is_known(source.counts[other], 1))
     reads, writes = (tuple(a.strides[i] for i in (*others, axis)) for a in (source, target))
     counts = tuple(source.counts[other] for other in others)
-    return _transform(
-        builder,
-        matrix.coefficients,
-        checked,
-        counts,
-        channels,
-        source.start,
-        reads,
-        target.start,
-        writes,
-    )
+    coefficients = matrix.coefficients
+    _transform(builder, coefficients, counts, channels, source.start, reads, target.start, writes)
 
 
 @routine
 def _transform(
     builder: Builder,
     matrix: Coefficients,
-    checked: bool,
     counts: Shape,
     channels: int,
     source: Pointer,
     reads: Shape,
     target: Pointer,
     writes: Shape,
-) -> int:
-    checked = checked and source.dtype.kind == "f"
-    checksum = builder.variable(builder.zero(source.dtype))
+) -> None:
     for index in builder.grid(counts):
         first, copy = source + dot(index, reads[:-1]), target + dot(index, writes[:-1])
         for channel in builder.range(channels, step=source.lanes):
             values = [(first + channel + j * reads[-1]).load() for j in range(len(matrix.rows[0]))]
-            results = _product(matrix, values)
-            for i, result in enumerate(results):
+            for i, result in enumerate(_product(matrix, values)):
                 (copy + channel + i * writes[-1]).store(result)
-            if checked:
-                checksum.value += reduce(add, results)
-    return select((checksum.value * 0.0).any_nan(), 1, 0) if checked else 0
 
 
 def _product(matrix: Coefficients, values: list[Vector]) -> list[Vector]:

@@ -17,12 +17,13 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
-from faltung.kernels.copies import Slices
+from faltung.kernels.copies import Slices, add_round
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.panels import Reduction
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
+from faltung.kernels.wgrad_guard import PatchGuard, is_doubtful
 from faltung.kernels.window import Reading, Source, Span, first_input, gather_window
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
 
@@ -31,17 +32,16 @@ from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, do
 class Patches:
     """dw, cut into boxes of channels and taps by chunks of outputs. Rows follow dw's own order.
 
-    A single share is `Const(1)`, and its sums stand at the start of the scratch.
+    A single share is `Const(1)`, and its sums stand at the start of the scratch. Those of a round
+    come next.
     """
 
     rows: Reduction
     chunk: int
     shares: int
     depthwise: bool
-
-    @property
-    def size(self) -> int:
-        return prod(self.rows.piece) * self.chunk
+    size: int  # of a share: its sums, and what a guard keeps after them
+    rounds: int | None  # in which a share is summed, if it is very long
 
     def grid(self, nest: Nest) -> Shape:
         boxes = map(ceil_div, nest.reduction, self.rows.piece)
@@ -154,10 +154,11 @@ class Summing:
 
 @dataclass(frozen=True)
 class Repair:
-    """Sums a patch again, directly, where a NaN or Inf has spread through transforms."""
+    """Sums a patch again, directly, where it is not finite or the guard doubts it."""
 
     patches: Patches
     method: Summing
+    guard: PatchGuard | None
 
 
 def wgrad_kernel(
@@ -203,9 +204,22 @@ def _run_tasks(
         sums = scratch.cast(nest.dtype)
         if not alone:
             sums = _shared_sums(builder, worker, nest, patches, patch, index)
-        method.sum_share(builder, worker, Share(part, patches, index, sums, scratch))
+        _sum_in_rounds(builder, worker, method, Share(part, patches, index, sums, scratch))
         if alone:
             _finish(builder, worker, part, patches, sums, repair)
+
+
+def _sum_in_rounds(builder: Builder, worker: Worker, method: Method, share: Share) -> None:
+    patches, rounds = share.patches, share.patches.rounds
+    if rounds is None:
+        method.sum_share(builder, worker, share)
+        return
+    finer = replace(patches, shares=patches.shares * rounds)
+    sums = share.scratch.cast(share.sums.dtype) + patches.size * is_known(patches.shares, 1)
+    for earlier in builder.range(rounds):
+        index = share.index * rounds + earlier
+        method.sum_share(builder, worker, replace(share, patches=finer, index=index, sums=sums))
+        add_round(builder, share.sums, sums, patches.size, earlier)
 
 
 def _shared_sums(
@@ -228,6 +242,14 @@ def _finish(
         shape = prod(part.reduction), part.outputs
         spoilt = _add_shares(builder, sums, shape, patches.chunk, patches.shares, patches.size)
 
+    if repair and repair.guard:
+        by_channel, *_, by_tap = order.strides(part.reduction, patches.chunk)
+        verdict, shares = builder.variable(spoilt), (patches.shares, patches.size)
+        with builder.when(spoilt == 0):
+            strides = by_channel, by_tap
+            verdict.value = is_doubtful(builder, worker, part, repair.guard, sums, strides, shares)
+        spoilt = verdict.value
+
     def ordered(view: View) -> View:
         return replace(view, axes=order.ordered(view.axes))
 
@@ -237,8 +259,9 @@ def _finish(
             continue
         result = replace(part, y=ordered(part.y), residual=part.residual and ordered(part.residual))
         extents, output = order.ordered(part.reduction), Output.bind(builder, worker, result)
-        strides = dense_strides(extents, patches.chunk)
-        store_block(builder, sums, strides, extents, part.outputs, output)
+        store_block(
+            builder, sums, dense_strides(extents, patches.chunk), extents, part.outputs, output
+        )
 
 
 @routine
@@ -255,4 +278,4 @@ def _add_shares(
                 total.value += (place + share * distance).load()
             place.store(total.value)
             checksum.value += total.value * 0.0
-    return select(checksum.value.any_nan(), 1, 0)
+    return select(checksum.value.is_nan().any(), 1, 0)

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import Any, Protocol
+
+import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.integers import ceil_div, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import fill_with_zeros
+from faltung.kernels.denormals import Lifts
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import RawWeights, Reduction
 from faltung.kernels.strips import (
@@ -42,8 +46,20 @@ class Panels:
         return prod(self.transforms.points) * self.plane
 
 
+class Lifting(Protocol):
+    def lifts(
+        self, builder: Builder, worker: Worker, dtype: np.dtype[Any], group: int
+    ) -> Lifts: ...
+
+
 def weights_kernel(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, packed: View, buffer_size: int
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    panels: Panels,
+    packed: View,
+    buffer_size: int,
+    lifting: Lifting | None,
 ) -> None:
     """Transform all weights, a piece of a panel for each task."""
     width, scratch = panels.tile.width, worker.scratch(builder).cast(nest.dtype)
@@ -52,9 +68,12 @@ def weights_kernel(
         group, panel, piece = unravel(task, grid)
         target = Operand.bind(builder, worker, packed, nest.dtype).start + task * panels.piece_size
         where = group, panel * width, piece * panels.piece
-        transform_weights(
-            builder, worker, nest, panels, where, target, [scratch, scratch + buffer_size]
-        )
+        buffers = [scratch, scratch + buffer_size]
+        transform_weights(builder, worker, nest, panels, where, target, buffers, lifting)
+        # No product reads the rest of a plane, but the search for denormals does.
+        used = minimum(panels.piece, panels.depth(nest) - where[2]) * width
+        for plane in builder.range(panels.piece_size, step=panels.plane):
+            fill_with_zeros(builder, target + (plane + used), panels.plane - used)
 
 
 def transform_weights(
@@ -65,17 +84,22 @@ def transform_weights(
     where: tuple[int, int, int],
     target: Pointer,
     buffers: list[Pointer],
+    lifting: Lifting | None,
 ) -> None:
     """One piece of one panel, from its group, first output and first input."""
     transforms, width = panels.transforms, panels.tile.width
-    taps, planes = (
-        (m.width for m in transforms.weights),
-        dense_strides(transforms.points, panels.plane),
+    taps, lifts = (
+        [m.width for m in transforms.weights],
+        lifting and lifting.lifts(builder, worker, nest.dtype, where[0]),
     )
-    pack = _pack_phases if panels.stacked else _pack_slices
+    planes = dense_strides(transforms.points, panels.plane)
+    pack = pack_phases if panels.stacked else _pack_slices
     for (by_channel, *by_tap), first, count in pack(
         builder, worker, nest, panels, where, buffers[0]
     ):
+        if lifts:
+            shape = prod(taps) * count, minimum(width, nest.outputs - where[1])
+            lifts.apply(builder, buffers[0], shape, width, where[1], undo=False)
         array = Array(buffers[0], (*taps, count), (*by_tap[-transforms.rank :], by_channel))
         array = transform_outer_axes(builder, transforms.weights, array, buffers, width, width)
         result = Array(target + first * width, (*transforms.points, count), (*planes, width))
@@ -99,7 +123,7 @@ def _pack_slices(
         yield panels.order.strides(extents, width), c, extents[0]
 
 
-def _pack_phases(
+def pack_phases(
     builder: Builder, worker: Worker, nest: Nest, panels: Panels, where: Shape, buffer: Pointer
 ) -> Iterator[tuple[Shape, int, int]]:
     """The same for stacked phases. Those with a tap fewer are filled up with zeros."""

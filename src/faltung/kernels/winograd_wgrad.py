@@ -8,7 +8,7 @@ convolution. With e a point of the transform, scratch holds:
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -29,6 +29,7 @@ from faltung.kernels.strips import (
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transforms import Array, transform
 from faltung.kernels.wgrad import Share
+from faltung.kernels.wgrad_guard import PatchGuard
 from faltung.kernels.window import Reading
 from faltung.problem.nest import Axis, Shape, dense_strides
 
@@ -44,6 +45,7 @@ class Transforming:
     tiles_plane: int
     products_plane: int
     lookahead: Lookahead
+    guard: PatchGuard
     rows: int
     inputs: int
     gradients: int
@@ -66,17 +68,16 @@ class Transforming:
 
         grid = tile_grid(part.pixels, transforms.tile, self.gaps)
         adjoints = tuple(matrix.transposed for matrix in transforms.outputs)
+        x_observer, dy_observer = self.guard.observers(builder, share.sums)
         for earlier, box in share.blocks(builder, self.block, grid):
             tiles = Tiles(part.axes, Reading.of(part), transforms.tile, self.gaps, box)
+            slices, target = (part.inputs, width), planes(inputs)
             transform_tiles(
-                builder, x, tiles, transforms.inputs, (part.inputs, width), buffers, planes(inputs)
+                builder, x, tiles, transforms.inputs, slices, buffers, target, x_observer
             )
-            tiles = Tiles(
-                tuple(Axis(n, n) for n in part.pixels), Reading(), transforms.tile, self.gaps, box
-            )
-            transform_tiles(
-                builder, dy, tiles, adjoints, (part.outputs, width), buffers, planes(gradients)
-            )
+            tiles = replace(tiles, axes=tuple(Axis(n, n) for n in part.pixels), reading=Reading())
+            slices, target = (part.outputs, width), planes(gradients)
+            transform_tiles(builder, dy, tiles, adjoints, slices, buffers, target, dy_observer)
             pixels = box.times(transforms.tile)
             outputs = part.w.moved(pixel=pixels.start)
             streams = self.lookahead.streams(builder, worker, part.within(pixels), outputs)

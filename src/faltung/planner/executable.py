@@ -13,6 +13,10 @@ from faltung.problem.nest import Slot
 from faltung.problem.values import lazy
 
 
+def shared_bytes(schedule: Schedule, packs_ahead: bool) -> int:
+    return lay_out(schedule.packed_bytes * packs_ahead, schedule.shared_bytes)[1]
+
+
 @dataclass(frozen=True)
 class Choice:
     """For one part. With `packs_ahead`, each call first packs its weights into the workspace."""
@@ -32,7 +36,7 @@ class Choice:
 
     @property
     def shared_bytes(self) -> int:
-        return self.schedule.packed_bytes if self.packs_ahead else self.schedule.shared_bytes
+        return shared_bytes(self.schedule, self.packs_ahead)
 
     @property
     def workspace_bytes(self) -> int:
@@ -104,6 +108,13 @@ class Executable:
         booked = [] if self.frugal else [choice.workspace_bytes for choice in self.choices]
         return max(booked, default=0)
 
+    @property
+    def steering(self) -> list[slice]:
+        """The bytes of its packing that must be real if it is to take its real time."""
+        places = zip(self._packed_layout[0], (c.schedule for c in self.choices), strict=True)
+        ends = ((start + each.packed_bytes, each.steering_bytes) for start, each in places)
+        return [slice(end - size, end) for end, size in ends if size]
+
     def with_packed_weights(self) -> Executable:
         choices = tuple(
             replace(choice, schedule=choice.schedule.with_packed_weights(), packs_ahead=False)
@@ -131,7 +142,11 @@ class Executable:
 
     @lazy
     def _packer(self) -> Program:
-        stages = [Stage(c.schedule.packing_steps(Slot.Y, at), c.threads) for c, at in self._placed]
+        stages = [
+            Stage(steps(Slot.Y, at), c.threads)
+            for c, at in self._placed
+            for steps in (c.schedule.packing_steps, c.schedule.snapshot_steps)
+        ]
         return Program([stage for stage in stages if stage.steps], self.target)
 
     @lazy

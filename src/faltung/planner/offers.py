@@ -11,7 +11,7 @@ from operator import attrgetter, contains
 from faltung.algorithms.base import Family, Request, Schedule, Setting
 from faltung.jit.program import threads_within
 from faltung.planner.backends import AnyTarget, backend_of
-from faltung.planner.executable import Choice
+from faltung.planner.executable import Choice, shared_bytes
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
 from faltung.problem.options import Options
@@ -166,7 +166,7 @@ class Offers:
         work = [schedule.work(self.target)]
         if ahead:
             work.append(schedule.packing_work(self.target))
-        shared = schedule.packed_bytes if ahead else schedule.shared_bytes
+        shared = shared_bytes(schedule, ahead)
         useful = min(self.options.threads, work[0].tasks, threads or self.options.threads)
         most = threads_within(self.options.workspace_limit, shared, scratch, useful)
         if not most:
@@ -178,7 +178,8 @@ class Offers:
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
 
     def _is_bounded(self, schedule: Schedule) -> bool:
-        return max(schedule.scratch_bytes, schedule.shared_bytes) <= self._backend.largest_workspace
+        largest = max(schedule.scratch_bytes, schedule.shared_bytes)
+        return schedule.grows_with_kernel or largest <= self._backend.largest_workspace
 
     def _sums_as_required(self, algorithm: str, schedule: Schedule) -> bool:
         return self._arithmetic in (None, (algorithm, schedule.arithmetic))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
@@ -19,6 +19,7 @@ from faltung.problem.limits import check_memory
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.quantization import Factor
 
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 Runner = Callable[[], object]
 Clock = Callable[[Runner], float]  # the seconds of one call
 
@@ -55,16 +56,24 @@ class Testbed:
         weights = _map(size + _MORE_THAN_CACHED * self._cold, self._dtype)
         weights.fill(_VALUE)
         # Cold weights take turns among many copies.
-        starts = cycle(
-            range(weights.ctypes.data, weights.ctypes.data + weights.nbytes - size + 1, size)
-            if size
-            else [w]
-        )
+        starts = cycle(range(0, weights.nbytes - size + 1, size or weights.nbytes + 1))
+        memory, first = weights.view(np.uint8), weights.ctypes.data
+        real: dict[Hashable, list[tuple[slice, Bytes]]] = {}
 
-        def run(executable: Executable) -> None:
-            executable.run(x, next(starts), y, bias, residual, scratch, table)
+        def run(executable: Executable, steering: list[tuple[slice, Bytes]]) -> None:
+            start = next(starts)
+            for place, content in steering:
+                memory[start:][place] = content
+            executable.run(x, first + start if size else w, y, bias, residual, scratch, table)
 
-        return race([partial(run, executable) for executable in executables])
+        def steering(executable: Executable) -> list[tuple[slice, Bytes]]:
+            if packed and executable.steering and executable.packing not in real:
+                own = _map(executable.packed_bytes, np.dtype(np.uint8))
+                executable.pack(w, own.ctypes.data, table)
+                real[executable.packing] = [(at, own[at].copy()) for at in executable.steering]
+            return real.get(executable.packing, [])
+
+        return race([partial(run, each, steering(each)) for each in executables])
 
     def _place(self, view: View, extents: Shape, dtype: np.dtype[Any]) -> int:
         size = dtype.itemsize
