@@ -172,6 +172,81 @@ def test_non_finite_values_stay_in_place(name, mode):
         check(name, a, b, mode)
 
 
+@pytest.mark.parametrize("function", ["fftconvolve", "oaconvolve"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("first", "second", "axes"),
+    [
+        *((*shapes, None) for shapes in SHAPES),
+        ((20, 2), (5, 1), 0),
+        ((20, 1), (5, 3), 0),
+        ((3, 20), (3, 5), -1),
+        ((2, 1, 4, 6, 9), (1, 3, 4, 2, 3), (4, 3)),
+        ((2, 3, 1, 6, 5, 4), (1, 3, 4, 2, 2, 3), (3, 4, 5)),
+        ((4, 5, 3, 6), (2, 3, 2, 4), None),
+        ((5, 1), (1, 4), None),
+        ((), (), None),
+        ((0,), (3,), None),
+    ],
+)
+def test_the_transforms_own_functions(function, mode, first, second, axes):
+    a, b = draw(first), draw(second, seed=1)
+    expected = getattr(scipy.signal, function)(a, b, mode, axes)
+    result = getattr(signal, function)(a, b, mode, axes)
+    np.testing.assert_allclose(result, expected, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        ("uint8", "uint8"),
+        ("bool", "bool"),
+        ("int16", "float32"),
+        ("float16", "float16"),
+        ("float32", "complex64"),
+        ("int64", "complex64"),
+    ],
+)
+def test_fftconvolve_gives_floats(dtypes):
+    a, b = draw((12, 9), dtypes[0]), draw((3, 3), dtypes[1])
+    expected = scipy.signal.fftconvolve(a, b)
+    tolerance = 1e-5 * abs(expected).max()
+    np.testing.assert_allclose(signal.fftconvolve(a, b), expected, atol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ((), "at least one"),
+        (2, "out of bounds"),
+        ((0, 0), "repeated"),
+        (0.5, "integer"),
+        (0, "equal or 1"),
+    ],
+)
+def test_fftconvolve_refuses_bad_axes(axes, message):
+    with pytest.raises(ValueError, match=message):
+        signal.fftconvolve(np.ones((4, 5)), np.ones((2, 3)), axes=axes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("size", "taps"),
+    [
+        ((10**6,), (22_050,)),
+        ((10**6,), (48_000,)),
+        ((10**7,), (10**7,)),
+        ((2048,) * 2,) * 2,
+        ((200,) * 3,) * 2,
+    ],
+)
+def test_a_kernel_of_any_length_takes_the_fft(size, taps, dtype):
+    problem = faltung.Problem((1, 1, *size), (1, 1, *taps), padding="same", dtype=dtype)
+    plan = faltung.plan(problem)
+    assert plan.algorithm == "fft"
+    assert plan.workspace_bytes < 600 * np.prod(taps) * np.dtype(dtype).itemsize
+
+
 def test_nan_stays_in_place_through_the_fft():
     a, b = draw((9000,)), draw((4096,))
     a[100] = np.nan
@@ -205,8 +280,8 @@ def test_errors(name, changes, error, message):
 
 
 def test_scipys_other_names_lead_to_ours():
-    with pytest.raises(AttributeError, match="'fftconvolve'; use convolve"):
-        signal.fftconvolve([1], [1])
+    with pytest.raises(AttributeError, match="'convolve2d'; use convolve"):
+        signal.convolve2d([[1]], [[1]])
 
 
 def test_front_ends_load_on_first_use_and_without_scipy():

@@ -1,4 +1,4 @@
-"""Real and complex cross-correlation of bare arrays, through `conv`."""
+"""Real and complex cross-correlation of stacks, through `conv`."""
 
 from contextlib import suppress
 from functools import partial
@@ -15,7 +15,11 @@ from faltung.signal._edges import Edges
 METHODS = ("auto", "direct", "fft")
 
 
-def real_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
+def float_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
+    return (_complex_sums if dtype.kind == "c" else _real_sums)(x, w, edges, method, dtype)
+
+
+def _real_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
     working = np.promote_types(dtype, np.float32)
     x, w = x.astype(working, copy=False), np.ascontiguousarray(w, working)
     if edges.mode == "zeros" and not np.isfinite(w).all():
@@ -25,10 +29,10 @@ def real_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any
     return y.astype(dtype, copy=False)
 
 
-def complex_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
+def _complex_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
     """Four real products, or two if an operand is real. Three would cancel digits."""
     y = np.empty(edges.result_shape(x, w), dtype)
-    sums = partial(real_sums, edges=edges, method=method, dtype=y.real.dtype)
+    sums = partial(_real_sums, edges=edges, method=method, dtype=y.real.dtype)
     if w.dtype.kind != "c":
         y.real, y.imag = sums(x.real.copy(), w), sums(x.imag.copy(), w)
     elif x.dtype.kind != "c":
@@ -45,8 +49,11 @@ def run_conv(x: Array, w: Array, edges: Edges, method: str) -> Array:
     """`x` and `w` have one dtype, float32 or float64."""
 
     def run() -> Array:
-        y: Array = conv(x[None], w[None, None], padding=edges.padding, padding_mode=edges.mode)[0]
-        return y
+        kernels = w.reshape(-1, 1, *w.shape[2:])
+        y: Array = conv(
+            x.swapaxes(0, 1), kernels, padding=edges.padding, groups=len(x), padding_mode=edges.mode
+        )
+        return y.reshape(len(y), *w.shape[:2], *y.shape[2:]).swapaxes(0, 1)
 
     if method == "direct":
         with options(numerics="strict", algorithm=None):
@@ -59,15 +66,14 @@ def run_conv(x: Array, w: Array, edges: Edges, method: str) -> Array:
 
 
 def _with_non_finite_taps(x: Array, w: Array, edges: Edges, method: str) -> Array:
-    """`conv` may multiply such a tap by padding, so each is added where it meets the image."""
+    """`conv` may multiply such a tap by padding, so the terms that it is really in are counted."""
     # An infinite tap leaves its sign behind: a zero would turn an infinite pixel into NaN.
     y = run_conv(x, np.nan_to_num(w, nan=0, posinf=1, neginf=-1), edges, method)
-    begins = np.array(edges.padding)[:, 0]
-    for tap in np.argwhere(~np.isfinite(w)):
-        shift = tap - begins
-        start = np.maximum(-shift, 0)
-        stop = np.maximum(np.minimum(y.shape, x.shape - shift), start)
-        pixels = x[tuple(map(slice, start + shift, stop + shift))]
-        with np.errstate(invalid="ignore"):
-            y[tuple(map(slice, start, stop))] += w[tuple(tap)] * pixels
+    terms = run_conv(np.ones(x.shape), np.where(np.isfinite(w), 0.0, 1.0), edges, method)
+    signs = np.zeros_like(terms)
+    if np.isinf(w).any():
+        pixels, taps = np.nan_to_num(np.sign(x, dtype=float)), np.where(np.isinf(w), np.sign(w), 0)
+        signs = run_conv(pixels, taps.astype(float), edges, method)
+    with np.errstate(invalid="ignore"):
+        y += np.where(terms > 0, np.where(abs(signs) == terms, signs * np.inf, np.nan), 0)
     return y

@@ -3,13 +3,10 @@
 Each operand is cut into limbs, x = sum of x_i << shift_i, so narrow that the sums of two limbs are
 exact. Those are shifted and added as 64-bit integers. Small values need one limb each.
 
-No sum of limbs exceeds B = max|x_i| max|w_j| taps. Direct summation is exact while B <= 2^53. Any
-other algorithm has an error of at most 1e-12 B sqrt(outputs) in L2 norm, and so in each output, by
-the accuracy contract; rounding removes it while that is under 1/2.
+No sum of limbs exceeds max|x_i| max|w_j| taps, and `conv` sums whole numbers exactly below 2^53.
 """
 
 from collections.abc import Iterator
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +15,9 @@ from faltung._arrays import Array
 from faltung.signal._edges import Edges
 from faltung.signal._floats import run_conv
 
-_DIRECT_BITS = 53
-_ROUNDED_BITS = 38  # 1e-12 * 2^38 = 0.27
-# Rough costs of one output, in taps of direct summation. They decide speed alone.
-_TRANSFORM_TAPS = 150
-_CONVERSION_TAPS = 50
+# An FFT is exact too, but takes further transforms for the last few bits.
+_EXACT_BITS, _QUICK_BITS = 53, 47
+_FEWEST_FFT_TAPS = 100
 
 
 class _Split(NamedTuple):
@@ -39,38 +34,25 @@ class _Split(NamedTuple):
 def integer_sums(x: Array, w: Array, edges: Edges, method: str, bits: int) -> Array:
     """As int64, of which the low `bits` bits are those of the true sums."""
     shape = edges.result_shape(x, w)
-    method, split = _choose(_width(x), _width(w), w.size, prod(shape), method, bits)
+    taps = w[0, 0].size
+    exact_bits = _EXACT_BITS if method == "direct" or taps < _FEWEST_FFT_TAPS else _QUICK_BITS
+    split = _split(_width(x), _width(w), exact_bits - (taps - 1).bit_length(), bits)
     w_limbs = list(_limbs(w, split.w))
     total = np.zeros(shape, np.int64)
     for x_shift, x_limb in _limbs(x, split.x):
         for w_shift, w_limb in w_limbs:
             if x_shift + w_shift < bits:
-                sums = run_conv(x_limb, w_limb, edges, method)
-                term = np.rint(sums, out=sums).astype(np.int64)
+                term = run_conv(x_limb, w_limb, edges, method).astype(np.int64)
                 total += np.left_shift(term, x_shift + w_shift, out=term)
     return total
 
 
-def _choose(
-    x_width: int, w_width: int, taps: int, outputs: int, method: str, bits: int
-) -> tuple[str, _Split]:
-    """Direct sums allow wider limbs, and so fewer products; a transform makes each cheaper."""
-
-    def split(exact_bits: int) -> _Split | None:
-        room = exact_bits - (taps - 1).bit_length()
-        if x_width + w_width <= room:
-            return _Split(range(0, x_width, x_width), range(0, w_width, w_width))
-        splits = (_Split(range(0, x_width, n), range(0, w_width, room - n)) for n in range(1, room))
-        return min(splits, key=lambda split: split.products(bits), default=None)
-
-    direct = split(_DIRECT_BITS)
-    assert direct  # No kernel has 2^51 taps.
-    rounded = split(_ROUNDED_BITS - ((outputs - 1).bit_length() + 1) // 2)
-    if method == "direct" or rounded is None:
-        return "direct", direct
-    direct_cost = direct.products(bits) * (taps + _CONVERSION_TAPS)
-    rounded_cost = rounded.products(bits) * (min(taps, _TRANSFORM_TAPS) + _CONVERSION_TAPS)
-    return (method, rounded) if rounded_cost <= direct_cost else ("direct", direct)
+def _split(x_width: int, w_width: int, room: int, bits: int) -> _Split:
+    """With the fewest products, each of at most `room` bits."""
+    if x_width + w_width <= room:
+        return _Split(range(0, x_width, x_width), range(0, w_width, w_width))
+    splits = (_Split(range(0, x_width, n), range(0, w_width, room - n)) for n in range(1, room))
+    return min(splits, key=lambda split: split.products(bits))
 
 
 def _width(array: Array) -> int:
