@@ -235,3 +235,29 @@ def test_a_region_ends_where_the_host_is_better():
     ]
     assert find_regions(chain) == [[1, 2, 3]]
     assert find_regions([each._replace(supported=True) for each in chain]) == [list(range(7))]
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize(
+    ("operator", "stride", "dilation", "size", "runtime"),
+    [
+        *[(name, 6, 1, 12, HOST) for name in ("Conv", "AveragePool", "LpPool")],
+        *[(name, 1, 2, 12, HOST) for name in ("MaxPool", "AveragePool", "LpPool")],
+        *[(name, 6, 1, 9, OURS) for name in ("Conv", "AveragePool", "LpPool")],
+    ],
+)
+def test_same_padding_is_onnx_runtimes(auto_pad, operator, stride, dilation, size, runtime):
+    b = Builder()
+    inputs = [b.input("x", [1, 2, size]), *([b.weights(2, 2, 2)] if operator == "Conv" else [])]
+    window = {"kernel_shape": [2], "strides": [stride], "dilations": [dilation]}
+    model = b.model(getattr(b, operator)(*inputs, auto_pad=auto_pad, **window))
+    session = compare(model, {"x": b.normal(1, 2, size)}, native=runtime == OURS)
+    assert runtimes(session) == [runtime]
+
+
+def test_a_maximum_of_padding_alone_is_the_lowest_number():
+    b = Builder()
+    y = b.MaxPool(b.input("x", [1, 2, 2]), kernel_shape=[2], dilations=[3], pads=[1, 1])
+    model, feed = b.model(y), {"x": b.normal(1, 2, 2)}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    assert np.array_equal(InferenceSession(model).run(None, feed)[0], expected)

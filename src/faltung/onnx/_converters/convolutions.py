@@ -8,6 +8,7 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
 from faltung.onnx._converters.call import Call, converts, require
 
+SAME = "same", "same_lower"
 _NAMED_PADDINGS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
@@ -25,7 +26,23 @@ def sliding(node: Call, rank: int) -> dict[str, Any]:
     return {"stride": stride, "dilation": dilation, "padding": padding}
 
 
-def geometry_of(node: Call, w: Any) -> dict[str, Any]:
+def require_centred(window: dict[str, Any], sizes: Any, kernel: Any) -> None:
+    """Where SAME leaves the end of an axis unread, ONNX Runtime pads by a negative amount."""
+    if window["padding"] in SAME:
+        for size, step, taps in zip(sizes, window["stride"], kernel, strict=True):
+            last = (size - 1) % step + 1 if are_known(size) else step
+            is_centred = are_known(taps) and last - taps < 2
+            require(is_centred or step < 3, "runtimes differ on SAME with so long a stride")
+
+
+def forward_geometry(node: Call, x: Any, w: Any) -> dict[str, Any]:
+    geometry = _geometry(node, w)
+    if max(geometry["dilation"]) == 1:  # ONNX Runtime has no dilated SAME to differ from
+        require_centred(geometry, x.shape[2:], w.shape[2:])
+    return geometry
+
+
+def _geometry(node: Call, w: Any) -> dict[str, Any]:
     kernel = tuple(node.attribute("kernel_shape") or w.shape[2:])
     require(kernel == w.shape[2:], f"kernel_shape is {kernel}, but the weights are {w.shape}")
     return sliding(node, w.ndim - 2) | {"groups": node.attribute("group", 1)}
@@ -34,16 +51,16 @@ def geometry_of(node: Call, w: Any) -> dict[str, Any]:
 @converts("Conv")
 def conv(graph: Graph, node: Call) -> Any:
     x, w = node.tensor(0), node.tensor(1)
-    return graph.conv(x, w, node.optional(2), **geometry_of(node, w))
+    return graph.conv(x, w, node.optional(2), **forward_geometry(node, x, w))
 
 
 @converts("ConvTranspose")
 def conv_transpose(graph: Graph, node: Call) -> Any:
     x, w = node.tensor(0), node.tensor(1)
-    geometry, rank = geometry_of(node, w), w.ndim - 2
+    geometry, rank = _geometry(node, w), w.ndim - 2
     extra = list(node.attribute("output_padding") or [0] * rank)
     wanted = (node.attribute("output_shape") or [])[-rank:]
-    if wanted or geometry["padding"] in ("same", "same_lower"):
+    if wanted or geometry["padding"] in SAME:
         require(are_known(w.shape, x.shape[2:] if wanted else ()), "output_shape needs fixed sizes")
         pairs = []
         for axis, step in enumerate(geometry["stride"]):

@@ -12,7 +12,7 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
-from faltung.onnx._converters.convolutions import geometry_of
+from faltung.onnx._converters.convolutions import forward_geometry
 from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import BYTES, INTEGERS
 from faltung.problem.dtypes import FLOAT32, INT32
@@ -70,7 +70,7 @@ def dequantize(graph: Graph, node: Call) -> Any:
 def conv_integer(graph: Graph, node: Call) -> Any:
     x, w = node.tensor(0, BYTES), node.tensor(1, BYTES)
     x_zero, w_zero = (node.numbers(position) or 0 for position in (2, 3))
-    return graph.conv_integer(x, w, x_zero, w_zero, **geometry_of(node, w))
+    return graph.conv_integer(x, w, x_zero, w_zero, **forward_geometry(node, x, w))
 
 
 def _through(

@@ -10,7 +10,7 @@ import numpy as np
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.call import Call, converts, require
-from faltung.onnx._converters.convolutions import sliding
+from faltung.onnx._converters.convolutions import SAME, require_centred, sliding
 from faltung.onnx._values import BYTES, FLOATS
 
 _PADDING_MODES = {
@@ -25,11 +25,18 @@ def _pool(graph: Graph, node: Call, kind: str, x: Any, counts_padding: bool = Fa
     window, ceil_mode = sliding(node, x.ndim - 2), node.attribute("ceil_mode", 0)
     kernel, padding = node.attribute("kernel_shape"), window["padding"]
     require(not ceil_mode or padding != "valid", "runtimes differ on VALID with ceil_mode")
+    is_dilated = max(window["dilation"]) > 1
+    require(not is_dilated or padding not in SAME, "runtimes differ on SAME with dilation")
+    if kind != "max":  # which ONNX Runtime refuses to shift
+        require_centred(window, x.shape[2:], kernel)
     ceil_mode = ceil_mode and not isinstance(padding, str)
     # What ONNX Runtime's average makes of the part of a window that an input is too small for.
     overhang = "padding" if node.opset < 19 and not ceil_mode else "nothing"
     steps = window["stride"], padding, window["dilation"]
-    return graph._pool(kind, x, kernel, steps, ceil_mode, counts_padding, overhang)
+    y = graph._pool(kind, x, kernel, steps, ceil_mode, counts_padding, overhang)
+    if kind == "max" and is_dilated and x.dtype in FLOATS:  # its taps may all miss the input
+        return graph.maximum(y, float(np.finfo(x.dtype).min))
+    return y
 
 
 @converts("MaxPool")
