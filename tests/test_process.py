@@ -258,6 +258,9 @@ def test_pytorchs_work_runs_on_its_team_except_after_a_fork(torch):
 
         with faltung.options(threads=2):
             faltung.conv(torch.ones(1, 32, 66, 66), torch.ones(32, 32, 3, 3))
+            graph = faltung.Graph()
+            y = graph.conv(graph.input("x", (1, 32, 66, 66)), torch.ones(32, 32, 3, 3))
+            graph.compile(y)(torch.ones(1, 32, 66, 66))
         assert count_threads() == before and torch.get_num_threads() == 2
         in_a_child(convolve_tensors)
         settings = dict(num_workers=2, collate_fn=lambda _: (convolve(), convolve_tensors()))

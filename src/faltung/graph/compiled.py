@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array, address, deliver, element_strides, readable
+from faltung._arrays import Array, address, deliver, element_strides, is_tensor, readable
 from faltung.graph.instance import Instance, Layout
 from faltung.graph.network import Network
 from faltung.graph.report import Profile, describe, profile
@@ -19,6 +19,7 @@ from faltung.problem.checks import integer
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
+from faltung.problem.thread_limit import on_pytorchs_team
 
 _MOST_INSTANCES, _MOST_BYTES = 64, 64 << 20
 
@@ -42,10 +43,10 @@ class CompiledGraph:
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """From arrays of the inputs' shapes and dtypes: the output, or a tuple of them."""
         given = self._in_order(arrays, named)
-        inputs = list(map(readable, self._names, given))
-        instance = self._instance_for(inputs)
-        outputs = [allocator.empty() for allocator in instance.allocators]
-        instance.run(*map(address, inputs), *map(address, outputs))
+        if given and is_tensor(given[0]):
+            outputs = on_pytorchs_team(self._options, self._run, given)
+        else:
+            outputs = self._run(given)
         results = tuple(deliver(y, given[0] if given else y, None) for y in outputs)
         return results[0] if self._single else results
 
@@ -70,6 +71,13 @@ class CompiledGraph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledGraph, (self._network, self._options, self._single)
+
+    def _run(self, given: Sequence[Any]) -> list[Array]:
+        inputs = list(map(readable, self._names, given))
+        instance = self._instance_for(inputs)
+        outputs = [allocator.empty() for allocator in instance.allocators]
+        instance.run(*map(address, inputs), *map(address, outputs))
+        return outputs
 
     def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         rest = self._names[len(arrays) :]
