@@ -107,6 +107,18 @@ def test_dead_filters_do_not_keep_a_norm_from_folding():
     assert fused(check(build, IMAGE)) == ["conv + batch_norm"]
 
 
+@pytest.mark.parametrize("tiny", [1e-33, 1e-40])
+def test_a_tiny_scale_is_folded_if_its_shift_drowns_it(tiny):
+    scale = C.copy()
+    scale[1] = tiny
+
+    def norm(shift):
+        return lambda g, x: g.batch_norm(g.conv(x, W), A, B * B + 0.1, scale, shift)
+
+    assert fused(check(norm(D), IMAGE)) == ["conv + batch_norm"]
+    assert len(fused(check(norm(None), IMAGE))) == 2
+
+
 def test_a_shared_result_is_computed_once():
     def build(g, x):
         y = conv(g, x)

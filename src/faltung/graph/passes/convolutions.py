@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -109,11 +109,16 @@ def _with_affine(
     with np.errstate(all="ignore"):
         if function in ("add", "sub"):
             bias = apply(0 if bias is None else bias, amounts)
-        elif weights is not None and _may_scale(weights, _spread(amounts, weights, op), apply):
-            w = rewriter.constant(apply(weights, _spread(amounts, weights, op)), conv)
-            bias = None if bias is None else apply(bias, amounts)
-        else:
+        elif weights is None:
             return None
+        else:
+            bias = None if bias is None else apply(bias, amounts)
+            shifts = np.zeros_like(amounts) if bias is None else bias
+            shifts = shifts + _next_shift(rewriter, conv, op)
+            amounts, shifts = (_spread(each, weights, op) for each in (amounts, shifts))
+            if not _may_scale(weights, amounts, shifts, apply):
+                return None
+            w = rewriter.constant(apply(weights, amounts), conv)
     if bias is not None and not np.isfinite(bias).all():
         return None
     inputs = (x, w) if bias is None else (x, w, rewriter.constant(bias, conv))
@@ -131,6 +136,17 @@ def _by_channel(rewriter: Rewriter, argument: Any, conv: Node, op: Convolution) 
     return np.full(conv.shape[axis], value.reshape(-1))
 
 
+def _next_shift(rewriter: Rewriter, conv: Node, op: Convolution) -> Array | float:
+    """What the only reader of the current node adds to each channel, as a batch norm does."""
+    index, shifts = rewriter.current, None
+    if rewriter.is_private(index):
+        function, arguments = applied(rewriter.nodes[cast(int, rewriter.readers[index][0])])
+        others = [a for a in arguments if type(a) is not Use or a != index]
+        if function == "add" and others:
+            shifts = _by_channel(rewriter, others[0], conv, op)
+    return 0.0 if shifts is None else shifts
+
+
 def _spread(amounts: Array, w: Array, op: Convolution) -> Array:
     """One for each output channel, so that they broadcast with the weights."""
     if op.kind == "transposed":  # w is (C, K/groups, *kernel)
@@ -139,7 +155,7 @@ def _spread(amounts: Array, w: Array, op: Convolution) -> Array:
     return amounts.reshape(amounts.shape + (1,) * (w.ndim - amounts.ndim))
 
 
-def _may_scale(w: Array, amounts: Array, apply: Callable[..., Array]) -> bool:
+def _may_scale(w: Array, amounts: Array, shifts: Array, apply: Callable[..., Array]) -> bool:
     """Whether scaling the weights costs no more than a rounding that they have had before."""
     info, filters = np.finfo(w.dtype), tuple(a for a, n in enumerate(amounts.shape) if n == 1)
     largest = np.maximum(*(abs(end(filters, keepdims=True, initial=0)) for end in (w.max, w.min)))
@@ -147,6 +163,7 @@ def _may_scale(w: Array, amounts: Array, apply: Callable[..., Array]) -> bool:
     if not (scales.max() <= _LARGEST_SCALE and np.isfinite(scaled).all()):
         return False  # products that would have cancelled could overflow
     is_alive = (largest > _NEGLIGIBLE * largest.max()) & (scales > 0)
+    is_alive &= ~(abs(shifts) > _NEGLIGIBLE)  # which drowns whatever an underflow loses
     if (is_alive & (scaled < info.smallest_normal / info.eps) & (scaled < largest)).any():
         return False  # weights would underflow
     rounds = (largest > 0) & (abs(np.frexp(amounts)[0]) > 0.5)  # as no power of two does
