@@ -469,3 +469,12 @@ def test_subclasses_that_are_more_than_data_have_their_way(plain, model, x):
 def test_only_modules_are_taken():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got function"):
         accelerate(gradients)
+
+
+def test_a_stock_layer_gives_way_to_global_hooks_and_a_patched_function(monkeypatch):
+    layer, x = accelerate(nn.Conv2d(3, 3, 1)), torch.ones(1, 3, 4, 4)
+    y = layer(x)
+    with nn.modules.module.register_module_forward_hook(lambda _, __, result: -result):
+        assert_close(layer(x), -y)
+    monkeypatch.setattr(functional, "conv2d", lambda *arguments: 2 * torch.conv2d(*arguments))
+    assert_close(layer(x), 2 * y)

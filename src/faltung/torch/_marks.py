@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from faltung.torch._convolve import serve
 from faltung.torch._frozen import Snapshot
-from faltung.torch._intercept import intercepting, not_intercepting
+from faltung.torch._intercept import after_subclasses, intercepting, not_intercepting
 from faltung.torch._request import NotServedError, Settings, hand_back, job_for
+from faltung.torch._stock import stock_settings
 from faltung.torch._untraced import is_capturing, uncompiled
 
 MARK = "_faltung"  # the attribute that holds it
@@ -37,14 +38,20 @@ class Mark:
         return Mark, (self._intercepts, self._snapshot is not None)
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._intercepts:
-            result = intercepting(partial(self._convolve, module), module._call_impl, args, kwargs)
-        else:
+        if not self._intercepts:
             result = not_intercepting(module._call_impl, args, kwargs)
+        elif len(args) == 1 and not kwargs and (settings := stock_settings(module)):
+            result = not_intercepting(self._call_layer, (module, *args, settings), kwargs)
+        else:
+            result = intercepting(partial(self._convolve, module), module._call_impl, args, kwargs)
         if self.is_on_trial:
             self.is_on_trial = False
             _warn_unless_served(module)
         return result
+
+    def _call_layer(self, layer: nn.Module, image: Tensor, settings: Settings) -> Tensor:
+        handler = partial(self._convolve, layer)
+        return after_subclasses(handler, image, layer.weight, layer.bias, settings)
 
     def _convolve(
         self,
