@@ -59,6 +59,18 @@ def _blocks(random, shape):
     )
 
 
+def _tone(random, shape):
+    """Its period divides a transform's length, so that its errors gather in a few bins."""
+    return np.cos(np.arange(shape[-1]) * np.pi / random.choice([1, 2, 4])).round(6) * _region(
+        random, shape
+    )
+
+
+def _faint_region(random, shape):
+    faint = _box(random, shape, range(1, len(shape)))
+    return np.where(faint, 10.0 ** -random.uniform(1, 6), 1)
+
+
 def _by(axes):
     """Shapes that vary on these axes alone."""
     return lambda shape: [n if axis in axes else 1 for axis, n in enumerate(shape)]
@@ -85,6 +97,8 @@ PATTERNS = {
         random.integers(shape[1], size=_spatial(shape)),
         np.arange(shape[1]).reshape(_channels(shape)),
     ),
+    "faint channels": _faint_region,
+    "tone": _tone,
     "stripes": _stripes,
     "tails": _tails,
     "outliers": _outliers,

@@ -251,3 +251,38 @@ def test_a_snapshot_drops_only_negligible_denormal_weights(groups):
     assert kept[0, :, 3, 3].all()
     assert not dropped[0, :8, 3, 3].any()
     np.testing.assert_allclose(dropped[0, 8:], kept[0, 8:], rtol=1e-6)
+
+
+def test_a_tone_leaves_no_trace_in_the_silence_after_it():
+    taps, half = 30_000, 45_000
+    tone, box = 1448 * (-1.0) ** np.arange(half), np.ones(taps, "float32")
+    for level in (0, 1):
+        x = np.concatenate([tone, np.full(half, level)]).astype("float32")
+        for w in (box, box / 7):
+            result = faltung.signal.fftconvolve(x, w, "valid")[half:]
+            np.testing.assert_allclose(
+                result, level * taps * float(w[0]), rtol=1e-4 * (w is not box)
+            )
+
+
+def test_a_weight_gradient_whose_terms_do_not_cancel():
+    case = Case((4, 32, 42, 42), (32, 32, 3, 3), {"padding": 1}, direction="wgrad")
+    x, dy = (np.abs(array, out=array) for array in case.values.values())
+    x[:, 0, :, 22:] *= 3e-5
+    dy[:, 0, :, :23] = 0
+    assert excess(case, case.run(best_plan(case, "winograd", "F("))) <= 1
+
+
+def test_a_filter_that_is_weak_on_the_channels_that_remain():
+    case = Case((1, 64, 42, 42), (64, 64, 3, 3), {"padding": 1})
+    x, w = case.values.values()
+    w[40, :48] *= 0.005
+    x[:, 48:, :, 20:], x[:, :48, :, 20:] = 0, x[:, :48, :, 20:] * 0.01
+    assert excess(case, case.run(best_plan(case, "winograd", "F(6x6"))) <= 1
+
+
+def test_a_whole_filter_is_exact_beside_others():
+    case = _DENSE.but()
+    x, w = case.values.values()
+    x[...], w[5] = np.rint(100 * x), np.rint(100 * w[5])
+    assert np.array_equal(case.run(best_plan(case, "winograd", "F("))[:, 5], case.expected()[:, 5])

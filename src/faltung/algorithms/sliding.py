@@ -22,7 +22,6 @@ from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_view
 from faltung.kernels.sliding import Sliding, Strip, sliding_grid, sliding_kernel
 from faltung.kernels.tile import Tile
-from faltung.kernels.wgrad import Repair
 from faltung.problem.nest import Nest, Shape
 
 # The sliding kernel is specialised on these, so they bound the number of its forms.
@@ -204,11 +203,11 @@ class SlidingGradient(PatchSchedule):
         return Sliding(_strip(self.nest, self.tile.lanes), self._layout[0][1])
 
     @property
-    def repair(self) -> Repair | None:
-        return self.frugal_repair() if self.nest.pixels[3] % self.method.strip.outputs else None
+    def may_need_repair(self) -> bool:
+        return self.nest.pixels[3] % self.method.strip.outputs != 0
 
     @property
-    def scratch_bytes(self) -> int:
+    def method_bytes(self) -> int:
         return self._layout[1]
 
     @property

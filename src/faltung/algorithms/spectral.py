@@ -28,7 +28,7 @@ from faltung.problem.values import changed, lazy
 
 _FEWEST_TAPS = 32
 _MOST_INPUTS = 1024
-_LEAST_USEFUL = 1 / 64  # of the taps: all add to the error, but only those in the image to the sum
+_LEAST_USEFUL = 1 / 256  # of the products: all add to the error, but only some to an output
 _USUAL_SPECTRA = 256 << 20  # bytes; only a few very long kernels may take more
 _SHORTEST, _SHORTEST_ROW = 4096, 32
 _LONGEST_TASK = 1 << 32  # products, if all its outputs are summed directly
@@ -42,7 +42,8 @@ def spectral_families(nest: Nest, request: Request) -> list[Family]:
     dense = all(axis.stride * axis.dilation == 1 for axis in nest.axes)
     if nest.kind == "wgrad" or taps < _FEWEST_TAPS or nest.inputs > _MOST_INPUTS or not dense:
         return []
-    if prod(map(real_products, nest.axes)) < _LEAST_USEFUL * taps * prod(nest.pixels):
+    pixels = min(prod(nest.pixels), prod(axis.size for axis in nest.axes))
+    if prod(map(real_products, nest.axes)) < _LEAST_USEFUL * taps * pixels:
         return []
     axes = nest.axes[1:]
     rank, whole = sum(axis.taps > 1 for axis in axes), prod(map(_whole_window, axes))

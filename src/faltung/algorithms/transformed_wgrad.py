@@ -37,12 +37,13 @@ from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.memory import lay_out
 from faltung.jit.target import Target
 from faltung.kernels.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
-from faltung.kernels.wgrad import Repair
 from faltung.kernels.wgrad_guard import PatchGuard, moments_size
 from faltung.kernels.winograd_wgrad import Transforming
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import lazy
 
+_FEW_PIXELS = 160
+_LEVEL_SLACK = 0.35  # the levels are bounds, and so need a smaller margin than an estimate
 _FEW_POINTS = 64  # with more, blocks must be smaller to stay in cache
 
 
@@ -126,14 +127,14 @@ class TransformingSchedule(PatchSchedule):
             gaps_of(self.nest),
             *self._planes,
             ahead,
-            self._guard,
+            self.guard,
             *offsets,
             (first, second),
         )
 
     @property
-    def repair(self) -> Repair:
-        return self.frugal_repair(self._guard)
+    def may_need_repair(self) -> bool:
+        return True
 
     @property
     def share_size(self) -> int:
@@ -141,7 +142,7 @@ class TransformingSchedule(PatchSchedule):
         return super().share_size + moments_size(inputs, self.chunk, self.tile.lanes)
 
     @lazy
-    def _guard(self) -> PatchGuard:
+    def guard(self) -> PatchGuard:
         nest, transforms = self.nest, self.transforms
         grid = grid_of(nest, transforms)
         terms = prod(self.block) + ceil_div(self.blocks, self.shares) + self.shares
@@ -152,10 +153,12 @@ class TransformingSchedule(PatchSchedule):
         windows = prod(grid[:3]) * ceil_div(grid[3], self.block[3])
         inputs = round_up(self.piece[0], self.tile.width)
         overlap = 1 / (windows * prod(self._strip))
-        return PatchGuard(ratio * sqrt(variance), overlap, super().share_size, inputs, self.chunk)
+        return PatchGuard(
+            ratio * _LEVEL_SLACK * sqrt(variance), overlap, super().share_size, inputs, self.chunk
+        )
 
     @property
-    def scratch_bytes(self) -> int:
+    def method_bytes(self) -> int:
         return self._layout[1]
 
     @property
@@ -223,5 +226,8 @@ class TransformingSchedule(PatchSchedule):
         moved = (
             tiles * (channels * (1 + panels) + 2 * self.chunk) + 2 * blocks * channels * self.chunk
         )
-        add_traffic(counts, target, size * points * moved, self.scratch_bytes)
+        add_traffic(counts, target, size * points * moved, self.method_bytes)
+        # Of few pixels, two channels share too few for the guard to take most results on trust.
+        tested = min(1.0, (_FEW_PIXELS / prod(nest.pixels)) ** 4)
+        add(counts, "transform", kernels * prod(nest.kernel) * (2 + 60 * tested))
         return Work(self.tasks, counts, fixed_cycles=FIXED_CYCLES)

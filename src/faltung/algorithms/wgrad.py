@@ -28,13 +28,22 @@ from faltung.jit.target import Target
 from faltung.kernels.operands import along_either
 from faltung.kernels.panels import Reduction, is_channel_major, specialise_weights
 from faltung.kernels.tile import Tile
-from faltung.kernels.wgrad import Method, Patches, Repair, Summing, combining_kernel, wgrad_kernel
+from faltung.kernels.wgrad import (
+    Method,
+    Patches,
+    Repair,
+    Summing,
+    alone_kernel,
+    combining_kernel,
+    shares_kernel,
+)
 from faltung.kernels.wgrad_guard import PatchGuard
 from faltung.kernels.window import Staging
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
 
 SHARES = (1, 2, 8, 32)  # of the pixels; not by the threads, on which no sum may depend
+_REPAIRED_PIXELS = 64  # in a block
 _MOST_ROWS = 1200
 _BLOCKS_A_SHARE = 3
 _NEAR_IMAGE = 256 << 10  # bytes that stay in L2
@@ -56,12 +65,34 @@ class PatchSchedule(Schedule):
     def method(self) -> Method: ...
 
     @property
-    def repair(self) -> Repair | None:
+    def guard(self) -> PatchGuard | None:
         return None
 
-    def frugal_repair(self, guard: PatchGuard | None = None) -> Repair:
-        frugal = frugal_summing(self.nest, self.tile)
-        return Repair(frugal.patches, frugal.method, guard)
+    @property
+    def may_need_repair(self) -> bool:
+        return False
+
+    @lazy
+    def direct(self) -> SummingSchedule | None:
+        """The repair: the same patches and shares, summed directly."""
+        if not self.may_need_repair:
+            return None
+        nest, tile = self.nest, self.tile
+        block = pixel_block(
+            nest, tile, max(1, min(_REPAIRED_PIXELS, prod(nest.pixels) // self.shares))
+        )
+        spare = self.share_size - prod(self.piece) * self.chunk
+        return SummingSchedule(
+            nest, tile, self.piece, self.chunk, block, self.shares, "block", spare
+        )
+
+    @property
+    @abstractmethod
+    def method_bytes(self) -> int: ...
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(self.method_bytes, self.direct.method_bytes if self.direct else 0)
 
     @lazy
     def patches(self) -> Patches:
@@ -104,17 +135,27 @@ class PatchSchedule(Schedule):
 
     @property
     def shared_bytes(self) -> int:
-        return self.tasks * self.sums_bytes if self.shares > 1 else 0
+        return self.tasks * (self.sums_bytes + 8) if self.shares > 1 else 0
 
     def steps(self, slot: int, offset: int) -> list[Step]:
         dw = specialise_weights(self._dw_as_weights, self.patches.rows)
         nest = changed(self.nest, x=along_either(self.nest.x), w=along_either(self.nest.w), y=dw)
-        arguments = nest, self.patches, self.method, self.repair
-        steps = [Step(wgrad_kernel, arguments, self.tasks, self.scratch_bytes)]
-        if self.shares > 1:
-            steps.append(
-                Step(combining_kernel, (nest, self.patches, self.repair), self.tasks // self.shares)
-            )
+        direct, patches, scratch = self.direct, self.patches, self.scratch_bytes
+        repair = Repair(direct.patches, direct.method, self.guard) if direct else None
+        if self.shares == 1:
+            return [Step(alone_kernel, (nest, patches, self.method, repair), self.tasks, scratch)]
+        count = self.tasks // self.shares
+        steps = [
+            Step(shares_kernel, (nest, patches, self.method, False), self.tasks, scratch),
+            Step(combining_kernel, (nest, patches, repair, False), count),
+        ]
+        if repair:
+            steps += [
+                Step(
+                    shares_kernel, (nest, repair.patches, repair.method, True), self.tasks, scratch
+                ),
+                Step(combining_kernel, (nest, patches, None, True), count),
+            ]
         return steps
 
     def finishing_counts(self, target: Target) -> Counts:
@@ -153,6 +194,11 @@ def can_share(nest: Nest, blocks: int, shares: int) -> bool:
 @dataclass(frozen=True)
 class SummingSchedule(PatchSchedule):
     staging: Staging
+    spare: int = 0  # in each share, to match the schedule that it repairs
+
+    @property
+    def share_size(self) -> int:
+        return super().share_size + self.spare
 
     @property
     def description(self) -> str:
@@ -179,7 +225,7 @@ class SummingSchedule(PatchSchedule):
         )
 
     @property
-    def scratch_bytes(self) -> int:
+    def method_bytes(self) -> int:
         return self._layout[1]
 
     @lazy

@@ -32,7 +32,7 @@ from faltung.kernels.copies import copy_rows, fill_with_zeros, lane_sums
 from faltung.kernels.denormals import Lifts
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import RawWeights
-from faltung.kernels.wholeness import are_whole
+from faltung.kernels.wholeness import whole_lanes
 from faltung.kernels.winograd_weights import Panels, pack_phases
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 
@@ -42,19 +42,20 @@ LIFT = 1 / (_LEAST_CHANNEL * _LEAST_TAP)
 _LEAST_UPPER = 2.0**-20  # so that no output is trusted for its dead channels alone
 _UNEVENNESS = 3.0  # the mean over the harmonic mean, up to which a channel counts in full
 _LARGEST_SHARE = 2.0  # of one weight in a tap's size, in typical weights
-_NEGLIGIBLE = 1 / 128  # of a typical weight
+_NEGLIGIBLE, _WEAK_KERNEL = 1 / 128, 1 / 16  # a weight, and the mean of a kernel, in typical ones
+_BUNCH = 3
 _MOST_NEGLIGIBLE = 0.2  # of a tap's weights; a tap with more counts as masked
 _FEWEST_TERMS = 10.0  # fewer may all meet small weights by chance
 _SQUARING_LIFT = 2.0**40  # keeps the squares of a nearly dead filter's weights in range
 
 
 class Trait(IntEnum):
-    """Of a layer's filters. Reports negate the first two, so that less is always worse."""
+    """Of a layer's filters. Reports negate the first three, so that less is always worse."""
 
     TERMS = 0  # that a sum must have in effect, for some to meet weights that are not negligible
     FLOOR = 1  # the square of a sum of magnitudes so small that products underflow
-    FINITE = 2
-    WHOLE = 3
+    WHOLE = 2  # whether any is, but for those of zeros
+    FINITE = 3
     UNLIFTED = 4
 
 
@@ -120,6 +121,13 @@ class _Filters:
     @property
     def taps(self) -> int:
         return prod(self.kernel)
+
+    def bunches(self, builder: Builder) -> Iterator[list[int]]:
+        """Loop over the channels, a few at a time."""
+        for first in builder.range(self.channels - (_BUNCH - 1), step=_BUNCH):
+            yield [first + i for i in range(_BUNCH)]
+        for c in builder.range(self.channels, self.channels // _BUNCH * _BUNCH):
+            yield [c]
 
     def load(self, c: int, tap: int) -> Vector:
         return (self.start + (c * self.strides[0] + tap * self.strides[1])).load()
@@ -218,7 +226,7 @@ def _compare(
     zero, lanes, count = builder.zero(report.dtype), report.lanes, filters.channels * filters.taps
     tiny = float(np.finfo(report.dtype).smallest_normal)
     pitch = minimum(*filters.strides)
-    whole = are_whole(builder, filters.start, lanes, count, pitch)
+    whole = whole_lanes(builder, filters.start, count, pitch)
     moments, lift = [builder.variable(zero) for _ in range(3)], builder.variable(zero.like(1))
     with builder.loop() as leave_if:
         for variable, value in zip(
@@ -237,17 +245,28 @@ def _compare(
 
     sums = filters.spare  # for each tap, its size and how many of its weights are negligible
     fill_with_zeros(builder, sums, 2 * filters.taps * lanes)
-    for c in builder.range(filters.channels):
-        over_lower = (tables.over_lower + c).broadcast()
-        # Nothing is asked of a dead channel.
-        unit, granted = over_lower * over_typical, zero.where(over_lower.equals(0), 1)
-        for tap in builder.range(filters.taps):
-            share, place = abs(filters.load(c, tap)).fma(unit, granted), sums + 2 * tap * lanes
-            lack = share.fma(-1 / _NEGLIGIBLE, 1).at_least(0)
-            size = place.load() + share.at_most(_LARGEST_SHARE)
-            place.store_all([size, lack.fma(lack, (place + lanes).load())])
-
     terms = builder.variable(zero.like(_FEWEST_TERMS))
+    for channels in filters.bunches(builder):
+        over_lowers = [(tables.over_lower + c).broadcast() for c in channels]
+        units = [over_lower * over_typical for over_lower in over_lowers]
+        granted = [zero.where(each.equals(0), 1) for each in over_lowers]  # to a dead channel
+        kernels = [builder.variable(zero) for _ in channels]
+        for tap in builder.range(filters.taps):
+            place = sums + 2 * tap * lanes
+            size, lacking = place.load(), (place + lanes).load()
+            for c, unit, least, kernel in zip(channels, units, granted, kernels, strict=True):
+                share = abs(filters.load(c, tap)).fma(unit, least).at_most(_LARGEST_SHARE)
+                lack = _shortfall(share, _NEGLIGIBLE)
+                size, lacking, kernel.value = (
+                    size + share,
+                    lack.fma(lack, lacking),
+                    kernel.value + share,
+                )
+            place.store_all([size, lacking])
+        for kernel in kernels:
+            lack = _shortfall(kernel.value / filters.taps, _WEAK_KERNEL)
+            terms.value += zero.where(in_range, lack * lack * filters.taps)
+
     for tap in builder.range(filters.taps):
         size, lacking = ((sums + (2 * tap + i) * lanes).load() for i in range(2))
         counts = in_range & (lacking / filters.channels < _MOST_NEGLIGIBLE)
@@ -259,10 +278,14 @@ def _compare(
         Trait.TERMS: -terms.value,
         Trait.FLOOR: -(underflow * underflow).at_least(2**16 * tiny),
         Trait.FINITE: zero.where(magnitude < inf, 1),
-        Trait.WHOLE: zero.like(whole),
+        Trait.WHOLE: zero.where(whole & ~empty, -1),
         Trait.UNLIFTED: zero.where(lift.value.equals(1), 1),
     }
     (report + filters.taps * lanes).store_all([*(traits[trait] for trait in Trait), lift.value])
+
+
+def _shortfall(share: Vector, bar: float) -> Vector:
+    return share.fma(-1 / bar, 1).at_least(0)
 
 
 def _moments(builder: Builder, filters: _Filters, units: Pointer, run: int) -> tuple[Vector, ...]:
@@ -271,13 +294,17 @@ def _moments(builder: Builder, filters: _Filters, units: Pointer, run: int) -> t
     zero, lanes, sums = builder.zero(units.dtype), units.lanes, filters.spare
     magnitude, energy, peak, aligned, corner = (builder.variable(zero) for _ in range(5))
     fill_with_zeros(builder, sums, 2 * filters.taps * lanes)  # each tap's sum, and that of squares
-    for c in builder.range(filters.channels):
-        unit, largest = (units + c).broadcast(), builder.variable(zero)
+    for channels in filters.bunches(builder):
+        factors = [(units + c).broadcast() for c in channels]
         for tap in builder.range(filters.taps):
-            w, place = filters.load(c, tap) * unit, sums + 2 * tap * lanes
-            place.store_all([place.load() + w, w.fma(w, (place + lanes).load())])
-            largest.value = largest.value.at_least(abs(w))
-        peak.value = peak.value.at_least(largest.value)
+            weights = [
+                filters.load(c, tap) * unit for c, unit in zip(channels, factors, strict=True)
+            ]
+            total, squares = (place := sums + 2 * tap * lanes).load(), (place + lanes).load()
+            for w in weights:
+                total, squares = total + w, w.fma(w, squares)
+            place.store_all([total, squares])
+            peak.value = peak.value.at_least(reduce(Vector.at_least, map(abs, weights)))
     for index in builder.grid(filters.kernel):
         place = sums + 2 * lanes * dot(index, dense_strides(filters.kernel))
         total, squares = place.load(), (place + lanes).load()

@@ -7,14 +7,14 @@ adds them up in order, so the bits do not depend on the threads.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Protocol
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import Const, ceil_div, is_known, minimum, select, unravel
+from faltung.jit.integers import Const, ceil_div, is_known, minimum, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import Slices, add_round
@@ -161,7 +161,7 @@ class Repair:
     guard: PatchGuard | None
 
 
-def wgrad_kernel(
+def alone_kernel(
     builder: Builder,
     worker: Worker,
     nest: Nest,
@@ -169,44 +169,49 @@ def wgrad_kernel(
     method: Method,
     repair: Repair | None,
 ) -> None:
-    _run_tasks(builder, worker, nest, patches, method, repair, worker.tasks(builder))
+    """A task is the only share of its patch."""
+    scratch = worker.scratch(builder)
+    for patch in worker.tasks(builder):
+        share = Share(patches.part(nest, patch), patches, 0, scratch.cast(nest.dtype), scratch)
+        _sum_in_rounds(builder, worker, method, share)
+        if repair:
+            with builder.when(_needs_repair(builder, worker, share, repair) != 0):
+                _sum_in_rounds(
+                    builder, worker, repair.method, replace(share, patches=repair.patches)
+                )
+        _store(builder, worker, share)
+
+
+def shares_kernel(
+    builder: Builder, worker: Worker, nest: Nest, patches: Patches, method: Method, again: bool
+) -> None:
+    """With `again`, it takes only the patches that wait for a repair."""
+    count = prod(patches.grid(nest))
+    for task in worker.tasks(builder):
+        with builder.when(not again or _waiting(builder, worker, nest, patches)[task % count] != 0):
+            share = _in_workspace(builder, worker, nest, patches, task % count, task // count)
+            _sum_in_rounds(builder, worker, method, share)
 
 
 def combining_kernel(
-    builder: Builder, worker: Worker, nest: Nest, patches: Patches, repair: Repair | None
-) -> None:
-    for patch in worker.tasks(builder):
-        sums = _shared_sums(builder, worker, nest, patches, patch, 0)
-        _finish(builder, worker, patches.part(nest, patch), patches, sums, repair)
-
-
-@routine
-def _sum_alone(builder: Builder, worker: Worker, nest: Nest, repair: Repair) -> None:
-    """It fits the least scratch that there is, and nothing in that is needed any more."""
-    tasks = builder.range(prod(repair.patches.grid(nest)))
-    _run_tasks(builder, worker, nest, repair.patches, repair.method, None, tasks)
-
-
-def _run_tasks(
     builder: Builder,
     worker: Worker,
     nest: Nest,
     patches: Patches,
-    method: Method,
     repair: Repair | None,
-    tasks: Iterable[int],
+    again: bool,
 ) -> None:
-    alone, count = is_known(patches.shares, 1), prod(patches.grid(nest))
-    scratch = worker.scratch(builder)
-    for task in tasks:
-        index, patch = task // count, task % count
-        part = patches.part(nest, patch)
-        sums = scratch.cast(nest.dtype)
-        if not alone:
-            sums = _shared_sums(builder, worker, nest, patches, patch, index)
-        _sum_in_rounds(builder, worker, method, Share(part, patches, index, sums, scratch))
-        if alone:
-            _finish(builder, worker, part, patches, sums, repair)
+    """Store each patch, or leave it waiting for its `repair`."""
+    waiting = _waiting(builder, worker, nest, patches)
+    for patch in worker.tasks(builder):
+        with builder.when(not again or waiting[patch] != 0):
+            share = _in_workspace(builder, worker, nest, patches, patch, 0)
+            shape = prod(share.part.reduction), share.part.outputs
+            _add_shares(builder, share.sums, shape, patches.chunk, patches.shares, patches.size)
+            if repair:
+                waiting[patch] = _needs_repair(builder, worker, share, repair)
+            with builder.when(repair is None or waiting[patch] == 0):
+                _store(builder, worker, share)
 
 
 def _sum_in_rounds(builder: Builder, worker: Worker, method: Method, share: Share) -> None:
@@ -222,54 +227,49 @@ def _sum_in_rounds(builder: Builder, worker: Worker, method: Method, share: Shar
         add_round(builder, share.sums, sums, patches.size, earlier)
 
 
-def _shared_sums(
-    builder: Builder, worker: Worker, nest: Nest, patches: Patches, patch: int, share: int
-) -> Pointer:
-    workspace = worker.operand(builder, Slot.WORKSPACE, nest.dtype)
-    return workspace + (patch * patches.shares + share) * patches.size
+def _in_workspace(
+    builder: Builder, worker: Worker, nest: Nest, patches: Patches, patch: int, index: int
+) -> Share:
+    sums = worker.operand(builder, Slot.WORKSPACE, nest.dtype)
+    sums += (patch * patches.shares + index) * patches.size
+    return Share(patches.part(nest, patch), patches, index, sums, worker.scratch(builder))
 
 
-def _finish(
-    builder: Builder,
-    worker: Worker,
-    part: Nest,
-    patches: Patches,
-    sums: Pointer,
-    repair: Repair | None,
-) -> None:
-    spoilt, order = 0, patches.rows
-    if repair or not is_known(patches.shares, 1):
-        shape = prod(part.reduction), part.outputs
-        spoilt = _add_shares(builder, sums, shape, patches.chunk, patches.shares, patches.size)
+def _waiting(builder: Builder, worker: Worker, nest: Nest, patches: Patches) -> Pointer:
+    """A word for each patch, after all sums."""
+    size = prod(patches.grid(nest)) * patches.shares * patches.size
+    return (worker.operand(builder, Slot.WORKSPACE, nest.dtype) + size).cast(WORDS)
 
-    if repair and repair.guard:
-        by_channel, *_, by_tap = order.strides(part.reduction, patches.chunk)
-        verdict, shares = builder.variable(spoilt), (patches.shares, patches.size)
-        with builder.when(spoilt == 0):
-            strides = by_channel, by_tap
-            verdict.value = is_doubtful(builder, worker, part, repair.guard, sums, strides, shares)
-        spoilt = verdict.value
+
+def _needs_repair(builder: Builder, worker: Worker, share: Share, repair: Repair) -> int:
+    part, patches, sums = share.part, share.patches, share.sums
+    if repair.guard:
+        strides, shares = (share.strides[0], share.strides[3]), (patches.shares, patches.size)
+        return is_doubtful(builder, worker, part, repair.guard, sums, strides, shares)
+    checksum = builder.variable(builder.zero(sums.dtype))
+    for row in builder.range(prod(part.reduction)):
+        for k in builder.range(part.outputs, step=sums.lanes):
+            checksum.value += (sums + (row * patches.chunk + k)).load() * 0.0
+    return checksum.value.is_nan().bits()
+
+
+def _store(builder: Builder, worker: Worker, share: Share) -> None:
+    part, order = share.part, share.patches.rows
 
     def ordered(view: View) -> View:
         return replace(view, axes=order.ordered(view.axes))
 
-    for finite in builder.branch(repair is None or spoilt == 0):
-        if repair and not finite:
-            _sum_alone(builder, worker, part, repair)
-            continue
-        result = replace(part, y=ordered(part.y), residual=part.residual and ordered(part.residual))
-        extents, output = order.ordered(part.reduction), Output.bind(builder, worker, result)
-        store_block(
-            builder, sums, dense_strides(extents, patches.chunk), extents, part.outputs, output
-        )
+    result = replace(part, y=ordered(part.y), residual=part.residual and ordered(part.residual))
+    extents, output = order.ordered(part.reduction), Output.bind(builder, worker, result)
+    strides = dense_strides(extents, share.patches.chunk)
+    store_block(builder, share.sums, strides, extents, part.outputs, output)
 
 
 @routine
 def _add_shares(
     builder: Builder, sums: Pointer, shape: tuple[int, int], pitch: int, shares: int, distance: int
-) -> int:
-    """Add the later shares to the first. Returns 0 only if all the totals are finite."""
-    checksum = builder.variable(builder.zero(sums.dtype))
+) -> None:
+    """Add the later shares to the first."""
     for row in builder.range(shape[0]):
         for k in builder.range(shape[1], step=sums.lanes):
             place = sums + (row * pitch + k)
@@ -277,5 +277,3 @@ def _add_shares(
             for share in builder.range(shares, 1):
                 total.value += (place + share * distance).load()
             place.store(total.value)
-            checksum.value += total.value * 0.0
-    return select(checksum.value.is_nan().any(), 1, 0)

@@ -30,3 +30,14 @@ def are_whole(builder: Builder, start: Pointer, length: int, rows: int, pitch: i
         row.value += select(ended, 1, 0)
         column.value = select(ended, 0, column.value + start.lanes)
     return whole.value
+
+
+def whole_lanes(builder: Builder, start: Pointer, count: int, pitch: int) -> Mask:
+    """Those in which none of these vectors has a fraction. It ends once all have shown one."""
+    fractions, row = builder.variable(builder.zero(start.dtype)), builder.variable(0)
+    with builder.loop() as leave_if:
+        leave_if((row.value == count) | (fractions.value.equals(0).bits() == 0))
+        value = (start + row.value * pitch).load()
+        fractions.value = fractions.value.at_least(abs(value - nearest_whole(value)))
+        row.value += 1
+    return fractions.value.equals(0)

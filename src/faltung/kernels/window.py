@@ -155,7 +155,7 @@ def _gather(
             leave_if(first == row.count)
             position = row.origin + first * row.step
             column, exists = padded_source(position, row.size, padding_mode)
-            length = minimum(_run_length(position, row, padding_mode), row.count - first)
+            length = minimum(run_length(position, row, padding_mode), row.count - first)
             target = copy + first * pitch
             for copied in builder.branch(real & exists):
                 if not copied:
@@ -203,7 +203,7 @@ def padded_source(position: int, size: int, mode: str) -> tuple[int, Any]:
     return select(phase < size, phase, period - repeat - phase), True
 
 
-def _run_length(position: int, span: Span, mode: str) -> int:
+def run_length(position: int, span: Span, mode: str) -> int:
     """How many positions from this one on can be handled at once."""
     inside = (position >= 0) & (position < span.size)
     steps = ceil_div(select(inside, span.size - position, -position), span.step)

@@ -48,6 +48,10 @@ class Complex:
             parts.append(value.where(opposite, -value))
         return cls(*parts)
 
+    @property
+    def larger_part(self) -> Vector:
+        return abs(self.real).at_least(abs(self.imaginary))
+
     def __add__(self, other: Complex) -> Complex:
         return Complex(self.real + other.real, self.imaginary + other.imaginary)
 

@@ -26,7 +26,7 @@ from faltung.kernels.spectral.sieves import Aspect, Note
 from faltung.kernels.spectral.verdicts import Verdict
 from faltung.problem.nest import Nest
 
-# No error is taken to exceed so many units of roundoff of a typical value, or of the largest.
+# No error is taken to exceed so many units of roundoff of a typical value, or of a peak.
 _TYPICAL_NOISE, _PEAK_NOISE = 32.0, 6.0
 _ROUNDABLE = 0.4
 
@@ -64,7 +64,8 @@ class _Conductor:
             self._measure(W, job.kernel.notes, 1, dtype)
             self._measure(X, job.notes(0), job.jobs.pieces, dtype)
             self._add_term(dtype)
-            self._run(Phase.ROWS)
+            job[Number.LINES + W] = job.kernel.line.broadcast()
+            self._multiply(Phase.ROWS)
         self._run(Phase.BACK)
         self._estimate_noise(dtype, is_value=True)
         self._run(Phase.TEST)
@@ -102,11 +103,19 @@ class _Conductor:
                 job[Number.NON_FINITE + operand] += self._total(Note.NON_FINITE)
                 job[Number.INFINITE + operand] += self._total(Note.INFINITE)
             self._add_term(WIDE)
+            job[Number.LINES + W] = 0.0
             self._run(Phase.KERNEL_ROWS)
-            self._run(Phase.WIDE_ROWS)
+            self._multiply(Phase.WIDE_ROWS)
         self._run(Phase.WIDE_BACK)
         self._estimate_noise(WIDE, job.words[Word.VERDICT] == Verdict.VALUES)
         self._run(Phase.JUDGE)
+
+    def _multiply(self, phase: Phase) -> None:
+        """A line of either spectrum leaks into a few other bins, where the other may have one."""
+        job = self.job
+        job[Number.LINES + X] = 0.0
+        self._run(phase)
+        job[Number.LEAKS] += job[Number.LINES + X] * job[Number.LINES + W]
 
     def _run(self, phase: Phase) -> None:
         job, jobs = self.job, self.job.jobs
@@ -125,7 +134,7 @@ class _Conductor:
             words[Word.CHANNEL] += 1
 
     def _terms(self) -> Iterator[None]:
-        self.job[Number.LEVEL] = 0.0
+        self.job[Number.LEVEL] = self.job[Number.LEAKS] = 0.0
         return self._channels()
 
     def _gather_again(self) -> None:
@@ -165,9 +174,9 @@ class _Conductor:
         job, words = self.job, self.job.words
         (norm, peak), level = self._norm(job.notes(0), job.jobs.pieces, dtype), job[Number.LEVEL]
         typical = norm.at_least(level) / norm.like(job.jobs.spectra.length).sqrt()
-        noise = (typical * _TYPICAL_NOISE).at_least(peak * _PEAK_NOISE) * float(
-            np.finfo(dtype).epsneg
-        )
+        noise = (typical * _TYPICAL_NOISE).at_least(
+            peak.at_least(job[Number.LEAKS]) * _PEAK_NOISE
+        ) * float(np.finfo(dtype).epsneg)
         job[Number.NOISE] = noise = noise.where(~(level + norm < inf), nan)
         words[Word.ROUNDS] = words[Word.WHOLE] * flag(noise < _ROUNDABLE)
         with job.builder.when(is_value):

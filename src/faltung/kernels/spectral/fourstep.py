@@ -18,7 +18,7 @@ import numpy as np
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import minimum, select
-from faltung.jit.pointers import Pointer
+from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.copies import transpose
 from faltung.kernels.spectral.butterflies import Complex, Roots, transform
@@ -172,15 +172,34 @@ def columns_back(
 
 @routine
 def rows_to_spectrum(
-    builder: Builder, fourier: Fourier, matrix: Pointer, buffer: Pointer, piece: Piece
+    builder: Builder,
+    fourier: Fourier,
+    matrix: Pointer,
+    buffer: Pointer,
+    line: Pointer,
+    piece: Piece,
 ) -> None:
-    """In place, and scaled as the inverse transform needs."""
+    """In place, and scaled as the inverse transform needs. It raises `line` to the largest bin."""
     scale = 1 / builder.zero(matrix.dtype).like(fourier.rows * fourier.columns)
+    largest = builder.variable(builder.zero(matrix.dtype))
     for group in piece.of(builder, fourier.rows // fourier.lanes):
         _rows_forward(builder, fourier, matrix, group, buffer)
         for offset, place in _bins(builder, fourier, group, buffer):
             value = Complex.load(place)
-            Complex(value.real * scale, value.imaginary * scale).store(matrix + offset)
+            value = Complex(value.real * scale, value.imaginary * scale)
+            value.store(matrix + offset)
+            largest.value = largest.value.at_least(value.larger_part)
+    _raise(builder, line, largest.value)
+
+
+def _raise(builder: Builder, line: Pointer, sizes: Vector) -> None:
+    """A float64 that all pieces share. Positive numbers are ordered as their bits are."""
+    own, shared = builder.stack(1, WIDE), line.cast(WORDS)
+    own.store(builder.zero(WIDE).like(sizes.across_lanes(Vector.at_least).first()), count=1)
+    with builder.loop() as leave_if:
+        seen, bits = shared.atomic_load(), own.cast(WORDS)[0]
+        leave_if(seen >= bits)
+        shared.atomic_replace(seen, bits)
 
 
 @dataclass(frozen=True)
@@ -189,6 +208,7 @@ class Term:
 
     spectrum: Pointer
     sums: Pointer
+    line: Pointer  # is raised to the largest bin of the other factor
     index: int
     count: int
 
@@ -199,19 +219,22 @@ def multiply_rows(
 ) -> None:
     """Rows go there and, after the last term, back while they are in the nearest cache."""
     ahead = _STRIPS_AHEAD * (fourier.rows + 1) * 2 * fourier.lanes
+    largest = builder.variable(builder.zero(matrix.dtype))
     for group in piece.of(builder, fourier.rows // fourier.lanes):
         _rows_forward(builder, fourier, matrix, group, buffer)
         for alone in builder.branch(term.count == 1):
             for offset, place in _bins(builder, fourier, group, buffer):
                 (term.spectrum + (offset + ahead)).prefetch()
                 weight = Complex.load(term.spectrum + offset)
-                Complex.load(place).times(weight, conjugate=True).store(place)
+                (value := Complex.load(place)).times(weight, conjugate=True).store(place)
+                largest.value = largest.value.at_least(value.larger_part)
                 if not alone:
                     with builder.when(term.index > 0):
                         (Complex.load(place) + Complex.load(term.sums + offset)).store(place)
                     Complex.load(place).store(term.sums + offset)
         with builder.when(term.index == term.count - 1):
             _rows_back(builder, fourier, buffer, matrix, group)
+    _raise(builder, term.line, largest.value)
 
 
 def _bins(

@@ -24,7 +24,7 @@ from faltung.problem.values import lazy
 
 RUN = 256  # outputs of a row that are handled at once
 NOTE_PITCH = 8  # a cache line for each piece
-SUMMARY = 16  # elements before a kernel's plane: its notes, and the offset of its largest tap
+SUMMARY = 16  # elements before a kernel's plane: its notes, and two more numbers
 
 
 class Phase(IntEnum):
@@ -73,6 +73,8 @@ class Number(IntEnum):
     NON_FINITE = 11
     INFINITE = 13
     LEAST = 15
+    LINES = 17  # the largest bins of one channel's spectra
+    LEAKS = 19  # the sum of their products
 
 
 STATE_BYTES = 512
@@ -130,6 +132,11 @@ class Kernel:
     @property
     def peak_offset(self) -> Pointer:
         return self.notes.cast(WORDS) + len(Note)
+
+    @property
+    def line(self) -> Pointer:
+        """Its largest bin."""
+        return self.notes + (len(Note) + 1)
 
 
 @dataclass(frozen=True)
@@ -199,12 +206,12 @@ class Job:
         return self.place(self.jobs.layout.state, WORDS)
 
     def __getitem__(self, number: int) -> Vector:
-        return self._number(number).broadcast()
+        return self.number(number).broadcast()
 
     def __setitem__(self, number: int, value: Vector | float) -> None:
-        self._number(number).store(self.builder.zero(WIDE).like(value), count=1)
+        self.number(number).store(self.builder.zero(WIDE).like(value), count=1)
 
-    def _number(self, number: int) -> Pointer:
+    def number(self, number: int) -> Pointer:
         return self.place(self.jobs.layout.state + STATE_BYTES // 2, WIDE) + number
 
     def notes(self, piece: int) -> Pointer:

@@ -59,6 +59,7 @@ def packing_kernel(
         index, piece = task // pieces, Piece(task % pieces, pieces)
         kernel = spectra.kernel(packing, index)
         with builder.when(step == Packing.CLEAR):
+            kernel.line.cast(WORDS)[0] = 0
             with builder.when(index == 0):
                 fill_tables(builder, fourier, piece)
             for vector in piece.of(builder, spectra.length // zero.lanes):
@@ -72,7 +73,7 @@ def packing_kernel(
                 _summarise(builder, kernel, spectra.reach(nest))
         with builder.when(step == Packing.ROWS):
             buffer = worker.scratch(builder).cast(nest.dtype)
-            rows_to_spectrum(builder, fourier, kernel.spectrum, buffer, piece)
+            rows_to_spectrum(builder, fourier, kernel.spectrum, buffer, kernel.line, piece)
 
 
 def _flatten(
@@ -204,7 +205,8 @@ def _perform(
 
     def multiply(fourier: Fourier, spectrum: Pointer) -> None:
         dtype = spectrum.dtype
-        term = Term(spectrum, job.place(layout.sums, dtype), job.words[Word.CHANNEL], nest.inputs)
+        sums, line = job.place(layout.sums, dtype), job.number(Number.LINES + X)
+        term = Term(spectrum, sums, line, job.words[Word.CHANNEL], nest.inputs)
         multiply_rows(builder, fourier, matrix.cast(dtype), term, job.buffer.cast(dtype), piece)
 
     def sift(operand: int, plane: Pointer, target: Pointer) -> None:
@@ -224,7 +226,7 @@ def _perform(
         Phase.TABLES: lambda: fill_tables(builder, wide, piece),
         Phase.KERNEL_COLUMNS: lambda: sift(W, job.kernel.plane, spectrum),
         Phase.KERNEL_ROWS: lambda: rows_to_spectrum(
-            builder, wide, spectrum, job.buffer.cast(WIDE), piece
+            builder, wide, spectrum, job.buffer.cast(WIDE), job.number(Number.LINES + W), piece
         ),
         Phase.WIDE_COLUMNS: lambda: sift(X, inputs, wide_matrix),
         Phase.WIDE_ROWS: lambda: multiply(wide, spectrum),

@@ -178,7 +178,7 @@ class _Level:
         self._peak, self._energy = (builder.variable(builder.zero(like.dtype)) for _ in range(2))
 
     def count(self, a: Vector, b: Vector) -> Complex:
-        self._peak.value = self._peak.value.at_least(abs(a).at_least(abs(b)))
+        self._peak.value = self._peak.value.at_least(Complex(a, b).larger_part)
         self._energy.value += a.fma(a, b * b)
         return Complex(a, b)
 
