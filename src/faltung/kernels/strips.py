@@ -20,7 +20,7 @@ from faltung.kernels.window import Reading, Span, gather_window
 from faltung.problem.nest import Axis, Box, Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import lazy
 
-WEIGHT_SLICE = 8  # input channels whose weights are transformed at once
+WEIGHT_SLICE = 16  # input channels whose weights are transformed at once
 
 
 @dataclass(frozen=True)
