@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx_models import Builder, compare, runtimes
 
 import faltung.onnx
@@ -261,3 +261,13 @@ def test_a_maximum_of_padding_alone_is_the_lowest_number():
     model, feed = b.model(y), {"x": b.normal(1, 2, 2)}
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     assert np.array_equal(InferenceSession(model).run(None, feed)[0], expected)
+
+
+@pytest.mark.parametrize(("filters", "factor"), [(1, 2), (64, 2), (64, 1)])
+def test_a_repeated_initializer_has_onnx_runtimes_value(filters, factor):
+    b = Builder()
+    model = b.model(b.Conv(b.input("x", [1, 2, 4]), b.weights(filters, 2, 3)))
+    (first,) = model.graph.initializer
+    again = numpy_helper.from_array(factor * numpy_helper.to_array(first), first.name)
+    model.graph.initializer.append(again)
+    compare(model, {"x": b.normal(1, 2, 4)}, native=factor == 1)

@@ -107,10 +107,21 @@ def _content(path: Path) -> bytes:
         raise ForbiddenModelError(str(error)) from None
 
 
+def _initializers(graph: Any, folder: Folder | None) -> dict[str, Array]:
+    """Old exporters repeat some. Of two that differ, ONNX Runtime's choice depends on the size."""
+    constants: dict[str, Array] = {}
+    for tensor in graph.initializer:
+        array = to_array(tensor, folder)
+        first = constants.setdefault(tensor.name, array)
+        if first is not array and (first.shape, first.tobytes()) != (array.shape, array.tobytes()):
+            raise ValueError(f"{tensor.name!r} is defined twice")
+    return constants
+
+
 def _read(name: str, proto: Any, folder: Folder | None) -> Model:
     check_expansion(proto)
     graph = proto.graph
-    constants = {tensor.name: to_array(tensor, folder) for tensor in graph.initializer}
+    constants = _initializers(graph, folder)
     constants |= {each.values.name: densified(each, folder) for each in graph.sparse_initializer}
     for node in graph.node:
         if (value := _constant(node, folder)) is not None:
