@@ -298,3 +298,15 @@ assert not {"scipy", "onnx", "torch"} & set(sys.modules)
 def test_other_front_ends_are_attributes(module):
     pytest.importorskip(module)
     assert faltung.__getattr__(module) is sys.modules[f"faltung.{module}"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", ["float64", "int16"])
+@pytest.mark.parametrize("shapes", [((400, 2), (170, 1)), ((20, 23, 3), (13, 14, 2))])
+def test_thin_axes_of_a_long_kernel_go_first(name, shapes, dtype, mode, monkeypatch):
+    kernels, conv = [], _floats.conv
+    monkeypatch.setattr(_floats, "conv", lambda x, w, **k: kernels.append(w) or conv(x, w, **k))
+    a, b = (draw(shape, dtype) for shape in shapes)
+    check(name, a, b, mode)
+    assert {w.shape[2] for w in kernels} == {b.shape[-1]}
+    assert getattr(signal, name)(a, b, mode).flags.c_contiguous

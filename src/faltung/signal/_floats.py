@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from faltung.problem.options import options
 from faltung.signal._edges import Edges
 
 METHODS = ("auto", "direct", "fft")
+_THIN, _FEWEST_TAPS_TO_TRANSPOSE = 4, 160
 
 
 def float_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
@@ -47,6 +49,13 @@ def _complex_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype
 
 def run_conv(x: Array, w: Array, edges: Edges, method: str) -> Array:
     """`x` and `w` have one dtype, float32 or float64."""
+    order = _thin_axes_first(w.shape[2:])
+    if method != "direct" and order != sorted(order):
+        axes = [0, 1, *(2 + axis for axis in order)]
+        x, w = x.transpose(axes), w.transpose(axes)
+        edges = edges._replace(padding=tuple(edges.padding[axis] for axis in order))
+        y = run_conv(x, w, edges, method)
+        return np.ascontiguousarray(y.transpose(0, 1, 2, *(3 + np.argsort(order))))
 
     def run() -> Array:
         kernels = w.reshape(-1, 1, *w.shape[2:])
@@ -63,6 +72,13 @@ def run_conv(x: Array, w: Array, edges: Edges, method: str) -> Array:
         with suppress(UnsupportedError), options(algorithm="fft"):
             return run()
     return run()
+
+
+def _thin_axes_first(kernel: tuple[int, ...]) -> list[int]:
+    """The FFT needs a long last axis, which stereo sound and colour images do not have."""
+    axes = range(len(kernel))
+    is_long = prod(kernel) >= _FEWEST_TAPS_TO_TRANSPOSE
+    return sorted(axes, key=lambda axis: is_long and kernel[axis] > _THIN)
 
 
 def _with_non_finite_taps(x: Array, w: Array, edges: Edges, method: str) -> Array:
