@@ -25,13 +25,13 @@ giants: .venv/dev.stamp
 gpu-check: export PYTHONPATH := src
 gpu-check:
 	timeout 220 $(PYTHON) -m pytest --gpu --gpu-sweep --numprocesses logical --maxprocesses 12 \
-		$(filter-out %_compile.py,$(wildcard tests/test_gpu_*.py)); tested=$$?; \
+		$(filter-out %_compile.py,$(wildcard tests/gpu/test_*.py)); tested=$$?; \
 	FALTUNG_CACHE_DIR=$$(mktemp -d) timeout 250 $(PYTHON) -u benchmarks/gpu.py --seconds 210 \
 		&& exit $$tested
 
 # Without one: many more cases under the interpreter, and the largest tiles compiled.
 gpu-sweep: .venv/dev.stamp
-	$(BIN)/python -m pytest --gpu-sweep -m gpu_sweep --numprocesses 2 tests/test_gpu_*.py
+	$(BIN)/python -m pytest --gpu-sweep -m gpu_sweep --numprocesses 2 tests/gpu/test_*.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import time
 from dataclasses import replace
 
 import faltung
-from faltung._plan import timed_plans
+from faltung.api.plan import timed_plans
 from faltung.cli.console import show
 from faltung.cli.gpu import GpuCase, library_calls, measure_peak_flops
 from faltung.cli.measure import Measured, Settings, Total

@@ -7,12 +7,12 @@ from unittest.mock import patch
 
 import pytest
 
-pytest.register_assert_rewrite("gpu_harness", "harness")
+pytest.register_assert_rewrite("support")
 # Set before the test modules are imported, since some of them plan as they are collected.
 CACHE_FOLDER = os.environ["FALTUNG_CACHE_DIR"] = tempfile.mkdtemp(prefix="faltung-tests-")
 
-import harness  # noqa: E402
-from harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
+from support import harness  # noqa: E402
+from support.harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
 
 import faltung  # noqa: E402
 from faltung.planner.cache import plan_cache  # noqa: E402
@@ -92,7 +92,7 @@ def gradient(request):
 @pytest.fixture
 def gpu(request, monkeypatch):
     """With --gpu, the first one. Otherwise the interpreter, and every tensor counts as on it."""
-    from gpu_harness import install
+    from support.gpu_harness import install
 
     faltung.cache_clear()
     yield install(monkeypatch, real=request.config.getoption("--gpu"))

@@ -7,17 +7,17 @@ and `torch`. Every other module is private, and may change in any release.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from faltung._functional import conv, conv_bgrad, conv_dgrad, conv_transpose, conv_wgrad
-from faltung._layers import Conv, ConvTranspose
-from faltung._plan import PackedWeights, Plan, find, plan
+from faltung.api.functional import conv, conv_bgrad, conv_dgrad, conv_transpose, conv_wgrad
+from faltung.api.layers import Conv, ConvTranspose
+from faltung.api.plan import PackedWeights, Plan, find, plan
 from faltung.planner.cache import cache_clear, cache_info
 from faltung.problem.activation import Clip, LeakyReLU
 from faltung.problem.errors import AssumptionWarning, UnsupportedError
-from faltung.problem.fork import no_fork
 from faltung.problem.options import configure, options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Quantization
 from faltung.problem.thread_limit import register_with_threadpoolctl
+from faltung.system.fork import no_fork
 
 if TYPE_CHECKING:
     from faltung import dask as dask

@@ -9,9 +9,9 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass
 
-import hard_data
 import numpy as np
-from harness import (
+from support import hard_data
+from support.harness import (
     ALGORITHM_NAMES,
     CONTRACT,
     HALF_ULP,
@@ -20,11 +20,11 @@ from harness import (
     Case,
     as_plan,
 )
-from quantized_harness import QuantizedCase
+from support.quantized_harness import QuantizedCase
 
 import faltung
-from faltung._call import planner_for
 from faltung.algorithms.parts import parts_of
+from faltung.api.call import planner_for
 from faltung.planner.database import tuning_database
 from faltung.problem.dtypes import BYTE_RANGES, BYTES, WIDE_FLOATS
 from faltung.problem.geometry import PADDING_MODES, PADDING_NAMES

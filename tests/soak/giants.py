@@ -7,10 +7,10 @@ import os
 from itertools import product
 
 import numpy as np
-from harness import CONTRACT, relative_error
+from support.harness import CONTRACT, relative_error
 
 import faltung
-from faltung._reference import reference_conv, reference_dgrad, reference_wgrad
+from faltung.api.reference import reference_conv, reference_dgrad, reference_wgrad
 from faltung.problem.dtypes import numpy_dtype
 
 FAR = 512  # pixels at the end that hold values; the others are zero

@@ -6,11 +6,11 @@ import re
 from functools import cache
 from pathlib import Path
 
-from harness import FAMILIES
+from support.harness import FAMILIES
 
 import faltung
-from faltung._call import planner_for
-from faltung._log import spell
+from faltung.api.call import planner_for
+from faltung.api.log import spell
 from faltung.cli import notations
 from faltung.cli.notations.reading import Reading, WorkloadError, decode
 from faltung.planner.database import tuning_database

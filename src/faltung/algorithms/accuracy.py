@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from faltung.algorithms.toom_cook import Filtering
-from faltung.kernels.transforms import Matrix
+from faltung.algorithms.transformed.toom_cook import Filtering
+from faltung.kernels.transformed.transforms import Matrix
 from faltung.problem.nest import Axis
 
 # An addition may lose 6e-8 of a float32 total, and on constant data each loses alike. So a total

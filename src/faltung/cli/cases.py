@@ -9,8 +9,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from faltung import Plan, Problem, Quantization
-from faltung._arrays import Array
-from faltung._reference import reference_conv, reference_dgrad, reference_epilogue, reference_wgrad
+from faltung.api.arrays import Array
+from faltung.api.reference import (
+    reference_conv,
+    reference_dgrad,
+    reference_epilogue,
+    reference_wgrad,
+)
 from faltung.cli.layers import image_shape, weight_shape
 from faltung.cli.timing import Call, time_interleaved
 from faltung.problem import layout

@@ -12,9 +12,9 @@ from rich.tree import Tree
 from typer import Option
 
 import faltung
-from faltung import _explain
-from faltung._explain import Candidate, Part
-from faltung._log import spell
+from faltung.api import explain as _explain
+from faltung.api.explain import Candidate, Part
+from faltung.api.log import spell
 from faltung.cli import flags
 from faltung.cli.console import byte_size, milliseconds, print_json, show
 from faltung.cli.layers import Layer

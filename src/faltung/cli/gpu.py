@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from faltung import Plan, Problem
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.cli.cases import Case
 from faltung.cli.layers import image_shape, memory_format_of, weight_shape
 from faltung.cli.peers.terms import even_padding, is_common

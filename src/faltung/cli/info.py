@@ -16,9 +16,9 @@ from faltung.cli.summaries import Json
 from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
 from faltung.planner.tuning import machine_name
-from faltung.problem.cores import usable_cores
 from faltung.problem.options import current_options
-from faltung.problem.storage import cache_folder
+from faltung.system.cores import usable_cores
+from faltung.system.folders import cache_folder
 
 _PACKAGES = ("faltung", "numpy", "llvmlite", "triton", "dask", "onnx", *PACKAGES)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.table import Table
 from rich.text import Text
 
-from faltung._plan import Plan, timed_plans, untuned_plan
+from faltung.api.plan import Plan, timed_plans, untuned_plan
 from faltung.cli.cases import Case
 from faltung.cli.console import milliseconds, new_table
 from faltung.cli.layers import Layer

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from rich.table import Table
 from rich.text import Text
 
-from faltung._log import spell
+from faltung.api.log import spell
 from faltung.cli.console import counted, milliseconds, new_table
 from faltung.cli.measure import BASELINE, Measured, Settings, Total
 from faltung.cli.plot import Panel

@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 
 import faltung
-from faltung._plan import untuned_plan
+from faltung.api.plan import untuned_plan
 from faltung.cli import flags
 from faltung.cli.console import byte_size, counted, fail, milliseconds, new_table, print_json, show
 from faltung.cli.layers import Layer

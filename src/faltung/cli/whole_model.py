@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import typer
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.cli.cases import relative_error
 from faltung.cli.console import USAGE_STATUS, counted, fail, milliseconds, print_json, warn
 from faltung.cli.measure import BASELINE

@@ -14,7 +14,7 @@ from faltung.dask._cuts import Exact, Growth, blended, whole
 from faltung.dask._models import Model, as_model
 from faltung.dask._sources import Source
 from faltung.dask._tasks import Operand, lazy_arrays
-from faltung.graph.reach import NotLocalError, Reach
+from faltung.graph.analysis.reach import NotLocalError, Reach
 from faltung.problem import layout
 from faltung.problem.checks import choice, integer, is_sequence
 from faltung.problem.errors import UnsupportedError

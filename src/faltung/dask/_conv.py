@@ -6,7 +6,7 @@ from typing import Any
 
 import dask.array
 
-from faltung._arrays import Array, readable
+from faltung.api.arrays import Array, readable
 from faltung.dask._cuts import Cut, sliding, whole
 from faltung.dask._models import runner_of
 from faltung.dask._sources import Source

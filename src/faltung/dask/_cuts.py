@@ -8,7 +8,7 @@ from math import ceil, floor, lcm
 from typing import NamedTuple
 
 from faltung.dask._sources import ranges_between
-from faltung.graph.reach import Reach
+from faltung.graph.analysis.reach import Reach
 
 
 class Share(NamedTuple):

@@ -13,7 +13,7 @@ from dask.graph_manipulation import chunks as chunk_functions
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.problem.nest import Shape
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.dask._tasks import Local, Output, Runner
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network

@@ -17,7 +17,7 @@ from dask.base import is_dask_collection, tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode
 
-from faltung._arrays import Array, view
+from faltung.api.arrays import Array, view
 from faltung.dask._layers import Tasks, layers_of
 from faltung.problem.nest import Shape
 

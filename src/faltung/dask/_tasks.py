@@ -18,7 +18,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.dask._cuts import Cut, Share
 from faltung.dask._layers import Grid as _Grid
 from faltung.dask._layers import Tasks, as_array

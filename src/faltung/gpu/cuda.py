@@ -12,8 +12,8 @@ import triton
 
 from faltung.gpu.launch import Launch, compiled
 from faltung.gpu.target import GpuTarget
-from faltung.problem.cores import usable_cores
 from faltung.problem.errors import UnsupportedError
+from faltung.system.cores import usable_cores
 
 Launcher = Callable[[Sequence[int | None]], object]
 

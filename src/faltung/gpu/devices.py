@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from faltung.problem.errors import UnsupportedError
-from faltung.problem.fork import no_fork
+from faltung.system.fork import no_fork
 
 if TYPE_CHECKING:
     from faltung.gpu.cuda import Gpu

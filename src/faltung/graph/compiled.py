@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array, address, deliver, element_strides, is_tensor, readable
+from faltung.api.arrays import Array, address, deliver, element_strides, is_tensor, readable
 from faltung.graph.instance import Instance, Layout
 from faltung.graph.network import Network
 from faltung.graph.report import Profile, describe, profile

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Allocator
+from faltung.api.arrays import Allocator
 from faltung.graph.lowering import Lowering
 from faltung.graph.network import Network
 from faltung.graph.placed import ABSOLUTE, ARENA, FIRST_ARGUMENT, Buffer, Placed, lay_out_arena

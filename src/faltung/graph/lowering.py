@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from faltung._arrays import Array
 from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
-from faltung.graph.batches import Stretch, stretches
+from faltung.api.arrays import Array
+from faltung.graph.analysis.batches import Stretch, stretches
 from faltung.graph.network import Network
 from faltung.graph.node import named
 from faltung.graph.placed import ARENA, Buffer, Placed

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from faltung._arrays import readable
+from faltung.api.arrays import readable
 from faltung.graph.node import Node, Op, Source, named
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.views import Concat

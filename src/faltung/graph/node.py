@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.sizes import Extent, Extents
 from faltung.problem.errors import UnsupportedError
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array, address, element_strides
+from faltung.api.arrays import Array, address, element_strides
 from faltung.jit.integers import round_up
 from faltung.jit.target import CACHE_LINE
 from faltung.problem.nest import Shape, dense_strides

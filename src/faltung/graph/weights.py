@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Allocator, Array, address
-from faltung._packings import Packings
+from faltung.api.arrays import Allocator, Array, address
+from faltung.api.packings import Packings
 from faltung.planner.executable import Executable
 from faltung.problem.nest import Nest
 

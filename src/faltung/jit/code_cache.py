@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from faltung.problem.storage import cache_folder, report_trouble
+from faltung.system.folders import cache_folder, report_trouble
 
 MOST_BYTES = 64 << 20
 MOST_FILES = 8192

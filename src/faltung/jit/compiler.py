@@ -29,7 +29,7 @@ from faltung.jit.integers import WORD, lift, lower
 from faltung.jit.pointers import ADDRESS, Pointer
 from faltung.jit.target import Target
 from faltung.jit.vectors import Real
-from faltung.problem.fork import no_fork
+from faltung.system.fork import no_fork
 
 P = ParamSpec("P")
 Result = TypeVar("Result", int, None)

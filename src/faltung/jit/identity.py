@@ -21,7 +21,7 @@ from faltung.problem import IMPORTED_AT
 
 _PACKAGE = Path(__file__).parents[1]
 # The folders that code may come from. Imports point down, so they depend on no others.
-_FOLDERS = ("planner", "algorithms", "kernels", "jit", "problem")
+_FOLDERS = ("planner", "algorithms", "kernels", "jit", "problem", "system")
 _MODULES = tuple(f"faltung.{folder}." for folder in _FOLDERS)
 _LITERALS = (NoneType, bool, int, Const, float, str)
 _CLOCK_LAG_SECONDS = 0.01  # files are stamped by a coarser clock

@@ -12,9 +12,9 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from faltung.jit.arm import arm_features
-from faltung.problem.environment import read_variable
-from faltung.problem.fork import no_fork
 from faltung.problem.values import lazy
+from faltung.system.environment import read_variable
+from faltung.system.fork import no_fork
 
 CACHE_LINE = 64
 # The plainest CPU of each instruction set, the bytes in a vector register, and their number.

@@ -17,9 +17,9 @@ from faltung.jit.memory import AlignedBuffer
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.records import SeatField, TeamField
 from faltung.jit.target import host_target
-from faltung.problem.cores import unbound
 from faltung.problem.options import MAX_THREADS
 from faltung.problem.thread_limit import openmp_host, thread_limit
+from faltung.system.cores import unbound
 
 ANY_RECORD = Pointer(None, None, WORDS)  # type: ignore[arg-type]  # an example, for its type only
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC

@@ -23,7 +23,7 @@ from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.panels import Reduction
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
-from faltung.kernels.wgrad_guard import PatchGuard, is_doubtful
+from faltung.kernels.transformed.wgrad_guard import PatchGuard, is_doubtful
 from faltung.kernels.window import Reading, Source, Span, first_input, gather_window
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
 

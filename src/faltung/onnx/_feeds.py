@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import readable
+from faltung.api.arrays import readable
 from faltung.onnx._model import Model
 from faltung.onnx._values import Info, declared
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.onnx._model import Node
 from faltung.onnx._values import Info
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
 from faltung.onnx._runtime import HostSession, onnxruntime, open_session

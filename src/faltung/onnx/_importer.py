@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import derive

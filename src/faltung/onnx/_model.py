@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.onnx._errors import ForbiddenModelError, InvalidModelError, restated
 from faltung.onnx._expansion import check_expansion, subgraphs
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
 from faltung.onnx._tensors import Folder, densified, embed, to_array
 from faltung.onnx._values import Info, declared
-from faltung.problem.files import read_bytes
+from faltung.system.files import read_bytes
 
 _MOST_BYTES = 2 << 30  # protobuf's limit
 _LITERALS = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.network import Network, needed
 from faltung.graph.sizes import nodes_behind, resolve

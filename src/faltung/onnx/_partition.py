@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
-from faltung.graph.regions import Operation, convolution_gain, crossing_cost, find_regions
+from faltung.api.arrays import Array
+from faltung.graph.analysis.regions import Operation, convolution_gain, crossing_cost, find_regions
 from faltung.onnx import _runtime
 from faltung.onnx._converters.quantized import DEQUANTIZERS
 from faltung.onnx._host import HostPart

@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from faltung.onnx._errors import InvalidModelError
 from faltung.problem.errors import UnsupportedError
-from faltung.problem.fork import delaying_forks
+from faltung.system.fork import delaying_forks
 
 _sessions = WeakSet["HostSession"]()
 

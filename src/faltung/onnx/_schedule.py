@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.report import Profile
 from faltung.onnx._converters import OPERATORS
 from faltung.onnx._model import Model

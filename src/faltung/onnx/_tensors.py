@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.onnx._errors import ForbiddenModelError, restated
 from faltung.onnx._messages import TensorProto, numpy_dtype, package
 from faltung.onnx._values import is_plain

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.sizes import are_known
 from faltung.onnx._messages import numpy_dtype, package

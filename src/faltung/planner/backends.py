@@ -13,8 +13,8 @@ from faltung.gpu.target import GpuTarget
 from faltung.jit.target import Target, host_target
 from faltung.planner.executable import Executable
 from faltung.planner.timing import Testbed
-from faltung.problem.fork import no_fork
 from faltung.problem.nest import Nest
+from faltung.system.fork import no_fork
 
 AnyTarget = Any  # a Target or a GpuTarget. Each backend's algorithms know which they are given.
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 from faltung.planner.shortages import shortages
-from faltung.problem.environment import read_variable
 from faltung.problem.outputs import free_idle_outputs
+from faltung.system.environment import read_variable
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ from faltung.planner.records import (
     from_export,
     to_entry,
 )
-from faltung.problem.fork import no_fork
-from faltung.problem.storage import cache_folder, report_trouble
+from faltung.system.folders import cache_folder, report_trouble
+from faltung.system.fork import no_fork
 
 __all__ = ["Decision", "Key", "Record", "TuningDatabase", "tuning_database"]
 

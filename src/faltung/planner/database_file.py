@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from faltung.planner.records import FORMAT_VERSION, Key, Record, from_entry, to_entry
-from faltung.problem.files import read_bytes
-from faltung.problem.fork import no_fork
-from faltung.problem.storage import report_trouble
+from faltung.system.files import read_bytes
+from faltung.system.folders import report_trouble
+from faltung.system.fork import no_fork
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.problem.cores import memory_quotas
+from faltung.system.cores import memory_quotas
 
 MOST_PARTS = 1 << 15  # of a problem, each planned apart: 32 x 32 x 32 stride phases
 MOST_TERMS = 1 << 28  # of one output. They are summed in one task, which Ctrl-C cannot end

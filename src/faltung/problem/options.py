@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from faltung.problem.checks import choice, flag, integer
-from faltung.problem.cores import usable_cores
-from faltung.problem.environment import parse_flag, read_variable
+from faltung.system.cores import usable_cores
+from faltung.system.environment import parse_flag, read_variable
 
 MAX_THREADS = 1024
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 
 MODES = ("full", "same", "valid")
 # ndimage's name: that of `conv`

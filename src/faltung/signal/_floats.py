@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
-from faltung._functional import conv
+from faltung.api.arrays import Array
+from faltung.api.functional import conv
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import options
 from faltung.signal._edges import Edges

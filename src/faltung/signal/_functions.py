@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.problem.checks import choice
 from faltung.signal._edges import BOUNDARIES, MODES, arrange
 from faltung.signal._floats import METHODS, float_sums

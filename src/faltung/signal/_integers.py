@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.signal._edges import Edges
 from faltung.signal._floats import run_conv
 

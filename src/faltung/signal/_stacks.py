@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.signal._edges import arrange, kept_part
 from faltung.signal._floats import float_sums
 

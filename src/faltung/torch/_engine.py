@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from faltung._arrays import Array, address
-from faltung._call import Call, describe
-from faltung._functional import conv_bgrad
+from faltung.api.arrays import Array, address
+from faltung.api.call import Call, describe
+from faltung.api.functional import conv_bgrad
 from faltung.gpu import devices
 from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache

@@ -7,9 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from faltung._arrays import Array
-from faltung._call import Call
-from faltung._packings import Packings
+from faltung.api.arrays import Array
+from faltung.api.call import Call
+from faltung.api.packings import Packings
 from faltung.gpu import devices
 from faltung.torch._autocast import autocast_dtype
 from faltung.torch._autograd import is_unobserved

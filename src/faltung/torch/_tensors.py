@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.problem.dtypes import FLOATS, numpy_dtype
 
 DTYPES = {getattr(torch, name): numpy_dtype(name) for name in FLOATS}

@@ -13,9 +13,9 @@ from typing import TypeVar
 from faltung.cli.layers import Layer, label
 from faltung.cli.precision import NO_GRADIENTS, Types, dtype_name, in_types
 from faltung.problem.dtypes import BYTES, HALVES
-from faltung.problem.files import read_bytes, read_stream
 from faltung.problem.problem import Problem
 from faltung.problem.text import plain
+from faltung.system.files import read_bytes, read_stream
 
 T = TypeVar("T", bound=Hashable)
 

@@ -17,9 +17,9 @@ from faltung.cli.notations.reading import (
 from faltung.cli.notations.verbose import parse_activation
 from faltung.cli.precision import Types
 from faltung.problem.checks import choice
-from faltung.problem.environment import parse_flag
 from faltung.problem.geometry import PADDING_NAMES, Padding, Shape
 from faltung.problem.layout import MEMORY_FORMATS
+from faltung.system.environment import parse_flag
 
 REQUIRED = ("in_channels", "out_channels", "size", "kernel")
 DEFAULTS = {

@@ -1,18 +1,18 @@
-"""Our own log, as `faltung._log` writes it under FALTUNG_VERBOSE."""
+"""Our own log, as `faltung.api.log` writes it under FALTUNG_VERBOSE."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from faltung._log import MARKER
+from faltung.api.log import MARKER
 from faltung.cli.notations.reading import Reading
 from faltung.problem.activation import ActivationLike, Clip, LeakyReLU
 from faltung.problem.checks import choice
 from faltung.problem.dtypes import BYTES
-from faltung.problem.environment import parse_flag
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Encoding
+from faltung.system.environment import parse_flag
 
 # Up to the key that follows the problem, so that repeated calls give equal text.
 _ENTRY = re.compile(rf"{MARKER} (plan|call) (.*? (ms|origin)=|.*)")

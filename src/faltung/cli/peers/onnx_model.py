@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper, parser
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.cli.cases import Case, QuantizedCase
 from faltung.cli.layers import image_shape
 from faltung.cli.timing import Call

@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 import ncnn
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.cli.cases import Case
 from faltung.cli.layers import image_shape
 from faltung.cli.peers.terms import is_inference

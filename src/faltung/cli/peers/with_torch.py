@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from faltung import Problem
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.cli.cases import Case, channels_last
 from faltung.cli.layers import memory_format_of
 from faltung.cli.peers.terms import even_padding, is_common, is_frozen

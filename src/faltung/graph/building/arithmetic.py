@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.building.arranging import Arranging
 from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.node import naming

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array, readable
+from faltung.api.arrays import Array, readable
 from faltung.graph.node import Node, Op, Source, naming
 from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.views import Concat

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.building.windows import Windows
 from faltung.graph.ops.pointwise import Map

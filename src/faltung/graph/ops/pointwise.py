@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._arrays import Array
 from faltung.algorithms.sweeps import TASK_ELEMENTS, reduce_step
+from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.quantized import dequantize_array, quantize_array
 from faltung.graph.placed import Placed

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.problem.dtypes import BYTE_RANGES
 from faltung.problem.formula import Term
 from faltung.problem.quantization import Quantization

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._arrays import Array
 from faltung.algorithms.sweeps import SHORT, stencil_step
+from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.coordinates import ARITHMETICS, Axis
 from faltung.graph.placed import Placed

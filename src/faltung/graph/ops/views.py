@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, agreed, are_known, broadcast

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.node import Node
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.quantized import ByteOperands

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from faltung._arrays import Array, address
+from faltung.api.arrays import Array, address
 from faltung.graph.instance import Instance
 from faltung.graph.network import Network
 from faltung.graph.node import Node, Source

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.network import Nodes, needed, readers_of
 from faltung.graph.node import Node, Op, Source
 from faltung.graph.ops.pointwise import Map

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
 from faltung.onnx._converters.call import ON_ARRAYS, ON_TENSORS, Call, converts, require

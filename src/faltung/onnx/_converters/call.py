@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.building.core import checked_axis
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung._arrays import Array
+from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.call import ON_ARRAYS, Call, converts, require

@@ -9,7 +9,7 @@ from math import prod
 from torch import Tensor
 from torch.fx import Node
 
-from faltung.graph.regions import Operation, convolution_gain, crossing_cost, find_regions
+from faltung.graph.analysis.regions import Operation, convolution_gain, crossing_cost, find_regions
 from faltung.torch._compile.converters.convolutions import bind
 from faltung.torch._compile.converters.table import per_axis
 from faltung.torch._compile.examples import can_cross, example, tensors_of, typical_shape

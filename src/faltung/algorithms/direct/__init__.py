@@ -1,0 +1,1 @@
+"""Summing each output as its formula says: the direct, pointwise and gemm algorithms."""

@@ -1,0 +1,1 @@
+"""Fewer products through a transform: the winograd and fft algorithms."""

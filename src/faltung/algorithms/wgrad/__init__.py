@@ -1,0 +1,1 @@
+"""How a weight gradient is cut into patches and shares, which every algorithm uses."""

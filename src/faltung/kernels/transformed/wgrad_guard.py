@@ -1,0 +1,263 @@
+"""The guard of a transformed weight gradient: whether a patch's sums can be trusted.
+
+The noise of dw[k, c] follows from the energy of channel c of x and of channel k of dy. A result is
+right if its sum of magnitudes is at least `needed`, a fixed multiple of that noise, and no result
+exceeds its sum of magnitudes. So only small results are suspect. Each of those is summed again
+directly until its magnitudes reach `needed`, which is mostly soon, or else to the end.
+
+Where two channels share many pixels and one has both signs, a small result is nearly always one
+whose terms cancelled, and only the very smallest are tested. If one of those fails, the whole patch
+is doubted.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import reduce
+from math import inf, prod
+from operator import and_
+
+import numpy as np
+
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import ceil_div, minimum, select, unravel
+from faltung.jit.pointers import Pointer
+from faltung.jit.runner import Worker
+from faltung.jit.vectors import Mask, Vector
+from faltung.kernels.copies import fill_with_zeros
+from faltung.kernels.operands import Operand
+from faltung.kernels.transformed.transforms import Array
+from faltung.kernels.wholeness import are_whole
+from faltung.kernels.window import Span, padded_source, run_length
+from faltung.problem.nest import Nest, Shape
+
+_MANY_SHARED = 8.0  # pixels in effect, which with padding and overlap stand for some 20 real ones
+_SMALLEST = 1e-3  # of `needed`: well above the noise, and rarely reached by cancelling
+# A sum so far above its channels' levels grew steadily. So did its errors, and the other taps'.
+_STEADY, _STEADY_NOISE = 6.0, 0.15
+_BALANCED = 0.5
+_COLUMNS_AT_ONCE, _PIXELS_A_RUN = 32, 8
+_PIXELS_A_TEST = 10  # tests may take about half of the time of summing the patch directly
+
+
+class Moment(IntEnum):
+    """Of each channel, over the windows of a share. A column is a window's pixels at one place."""
+
+    MAGNITUDE = 0
+    ENERGY = 1
+    PEAK = 2  # the most energy in a column
+    TOTAL = 3
+
+
+def moments_size(inputs: int, outputs: int, lanes: int) -> int:
+    """Both are whole vectors. A last one says whether any number had a fraction."""
+    return len(Moment) * (inputs + outputs) + lanes
+
+
+@dataclass(frozen=True)
+class PatchGuard:
+    """`gain` takes two channels' levels to `needed`, and `overlap` their spreads to shared pixels.
+
+    A share's moments are `start` elements after its sums: those of x's `inputs`, then of dy's.
+    """
+
+    gain: float
+    overlap: float
+    start: int
+    inputs: int
+    outputs: int
+
+    def moments(self, sums: Pointer) -> tuple[Pointer, Pointer, Pointer]:
+        x = sums + self.start
+        dy = x + len(Moment) * self.inputs
+        return x, dy, dy + len(Moment) * self.outputs
+
+    def observers(self, builder: Builder, sums: Pointer) -> list[_Observer]:
+        x, dy, fraction = self.moments(sums)
+        fill_with_zeros(builder, x, moments_size(self.inputs, self.outputs, x.lanes))
+        return [_Observer(builder, moments, fraction) for moments in (x, dy)]
+
+
+@dataclass(frozen=True)
+class _Observer:
+    builder: Builder
+    moments: Pointer
+    fraction: Pointer
+
+    def begin(self, window: Shape) -> None:
+        pass
+
+    def measure(self, window: Array, first: int, channels: int) -> None:
+        builder, pitch = self.builder, window.strides[-1]
+        with builder.when(self.fraction.load().equals(0).any()):
+            whole = are_whole(builder, window.start, channels, prod(window.counts), pitch)
+            self.fraction.store(1 - builder.zero(window.start.dtype).like(whole))
+        shape = prod(window.counts[:-2]), window.counts[-2], channels
+        _measure(builder, window.start, shape, pitch, self.moments + len(Moment) * first)
+
+    def end(self, strip: Shape, window: Shape) -> None:
+        pass
+
+
+@routine
+def _measure(builder: Builder, window: Pointer, shape: Shape, pitch: int, moments: Pointer) -> None:
+    (rows, columns, channels), lanes = shape, window.lanes
+    for c in builder.range(channels, step=lanes):
+        place = moments + len(Moment) * c
+        magnitude, energy, peak, total = (
+            builder.variable((place + m * lanes).load()) for m in Moment
+        )
+        for column in builder.range(columns):
+            pixel = builder.variable(window + (column * pitch + c))
+            sizes, squares, values = (
+                builder.variable(builder.zero(window.dtype)) for _ in range(3)
+            )
+            for _ in builder.range(rows):
+                value = pixel.value.load()
+                sizes.value += abs(value)
+                squares.value = value.fma(value, squares.value)
+                values.value += value
+                pixel.value += columns * pitch
+            magnitude.value += sizes.value
+            energy.value += squares.value
+            total.value += values.value
+            peak.value = peak.value.at_least(squares.value)
+        place.store_all([magnitude.value, energy.value, peak.value, total.value])
+
+
+@routine
+def is_doubtful(
+    builder: Builder,
+    worker: Worker,
+    part: Nest,
+    guard: PatchGuard,
+    sums: Pointer,
+    strides: tuple[int, int],
+    shares: tuple[int, int],
+) -> int:
+    """Mend a few of a patch's sums and return 0, or return 1.
+
+    `strides` are those of a channel and of a tap, and `shares` their number and distance.
+    """
+    (x, dy, fraction), lanes, taps = guard.moments(sums), sums.lanes, prod(part.kernel)
+    _summarise(builder, x, part.inputs, shares)
+    _summarise(builder, dy, part.outputs, shares)
+    fractions = builder.variable(0)
+    for share in builder.range(shares[0]):
+        fractions.value |= ((fraction + share * shares[1]).load() > 0).bits()
+    vectors = part.inputs * taps * ceil_div(part.outputs, lanes)
+    allowance = vectors * prod(part.pixels) // _PIXELS_A_TEST
+    # Transforms would round sums that must be exact.
+    budget = builder.variable(select(fractions.value == 0, -1, allowance))
+    for c in builder.range(part.inputs):
+        entry = x + (c // lanes * lanes * len(Moment) + c % lanes)
+        level, spread, balance = ((entry + i * lanes).broadcast() for i in range(3))
+        for k in builder.range(select(budget.value < 0, 0, part.outputs), step=lanes):
+            results, others = sums + (c * strides[0] + k), dy + len(Moment) * k
+            real = Mask.first(builder.code, minimum(part.outputs - k, lanes), lanes)
+            smallest, largest, finite = _extremes(builder, results, taps, strides[1])
+            levels, shared = others.load() * level, (others + lanes).load() * spread * guard.overlap
+            needed = largest.fma(_STEADY_NOISE, levels * guard.gain)
+            cancels = (others + 2 * lanes).load().at_most(balance) < _BALANCED
+            sampled = cancels & (shared > _MANY_SHARED) & (largest < levels * _STEADY)
+            limit = needed.where(sampled, needed * _SMALLEST)
+            broken = (real & ~(finite & (needed < inf))).any()
+            budget.value = select(broken, -1, budget.value)
+            for tap in builder.range(select((real & (smallest < limit)).any(), taps, 0)):
+                place = results + tap * strides[1]
+                suspect = real & (abs(place.load()) < limit)
+                with builder.when(suspect.any() & (budget.value >= 0)):
+                    where = c, k, unravel(tap, part.kernel)
+                    wanted = builder.zero(sums.dtype).where(suspect, needed)
+                    total, size, pixels = _sum_until(builder, worker, part, where, wanted)
+                    place.store(place.load().where(size < wanted, total))
+                    surprise = (sampled & (size < wanted * 0.25)).any()
+                    budget.value = select(surprise, -1, budget.value - pixels)
+        # Give up as soon as the tests are on course to take too long.
+        pace = allowance * minimum(c + 1 + part.inputs // 4, part.inputs) // part.inputs
+        budget.value = select(allowance - budget.value > pace, -1, budget.value)
+    return select(budget.value < 0, 1, 0)
+
+
+def _summarise(builder: Builder, moments: Pointer, channels: int, shares: tuple[int, int]) -> None:
+    """Replace the first share's moments: by each channel's level, its pixels in effect, and the
+    part of its magnitude that does not cancel."""
+    lanes, tiny = moments.lanes, float(np.finfo(moments.dtype).smallest_normal)
+    for c in builder.range(channels, step=lanes):
+        place = moments + len(Moment) * c
+        totals = [builder.variable(builder.zero(place.dtype)) for _ in Moment]
+        for share in builder.range(shares[0]):
+            for moment, each in zip(Moment, totals, strict=True):
+                own = (place + (share * shares[1] + moment * lanes)).load()
+                each.value = each.value.at_least(own) if moment == Moment.PEAK else each.value + own
+        magnitude, energy, peak, total = (each.value for each in totals)
+        level = (energy.sqrt() * peak.sqrt()).sqrt().at_least(tiny**0.45)  # squares may underflow
+        spread = magnitude / energy.sqrt().at_least(tiny**0.45)
+        place.store_all(
+            [level.where(magnitude.equals(0), 0), spread * spread, abs(total) / magnitude]
+        )
+
+
+def _extremes(
+    builder: Builder, first: Pointer, count: int, stride: int
+) -> tuple[Vector, Vector, Mask]:
+    """The least and the largest magnitude, and whether all are finite."""
+    zero = builder.zero(first.dtype)
+    smallest, largest, total = map(builder.variable, (zero.like(inf), zero, zero))
+    for index in builder.range(count):
+        size = abs((first + index * stride).load())
+        smallest.value, largest.value = smallest.value.at_most(size), largest.value.at_least(size)
+        total.value += size
+    return smallest.value, largest.value, total.value < inf
+
+
+def _sum_until(
+    builder: Builder, worker: Worker, part: Nest, where: tuple[int, int, Shape], wanted: Vector
+) -> tuple[Vector, Vector, int]:
+    """A vector of outputs of one channel and tap, until their magnitudes reach what is wanted.
+
+    Returns the sums, those magnitudes, and the time that it took, in pixels.
+    """
+    (c, k, tap), zero = where, builder.zero(part.dtype)
+    x, dy = (Operand.bind(builder, worker, view, part.dtype) for view in (part.x, part.w))
+    total, lost, size = (builder.variable(zero) for _ in range(3))
+    pixel, spent, ended = (
+        [builder.variable(0) for _ in part.axes],
+        builder.variable(0),
+        builder.variable(0),
+    )
+    row = part.axes[3]
+    with builder.loop() as leave_if:
+        leave_if((ended.value != 0) | ((size.value < wanted).bits() == 0))
+        place = [index.value for index in pixel]
+        positions = [
+            p * a.stride + t * a.dilation - a.before
+            for a, p, t in zip(part.axes, place, tap, strict=True)
+        ]
+        sources = [
+            padded_source(at, a.size, part.padding_mode)
+            for at, a in zip(positions, part.axes, strict=True)
+        ]
+        length = run_length(
+            positions[3], Span(0, row.outputs, row.stride, row.size), part.padding_mode
+        )
+        length = minimum(minimum(length, _COLUMNS_AT_ONCE), row.outputs - place[3])
+        with builder.when(reduce(and_, (exists for _, exists in sources))):
+            values, gradients = x.at(c, [at for at, _ in sources]), dy.at(k, place)
+            partial = builder.variable(lost.value)
+            for _, count in builder.vectors(minimum(part.outputs - k, zero.lanes), zero.lanes):
+                for i in builder.range(length):
+                    term = (gradients + i * dy.axes[3]).load(count, dy.channel)
+                    term *= (values + i * (row.stride * x.axes[3])).broadcast()
+                    partial.value, size.value = partial.value + term, size.value + abs(term)
+            # What an addition loses goes into the next one, so a long sum stays accurate.
+            earlier, total.value = total.value, total.value + partial.value
+            lost.value = partial.value - (total.value - earlier)
+        spent.value += length + _PIXELS_A_RUN
+        for index, extent in reversed(list(zip(pixel, part.pixels, strict=True))):
+            carries = index.value + length == extent
+            index.value, length = select(carries, 0, index.value + length), select(carries, 1, 0)
+        ended.value = length
+    return total.value, size.value, spent.value

@@ -1,0 +1,1 @@
+"""Cores, caches, fork, memory and folders: the only place that knows the operating system."""
