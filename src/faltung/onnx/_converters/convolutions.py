@@ -6,6 +6,7 @@ from typing import Any
 
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
+from faltung.onnx import _runtime
 from faltung.onnx._converters.call import Call, converts, require
 
 SAME = "same", "same_lower"
@@ -26,13 +27,18 @@ def sliding(node: Call, rank: int) -> dict[str, Any]:
     return {"stride": stride, "dilation": dilation, "padding": padding}
 
 
+def require_agreement(agrees: bool, subject: str) -> None:
+    """Where ONNX Runtime departs from the specification it answers, if it is there to be asked."""
+    require(agrees or not _runtime.is_installed(), f"runtimes differ on {subject}")
+
+
 def require_centred(window: dict[str, Any], sizes: Any, kernel: Any) -> None:
     """Where SAME leaves the end of an axis unread, ONNX Runtime pads by a negative amount."""
     if window["padding"] in SAME:
         for size, step, taps in zip(sizes, window["stride"], kernel, strict=True):
             last = (size - 1) % step + 1 if are_known(size) else step
             is_centred = are_known(taps) and last - taps < 2
-            require(is_centred or step < 3, "runtimes differ on SAME with so long a stride")
+            require_agreement(is_centred or step < 3, "SAME with so long a stride")
 
 
 def forward_geometry(node: Call, x: Any, w: Any) -> dict[str, Any]:

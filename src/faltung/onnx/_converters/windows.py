@@ -10,7 +10,7 @@ import numpy as np
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.call import Call, converts, require
-from faltung.onnx._converters.convolutions import SAME, require_centred, sliding
+from faltung.onnx._converters.convolutions import SAME, require_agreement, require_centred, sliding
 from faltung.onnx._values import BYTES, FLOATS
 
 _PADDING_MODES = {
@@ -26,7 +26,7 @@ def _pool(graph: Graph, node: Call, kind: str, x: Any, counts_padding: bool = Fa
     kernel, padding = node.attribute("kernel_shape"), window["padding"]
     require(not ceil_mode or padding != "valid", "runtimes differ on VALID with ceil_mode")
     is_dilated = max(window["dilation"]) > 1
-    require(not is_dilated or padding not in SAME, "runtimes differ on SAME with dilation")
+    require_agreement(not is_dilated or padding not in SAME, "SAME with dilation")
     if kind != "max":  # which ONNX Runtime refuses to shift
         require_centred(window, x.shape[2:], kernel)
     ceil_mode = ceil_mode and not isinstance(padding, str)
