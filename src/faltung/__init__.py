@@ -16,7 +16,7 @@ from faltung.problem.errors import AssumptionWarning, UnsupportedError
 from faltung.problem.options import configure, options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Quantization
-from faltung.problem.thread_limit import register_with_threadpoolctl
+from faltung.runtime.thread_limit import register_with_threadpoolctl
 from faltung.system.fork import no_fork
 
 if TYPE_CHECKING:

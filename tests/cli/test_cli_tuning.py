@@ -13,8 +13,8 @@ import faltung
 from faltung.algorithms import ALGORITHMS
 from faltung.cli import app
 from faltung.cli.cases import channels_last
-from faltung.jit.code_cache import code_cache
 from faltung.planner.database import tuning_database
+from faltung.runtime.code_cache import code_cache
 
 DENSE, POINTWISE = "mb1ic32ih20oc32kh3ph1", "mb1ic16ih9oc8kh1"
 

@@ -8,12 +8,12 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from faltung.jit import arm
 from faltung.jit.compiler import assembly
 from faltung.jit.integers import Const
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.target import host_target
 from faltung.kernels.tile import Product, Series, multiply, tiles_for
+from faltung.system import arm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these bits")
 

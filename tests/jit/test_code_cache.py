@@ -15,14 +15,14 @@ import pytest
 from support.harness import run_python
 
 import faltung
-from faltung.jit import code_cache as module
 from faltung.jit import identity, runner
 from faltung.jit.arguments import Static, flatten
-from faltung.jit.code_cache import CodeCache, Routine
 from faltung.jit.identity import routine_key
 from faltung.jit.integers import Const
 from faltung.jit.target import host_target
 from faltung.kernels.tile import Tile
+from faltung.runtime import code_cache as module
+from faltung.runtime.code_cache import CodeCache, Routine
 
 ROUTINE = Routine(b"\x7fELF\n code", ("a" * 64, "b" * 64))
 CONVOLVE = """
@@ -72,9 +72,9 @@ def test_a_second_process_generates_nothing(warm):
 
 
 def test_loaded_code_runs_on_pytorchs_team(warm, torch):
-    host = "from faltung.problem.thread_limit import openmp_host as h; h.set(torch._C.__file__)"
+    host = "from faltung.runtime.thread_limit import openmp_host as h; h.set(torch._C.__file__)"
     script = CONVOLVE.format(f"import torch; {host}; {NO_GENERATING}")
-    script += "from faltung.jit.team import team; assert any(team._borrowed.values())"
+    script += "from faltung.runtime.team import team; assert any(team._borrowed.values())"
     assert run_python(script, FALTUNG_CACHE_DIR=str(warm)) == "0 0"
 
 

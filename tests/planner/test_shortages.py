@@ -6,7 +6,7 @@ import pytest
 from support.harness import FAMILIES, Case, assert_close, run_python
 
 import faltung
-from faltung.jit.memory import scratch_pool
+from faltung.system.pool import scratch_pool
 
 LAYERS = {
     "winograd": Case((1, 64, 28, 28), (64, 64, 3, 3), {"padding": 1}),

@@ -13,8 +13,8 @@ from faltung.algorithms.parts import parts_of
 from faltung.graph.building import core
 from faltung.onnx import InferenceSession, InvalidModelError
 from faltung.planner.offers import Offers
-from faltung.problem import limits
-from faltung.system.cores import memory_quotas
+from faltung.system import memory
+from faltung.system.cgroups import memory_quotas
 
 HUGE = 1 << 40
 
@@ -84,10 +84,10 @@ def test_a_containers_memory_counts(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert list(memory_quotas(tmp_path / "membership", tmp_path)) == [3 << 30, 9]
-    monkeypatch.setattr(limits, "memory_quotas", lambda: [0])
-    swap = limits.usable_memory()
-    monkeypatch.setattr(limits, "memory_quotas", lambda: [1 << 20])
-    assert limits.usable_memory() == swap + (1 << 20)
+    monkeypatch.setattr(memory, "memory_quotas", lambda: [0])
+    swap = memory.usable_memory()
+    monkeypatch.setattr(memory, "memory_quotas", lambda: [1 << 20])
+    assert memory.usable_memory() == swap + (1 << 20)
 
 
 ABSURD = {

@@ -8,7 +8,8 @@ from support.harness import normal, run_python
 
 import faltung
 from faltung.problem.options import current_options
-from faltung.system.cores import cpu_quotas, usable_cores
+from faltung.system.cgroups import cpu_quotas
+from faltung.system.cores import usable_cores
 from faltung.system.environment import read_variable
 
 

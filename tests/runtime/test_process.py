@@ -128,7 +128,6 @@ def test_passing_threads_leave_nothing_and_idle_workers_sleep():
 def test_one_allowed_core():
     run("""
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        sys.modules["threadpoolctl"] = None  # which faltung can do without
         import faltung
 
         with faltung.options() as options:
@@ -316,7 +315,7 @@ def test_openmps_binding_leaves_us_all_cores(torch):
 
         cores = os.sched_getaffinity(0)
         ctypes.CDLL({openmp.filepath!r})  # as importing PyTorch does
-        from faltung.system.cores import cpu_quotas
+        from faltung.system.cgroups import cpu_quotas
 
         place = os.sched_getaffinity(0)
         with faltung.options() as options:

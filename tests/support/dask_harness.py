@@ -13,8 +13,8 @@ import numpy as np
 import faltung
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network
-from faltung.jit.team import team
 from faltung.planner.executable import Executable
+from faltung.runtime.team import team
 
 
 def computed(array):

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import faltung
-from faltung.api.call import Call
+from faltung.api.dispatch import call_of
 from faltung.gpu import devices
 from faltung.gpu.algorithms import ALGORITHMS
 from faltung.gpu.cuda import Gpu
@@ -223,7 +223,7 @@ class GpuCase(Case):
 
 
 def _as_plan(problem, options, executable):
-    return faltung.Plan(Call.of(problem, options, executable))
+    return faltung.Plan(call_of(problem, options, executable))
 
 
 def _view(memory, array):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import faltung
-from faltung.problem import outputs
-from faltung.problem.outputs import output_memory
+from faltung.system.pool import result_memory, result_pool
 
 MIB = 1 << 20
 X, W = np.ones((1, 1, MIB // 2), "f"), np.ones((1, 1, 1), "f")
@@ -13,11 +12,11 @@ X, W = np.ones((1, 1, MIB // 2), "f"), np.ones((1, 1, 1), "f")
 
 @pytest.fixture(autouse=True)
 def _own_pool(monkeypatch):
-    monkeypatch.setattr(outputs, "_idle", {})
+    monkeypatch.setattr(result_pool, "_idle", [])
 
 
 def idle_bytes():
-    return sum(block.size for block in outputs._idle.values())
+    return sum(block.size for block in result_pool._idle)
 
 
 VIEWS = {
@@ -42,23 +41,23 @@ def test_memory_is_recycled_only_after_the_last_view_is_gone(view):
 
 
 def test_a_block_is_lent_once_and_only_where_it_fits_closely():
-    address = output_memory(4 * MIB).ctypes.data
-    held = [output_memory(size) for size in (2 * MIB, 5 * MIB, 4 * MIB - 9, 4 * MIB - 9)]
+    address = result_memory(4 * MIB).ctypes.data
+    held = [result_memory(size) for size in (2 * MIB, 5 * MIB, 4 * MIB - 9, 4 * MIB - 9)]
     assert [memory.ctypes.data == address for memory in held] == [False, False, True, False]
 
 
 def test_the_pool_is_bounded_and_keeps_the_latest():
-    held = [output_memory(30 * MIB) for _ in range(10)]
+    held = [result_memory(30 * MIB) for _ in range(10)]
     last = held[0].ctypes.data
     while held:
         held.pop()
         assert 0 < idle_bytes() <= 128 * MIB
-    assert output_memory(30 * MIB).ctypes.data == last
+    assert result_memory(30 * MIB).ctypes.data == last
 
 
 @pytest.mark.parametrize("size", [0, MIB - 1, 128 * MIB + 1])
 def test_small_and_huge_blocks_are_left_to_the_allocator(size):
-    assert output_memory(size).size == size
+    assert result_memory(size).size == size
     assert idle_bytes() == 0
 
 

@@ -14,7 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import faltung
 import faltung.torch
-from faltung.api.call import Call
+from faltung.api import dispatch
 from faltung.planner.executable import Executable
 from faltung.problem.options import current_options
 
@@ -38,8 +38,10 @@ def calls(monkeypatch):
 @pytest.fixture
 def planned(monkeypatch):
     """The options of each plan that is made."""
-    seen, choose = [], Call.choose
-    monkeypatch.setattr(Call, "choose", lambda *args: seen.append(args[1]) or choose(*args))
+    seen, choose = [], dispatch.planner_for
+    monkeypatch.setattr(
+        dispatch, "planner_for", lambda *args: seen.append(args[1]) or choose(*args)
+    )
     faltung.cache_clear()
     return seen
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from faltung.algorithms.costs import Work
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.problem.nest import Nest
 

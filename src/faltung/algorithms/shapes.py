@@ -8,13 +8,13 @@ from math import gcd, prod
 
 from faltung.algorithms.costs import Counts, add_traffic, copy_kind
 from faltung.jit.integers import Const, ceil_div, round_up
-from faltung.jit.memory import odd_lines
 from faltung.jit.target import Target
 from faltung.kernels.streams import Lookahead, Runs
 from faltung.kernels.tile import Tile, tiles_for
 from faltung.kernels.window import Source, Staging
 from faltung.problem.nest import Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
+from faltung.system.caches import odd_lines
 
 CACHED_IMAGE = 2 << 20  # bytes
 _WIDEST_WINDOW = 64  # pixels; wider blocks have too few rows to share a halo

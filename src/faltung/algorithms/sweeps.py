@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.algorithms.shapes import even_part
 from faltung.jit.integers import Const, ceil_div, round_up
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.storage import Storage
 from faltung.kernels.formulas import specialise_formula
 from faltung.kernels.maps import MOST_TRANSPOSED, SQUARE, Sweep, map_kernel

@@ -18,8 +18,8 @@ from faltung.gpu import devices
 from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.geometry import Shape
 from faltung.problem.layout import may_overlap_itself, significant
-from faltung.problem.outputs import output_memory
 from faltung.system.fork import no_fork
+from faltung.system.pool import result_memory
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -143,7 +143,7 @@ class Allocator:
         self._bytes = sum(map(abs, reaches)) + dtype.itemsize + ALIGNMENT
 
     def empty(self) -> Array:
-        memory = output_memory(self._bytes)
+        memory = result_memory(self._bytes)
         start = self._origin + -address(memory) % ALIGNMENT
         return np.ndarray(self._shape, self._dtype, memory, start, self._strides)
 

@@ -23,7 +23,7 @@ from faltung.api.arrays import (
     is_tensor,
     overlap,
 )
-from faltung.api.log import is_verbose, log_call, log_plan
+from faltung.api.log import is_verbose, log_call
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import Activation
@@ -33,8 +33,8 @@ from faltung.problem.geometry import Shape
 from faltung.problem.options import Options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Quantization
-from faltung.problem.thread_limit import on_pytorchs_team
 from faltung.problem.values import lazy
+from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.system.fork import no_fork
 
 if TYPE_CHECKING:
@@ -57,25 +57,6 @@ class Call:
         self.problem, self.options, self.executable = problem, options, executable
         self.assumption = assumption  # what each use warns of
         self._verbose = is_verbose()
-
-    @classmethod
-    def choose(cls, problem: Problem, options: Options, assumption: str | None = None) -> Call:
-        executable = planner_for(problem, options).choose()
-        if is_verbose():
-            log_plan(problem, executable.description, executable.origin)
-        return cls.of(problem, options, executable, assumption)
-
-    @staticmethod
-    def of(
-        problem: Problem, options: Options, executable: Executable, assumption: str | None = None
-    ) -> Call:
-        """Of the class that serves the problem's device."""
-        if problem.device == "cpu":
-            return Call(problem, options, executable, assumption)
-        with no_fork:
-            from faltung.api.gpu_call import GpuCall
-
-        return GpuCall(problem, options, executable, assumption)
 
     @property
     def nbytes(self) -> int:

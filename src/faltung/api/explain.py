@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from faltung.api.call import Call, planner_for
+from faltung.api.call import planner_for
+from faltung.api.dispatch import call_of
 from faltung.api.plan import Plan, checked_problem
 from faltung.problem.nest import Nest
 from faltung.problem.options import current_options
@@ -47,7 +48,7 @@ def explain(problem: Problem) -> Explanation:
     planner = planner_for(checked_problem(problem), options)
     executable = planner.choose()
     parts = tuple(map(_part, planner.parts, executable.choices))
-    return Explanation(Plan(Call.of(problem, options, executable)), parts)
+    return Explanation(Plan(call_of(problem, options, executable)), parts)
 
 
 def _part(offers: Offers, chosen: Choice) -> Part:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from faltung.api.arrays import Array, deliver, readable, writable
-from faltung.api.call import Call, describe, signature
+from faltung.api.call import describe, signature
+from faltung.api.dispatch import choose_call
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import ActivationLike
@@ -187,7 +188,7 @@ def conv_bgrad(
     if call is None:
         problem = _sum_as_wgrad(image, residual, target, *form)
         call = plan_cache.build(
-            key, partial(Call.choose, problem, options._replace(algorithm=None))
+            key, partial(choose_call, problem, options._replace(algorithm=None))
         )
     total: Array = call.run_for(dy, _one_like(image), image, None, residual, target)
     return deliver(total if total is target else total.reshape(-1), dy, out)
@@ -240,7 +241,7 @@ def _compute(
         problem, assumption = _pose(
             kind, (image, second, bias, residual, target), extra, encoding, **named
         )
-        call = plan_cache.build(key, partial(Call.choose, problem, options, assumption))
+        call = plan_cache.build(key, partial(choose_call, problem, options, assumption))
     if call.assumption:
         warnings.warn(call.assumption, AssumptionWarning, stacklevel=3)
     table = None if quantization is None else call.table(quantization)

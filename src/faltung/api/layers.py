@@ -7,6 +7,7 @@ from typing import Any
 
 from faltung.api.arrays import Array, deliver, readable, writable
 from faltung.api.call import Call, describe, signature
+from faltung.api.dispatch import choose_call
 from faltung.api.packings import Packings
 from faltung.api.plan import Plan
 from faltung.planner.cache import plan_cache
@@ -88,7 +89,7 @@ class _Layer:
             elif x.dtype != self._w.dtype:
                 raise TypeError(f"x must have the layer's dtype, {self._w.dtype}, got {x.dtype}")
             problem = describe(x, self._w, self._bias, residual, out, packed=True, **self._settings)
-            call = plan_cache.build(key, partial(Call.choose, problem, options))
+            call = plan_cache.build(key, partial(choose_call, problem, options))
         return call
 
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from faltung.api.arrays import Array, as_workspace, deliver, overlap, readable, start_of, writable
 from faltung.api.call import Call, check_device, checked_strides, planner_for, signature
+from faltung.api.dispatch import call_of, choose_call
 from faltung.planner.cache import plan_cache
 from faltung.problem.layout import significant
 from faltung.problem.options import current_options
@@ -21,7 +22,7 @@ def plan(problem: Problem) -> Plan:
     options = current_options()
     key = checked_problem(problem), options
     return Plan(
-        plan_cache.get(key) or plan_cache.build(key, partial(Call.choose, problem, options))
+        plan_cache.get(key) or plan_cache.build(key, partial(choose_call, problem, options))
     )
 
 
@@ -39,13 +40,13 @@ def find(problem: Problem) -> list[Plan]:
 def timed_plans(problem: Problem, store: bool = False) -> list[Plan]:
     options = current_options()
     timed = planner_for(checked_problem(problem), options).find(store)
-    return [Plan(Call.of(problem, options, executable), seconds) for executable, seconds in timed]
+    return [Plan(call_of(problem, options, executable), seconds) for executable, seconds in timed]
 
 
 def untuned_plan(problem: Problem) -> Plan:
     """The cost model's choice, whatever the tuning database holds."""
     options = current_options()
-    return Plan(Call.of(problem, options, planner_for(problem, options).estimate()))
+    return Plan(call_of(problem, options, planner_for(problem, options).estimate()))
 
 
 def checked_problem(problem: object) -> Problem:
@@ -201,7 +202,7 @@ class Plan:
         if self.problem.packed:
             return self._call
         problem = changed(self.problem, packed=True)
-        return Call.of(problem, self._call.options, self._call.executable.with_packed_weights())
+        return call_of(problem, self._call.options, self._call.executable.with_packed_weights())
 
     def _unwrapped(self, w: PackedWeights, quantization: Quantization | None) -> Array:
         if w._packing != self._packed_call.packing:

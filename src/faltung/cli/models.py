@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung.cli.console import USAGE_STATUS, fail
-from faltung.problem.limits import check_memory
 from faltung.system.files import refuse_device
+from faltung.system.memory import check_memory
 
 if TYPE_CHECKING:
     from faltung.onnx import InferenceSession

@@ -11,9 +11,9 @@ from torch import Tensor
 from faltung.gpu.launch import ALIGNMENT, Launch
 from faltung.gpu.library import Library
 from faltung.gpu.vendor import LibraryCall
-from faltung.jit.target import CACHE_LINE
 from faltung.problem.errors import UnsupportedError, WorkspaceError
 from faltung.problem.nest import Slot
+from faltung.system.caches import CACHE_LINE
 
 if TYPE_CHECKING:
     from faltung.gpu.cuda import Gpu, Launcher

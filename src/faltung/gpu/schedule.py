@@ -17,9 +17,9 @@ from faltung.gpu.copies import dense, moved
 from faltung.gpu.launch import Launch, Pointer, itemsize
 from faltung.gpu.target import GpuTarget
 from faltung.jit.integers import ceil_div, round_up
-from faltung.jit.target import CACHE_LINE
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import changed
+from faltung.system.caches import CACHE_LINE
 
 # Memory orders of the groups (0), the channels (1) and the four axes, outermost first.
 C_ORDER = (0, 1, 2, 3, 4, 5)

@@ -19,7 +19,7 @@ from faltung.problem.checks import integer
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
-from faltung.problem.thread_limit import on_pytorchs_team
+from faltung.runtime.thread_limit import on_pytorchs_team
 
 _MOST_INSTANCES, _MOST_BYTES = 64, 64 << 20
 

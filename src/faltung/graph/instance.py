@@ -12,12 +12,12 @@ from faltung.api.arrays import Allocator
 from faltung.graph.lowering import Lowering
 from faltung.graph.network import Network
 from faltung.graph.placed import ABSOLUTE, ARENA, FIRST_ARGUMENT, Buffer, Placed, lay_out_arena
-from faltung.jit.memory import scratch_pool
-from faltung.jit.program import Program
+from faltung.jit.steps import compile_program
 from faltung.jit.target import host_target
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
+from faltung.system.pool import scratch_pool
 
 _LAUNCH_BYTES = 1 << 12  # roughly, in Python objects and records
 
@@ -58,7 +58,7 @@ class Instance:
         )
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
         self.nbytes = _LAUNCH_BYTES * len(self.launches) + sum(t.nbytes for t in lowering.tables)
-        self._program = Program([], host_target())
+        self._program = compile_program([], host_target())
         places: list[tuple[int, int]] = []
         self._firsts = []
         for launch in self.launches:

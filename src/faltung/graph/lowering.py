@@ -16,7 +16,7 @@ from faltung.graph.network import Network
 from faltung.graph.node import named
 from faltung.graph.placed import ARENA, Buffer, Placed
 from faltung.graph.sizes import resolve
-from faltung.jit.program import Program, Stage, Step
+from faltung.jit.steps import Stage, Step, compile_program
 from faltung.jit.target import host_target
 from faltung.planner.executable import Executable
 from faltung.planner.planner import Planner
@@ -25,6 +25,7 @@ from faltung.problem.geometry import SIZE_LIMIT
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.options import Options
+from faltung.runtime.program import Program
 
 T = TypeVar("T")
 
@@ -185,7 +186,7 @@ class Site:
     def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
         options = self.lowering.options
         stage = Stage([step], min(options.threads, 1 + elements // TASK_ELEMENTS))
-        self._add(Program([stage], host_target()), operands)
+        self._add(compile_program([stage], host_target()), operands)
 
     def convolve(
         self,

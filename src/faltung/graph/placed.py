@@ -11,8 +11,8 @@ import numpy as np
 
 from faltung.api.arrays import Array, address, element_strides
 from faltung.jit.integers import round_up
-from faltung.jit.target import CACHE_LINE
 from faltung.problem.nest import Shape, dense_strides
+from faltung.system.caches import CACHE_LINE
 
 # What an address is relative to. The call's inputs and then its outputs come after these.
 ABSOLUTE, ARENA, FIRST_ARGUMENT = 0, 1, 2

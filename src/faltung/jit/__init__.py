@@ -1,1 +1,1 @@
-"""From Python functions to machine code, and from machine code to threads."""
+"""From Python functions to machine code. The only importer of llvmlite."""

@@ -16,8 +16,9 @@ from llvmlite import ir
 
 from faltung.jit.integers import FLAG, WORD, Int, is_known, lift, lower
 from faltung.jit.pointers import ADDRESS, VOID, WORDS, Pointer
-from faltung.jit.target import CACHE_LINE, Target
+from faltung.jit.target import Target
 from faltung.jit.vectors import INT32, Code, Vector, element_type
+from faltung.system.caches import CACHE_LINE
 
 T = TypeVar("T", int, Vector, Pointer)
 

@@ -23,12 +23,12 @@ from llvmlite import ir
 
 from faltung.jit.arguments import Signature, flatten, rebuild
 from faltung.jit.builder import Builder
-from faltung.jit.code_cache import Routine, code_cache
 from faltung.jit.identity import routine_key, source_is_unchanged
 from faltung.jit.integers import WORD, lift, lower
 from faltung.jit.pointers import ADDRESS, Pointer
 from faltung.jit.target import Target
 from faltung.jit.vectors import Real
+from faltung.runtime.code_cache import Routine, code_cache
 from faltung.system.fork import no_fork
 
 P = ParamSpec("P")

@@ -1,4 +1,7 @@
-"""Naming a routine by all that its machine code depends on, without generating it."""
+"""Naming a routine by all that its machine code depends on, without generating it.
+
+Only the package's own functions and classes have names, and each name includes all of its source.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,9 @@ import numpy as np
 
 from faltung.jit.integers import Const
 from faltung.jit.target import Target
-from faltung.problem import IMPORTED_AT
+from faltung.system import IMPORTED_AT
 
 _PACKAGE = Path(__file__).parents[1]
-# The folders that code may come from. Imports point down, so they depend on no others.
-_FOLDERS = ("planner", "algorithms", "kernels", "jit", "problem", "system")
-_MODULES = tuple(f"faltung.{folder}." for folder in _FOLDERS)
 _LITERALS = (NoneType, bool, int, Const, float, str)
 _CLOCK_LAG_SECONDS = 0.01  # files are stamped by a coarser clock
 
@@ -72,8 +72,7 @@ def _source_digest() -> str | None:
 def _sources() -> list[str]:
     return sorted(
         f"{parent}{os.sep}{name}"
-        for folder in _FOLDERS
-        for parent, _, names in os.walk(_PACKAGE / folder)
+        for parent, _, names in os.walk(_PACKAGE)
         for name in names
         if name.endswith(".py")
     )
@@ -107,7 +106,7 @@ def _spell_class(kind: type) -> str:
 
 
 def _spell_name(module: str, name: str) -> str:
-    if not module.startswith(_MODULES) or "<" in name:  # a closure or a lambda has no one meaning
+    if not module.startswith("faltung.") or "<" in name:  # a closure has no one meaning
         raise _NamelessError
     return f"{module}.{name}"
 

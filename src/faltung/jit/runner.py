@@ -19,9 +19,10 @@ from faltung.jit.builder import Builder
 from faltung.jit.compiler import callback, routine
 from faltung.jit.integers import minimum, select
 from faltung.jit.pointers import BYTES, Pointer
-from faltung.jit.records import (
+from faltung.runtime.records import (
     LINE_WORDS,
     STACK_SCRATCH,
+    TASK_LIMIT,
     JobField,
     ProgramField,
     SeatField,
@@ -30,7 +31,6 @@ from faltung.jit.records import (
     WorkerField,
 )
 
-TASK_LIMIT = 1 << 31  # a share is one word: back * TASK_LIMIT + front
 _PAUSE_NANOSECONDS = 100_000_000
 _SPIN_NANOSECONDS = 500_000  # bridges the Python between two layers
 _SPINS_BEFORE_YIELD = 2000

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from faltung.jit.arm import arm_features
 from faltung.problem.values import lazy
+from faltung.system.arm import arm_features
+from faltung.system.caches import cache_sizes
 from faltung.system.environment import read_variable
 from faltung.system.fork import no_fork
 
-CACHE_LINE = 64
 # The plainest CPU of each instruction set, the bytes in a vector register, and their number.
 _ISAS = {
     "sse": ("x86-64", 16, 16),
@@ -98,29 +96,15 @@ def host_target() -> Target:
         best = "avx512"
     else:
         best = "avx2" if features.get("avx2") and features.get("fma") else "sse"
+    caches = {f"l{level}_bytes": size for level, size in cache_sizes().items() if level <= 3}
     cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, best)
     if _ISA_RANK[cap] < _ISA_RANK[best]:
-        return named_target("sse" if cap == "neon" else cap, triple, **_cache_sizes())
-    usable = arm_features() if best == "neon" and sys.platform == "linux" else features.flatten()
-    return replace(named_target(best, triple, **_cache_sizes()), cpu=cpu, features=usable)
+        return named_target("sse" if cap == "neon" else cap, triple, **caches)
+    usable = (best == "neon" and arm_features()) or features.flatten()
+    return replace(named_target(best, triple, **caches), cpu=cpu, features=usable)
 
 
 def _parse_isa(text: str) -> str:
     if text.lower() not in _ISA_RANK:
         raise ValueError(f"expected one of {', '.join(_ISA_RANK)}")
     return text.lower()
-
-
-def _cache_sizes() -> dict[str, int]:
-    """What Linux reports. Elsewhere the defaults hold."""
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = (
-                (folder / f).read_text().strip() for f in ("level", "type", "size")
-            )
-            if kind != "Instruction" and level in ("1", "2", "3") and int(size.rstrip("K")):
-                sizes[f"l{level}_bytes"] = int(size.rstrip("K")) << 10
-        except (OSError, ValueError):
-            continue
-    return sizes

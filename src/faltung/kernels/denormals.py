@@ -10,8 +10,8 @@ from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import minimum
 from faltung.jit.pointers import Pointer
-from faltung.jit.program import Step
 from faltung.jit.runner import Worker
+from faltung.jit.steps import Step
 from faltung.problem.nest import Nest
 
 # Of its filter's largest. That leaves the contract's 2^-40 room for what a transform amplifies.

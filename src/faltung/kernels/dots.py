@@ -14,7 +14,6 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import ceil_div, minimum, unravel
 from faltung.jit.pointers import WORDS
 from faltung.jit.runner import Worker
-from faltung.jit.target import CACHE_LINE
 from faltung.jit.vectors import Vector
 from faltung.kernels.copies import lane_sums
 from faltung.kernels.epilogue import Output
@@ -22,6 +21,7 @@ from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Tile, accumulate, fill_offsets
 from faltung.kernels.window import Source, first_input
 from faltung.problem.nest import Box, Nest, Shape, dot
+from faltung.system.caches import CACHE_LINE
 
 _ROWS = 8  # as many as have a general register each
 _AHEAD = 4096  # bytes; with so little arithmetic, the hardware's prefetcher falls behind

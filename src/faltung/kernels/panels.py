@@ -12,8 +12,8 @@ from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, minimum, round_up, unravel
 from faltung.jit.pointers import Pointer
-from faltung.jit.program import Step
 from faltung.jit.runner import Worker
+from faltung.jit.steps import Step
 from faltung.jit.storage import Storage
 from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, along_axis, along_channels, block_at, runs

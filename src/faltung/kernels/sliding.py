@@ -18,13 +18,13 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
-from faltung.jit.target import CACHE_LINE
 from faltung.jit.vectors import Vector
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.wgrad import Share
 from faltung.problem.nest import Axis, Nest, Shape, View, dot
+from faltung.system.caches import CACHE_LINE
 
 
 @dataclass(frozen=True)

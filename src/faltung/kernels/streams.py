@@ -13,9 +13,9 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import ceil_div, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
-from faltung.jit.target import CACHE_LINE
 from faltung.kernels.operands import Operand
 from faltung.problem.nest import Nest, View
+from faltung.system.caches import CACHE_LINE
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,13 @@ from faltung.jit.compiler import routine
 from faltung.jit.dot_products import add_dot
 from faltung.jit.integers import ceil_div, maximum, minimum, select
 from faltung.jit.pointers import Pointer
-from faltung.jit.target import CACHE_LINE, Target
+from faltung.jit.target import Target
 from faltung.jit.vectors import Vector
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand
 from faltung.kernels.streams import Stream
 from faltung.problem.nest import Shape, dot
+from faltung.system.caches import CACHE_LINE
 
 Offsets = Pointer | int  # a table, or a stride
 _UNROLL = 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from faltung.algorithms import ALGORITHMS
@@ -48,9 +49,21 @@ def target_of(device: str) -> Target | GpuTarget:
 
 
 def backend_of(target: Target | GpuTarget) -> Backend:
-    if isinstance(target, Target):
-        return _CPU
-    with no_fork:  # a child would wait for ever on the half-done import
-        from faltung.planner.gpu import BACKEND
+    return _CPU if isinstance(target, Target) else _gpu()
 
-    return BACKEND
+
+@cache
+def _gpu() -> Backend:
+    with no_fork:  # a child would wait for ever on the half-done import
+        from faltung.gpu import algorithms
+        from faltung.planner import gpu
+
+    return Backend(
+        "a GPU",
+        False,
+        algorithms.ALGORITHMS,
+        gpu.LARGEST_WORKSPACE,
+        gpu.parts_of,
+        gpu.GpuExecutable,
+        gpu.GpuTestbed,
+    )

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 from faltung.planner.shortages import shortages
-from faltung.problem.outputs import free_idle_outputs
 from faltung.system.environment import read_variable
+from faltung.system.pool import result_pool, scratch_pool
 
 T = TypeVar("T")
 
@@ -168,20 +168,13 @@ def cache_clear() -> None:
     """Forget all plans and free pooled memory. Machine code and tuning stay."""
     plan_cache.clear()
     shortages.clear()
-    free_idle_outputs()
-    if _engine_is_loaded():
-        from faltung.jit.memory import scratch_pool
-
-        scratch_pool.clear()
-
-
-def _engine_is_loaded() -> bool:
-    return "faltung.jit.program" in sys.modules
+    result_pool.clear()
+    scratch_pool.clear()
 
 
 def _kernels_compiled() -> int:
-    if not _engine_is_loaded():
+    if "faltung.jit.steps" not in sys.modules:  # asking must not load LLVM
         return 0
-    from faltung.jit.program import kernels_compiled
+    from faltung.jit.steps import kernels_compiled
 
     return kernels_compiled()

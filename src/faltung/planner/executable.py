@@ -6,11 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from faltung.algorithms.base import Schedule
-from faltung.jit.memory import lay_out
-from faltung.jit.program import Program, Stage, workspace_bytes
+from faltung.jit.steps import Stage, compile_program, workspace_bytes
 from faltung.jit.target import Target
 from faltung.problem.nest import Slot
 from faltung.problem.values import lazy
+from faltung.runtime.program import Program
+from faltung.system.caches import lay_out
 
 
 def shared_bytes(schedule: Schedule, packs_ahead: bool) -> int:
@@ -147,7 +148,7 @@ class Executable:
             for c, at in self._placed
             for steps in (c.schedule.packing_steps, c.schedule.snapshot_steps)
         ]
-        return Program([stage for stage in stages if stage.steps], self.target)
+        return compile_program([stage for stage in stages if stage.steps], self.target)
 
     @lazy
     def program(self) -> Program:
@@ -155,4 +156,4 @@ class Executable:
             Stage(c.schedule.frugal_steps(Slot.W, at), c.threads) if self.frugal else c.stage(at)
             for c, at in self._placed
         ]
-        return Program(stages, self.target)
+        return compile_program(stages, self.target)

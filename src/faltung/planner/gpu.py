@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 
 from faltung.gpu import devices
-from faltung.gpu.algorithms import ALGORITHMS, frugal_steps
+from faltung.gpu.algorithms import frugal_steps
 from faltung.gpu.program import GpuProgram
 from faltung.gpu.schedule import GpuSchedule
 from faltung.gpu.target import GpuTarget
-from faltung.planner.backends import Backend
 from faltung.planner.executable import Choice, Executable
 from faltung.planner.timing import race
 from faltung.problem.errors import UnsupportedError, WorkspaceError
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import lazy
 
-_LARGEST_WORKSPACE = 256 << 20
+LARGEST_WORKSPACE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -121,9 +120,6 @@ def _can_run(run: Callable[[], object], executable: GpuExecutable) -> bool:
     return True
 
 
-def _whole(nest: Nest, may_depend_on_strides: bool) -> list[Nest]:
+def parts_of(nest: Nest, may_depend_on_strides: bool) -> list[Nest]:
     """The vendor's library takes a problem whole, and our kernels find their own phases."""
     return [nest] if nest.axes[0].size or nest.kind == "wgrad" else []
-
-
-BACKEND = Backend("a GPU", False, ALGORITHMS, _LARGEST_WORKSPACE, _whole, GpuExecutable, GpuTestbed)

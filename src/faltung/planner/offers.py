@@ -9,7 +9,7 @@ from itertools import product
 from operator import attrgetter, contains
 
 from faltung.algorithms.base import Family, Request, Schedule, Setting
-from faltung.jit.program import threads_within
+from faltung.jit.steps import threads_within
 from faltung.planner.backends import AnyTarget, backend_of
 from faltung.planner.executable import Choice, shared_bytes
 from faltung.problem.errors import UnsupportedError

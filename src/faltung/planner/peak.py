@@ -7,10 +7,10 @@ import time
 import numpy as np
 
 from faltung.jit.builder import Builder
-from faltung.jit.memory import AlignedBuffer
-from faltung.jit.program import Program, Stage, Step
 from faltung.jit.runner import Worker
+from faltung.jit.steps import Stage, Step, compile_program
 from faltung.jit.target import host_target
+from faltung.system.memory import AlignedBuffer
 
 _FLOAT = np.dtype(np.float32)
 _CHAINS, _ROUNDS, _TASKS_A_THREAD, _TRIALS = 12, 20_000, 100, 20
@@ -19,7 +19,7 @@ _CHAINS, _ROUNDS, _TASKS_A_THREAD, _TRIALS = 12, 20_000, 100, 20
 def measure_peak_flops(threads: int) -> float:
     """The best of several runs of nothing but independent multiply-adds."""
     target, tasks = host_target(), threads * _TASKS_A_THREAD
-    program = Program([Stage([Step(_multiply_add, (_ROUNDS,), tasks)], threads)], target)
+    program = compile_program([Stage([Step(_multiply_add, (_ROUNDS,), tasks)], threads)], target)
     start = AlignedBuffer(_CHAINS * target.vector_bytes)
     start.array.view(_FLOAT)[:] = 0.25
     fastest = float("inf")

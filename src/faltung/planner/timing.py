@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from math import prod
@@ -15,9 +13,9 @@ import numpy as np
 
 from faltung.planner.executable import Executable
 from faltung.problem.dtypes import FLOAT32, numpy_dtype
-from faltung.problem.limits import check_memory
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.quantization import Factor
+from faltung.system.memory import check_memory, mapped
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 Runner = Callable[[], object]
@@ -50,10 +48,10 @@ class Testbed:
     def race(self, executables: Sequence[Executable], packed: bool) -> list[float]:
         """The seconds that each takes."""
         _, x, w, y, bias, residual, table = self._addresses.values()
-        workspace = _map(max(each.workspace_bytes for each in executables), np.dtype(np.uint8))
+        workspace = mapped(max(each.workspace_bytes for each in executables), np.dtype(np.uint8))
         scratch = workspace.ctypes.data
         size = max(each.packed_bytes for each in executables) if packed else 0
-        weights = _map(size + _MORE_THAN_CACHED * self._cold, self._dtype)
+        weights = mapped(size + _MORE_THAN_CACHED * self._cold, self._dtype)
         weights.fill(_VALUE)
         # Cold weights take turns among many copies.
         starts = cycle(range(0, weights.nbytes - size + 1, size or weights.nbytes + 1))
@@ -68,7 +66,7 @@ class Testbed:
 
         def steering(executable: Executable) -> list[tuple[slice, Bytes]]:
             if packed and executable.steering and executable.packing not in real:
-                own = _map(executable.packed_bytes, np.dtype(np.uint8))
+                own = mapped(executable.packed_bytes, np.dtype(np.uint8))
                 executable.pack(w, own.ctypes.data, table)
                 real[executable.packing] = [(at, own[at].copy()) for at in executable.steering]
             return real.get(executable.packing, [])
@@ -80,7 +78,7 @@ class Testbed:
         strides = [stride * size for stride in view.strides]
         reaches = [max(n - 1, 0) * stride for n, stride in zip(extents, strides, strict=True)]
         origin = -sum(reach for reach in reaches if reach < 0)
-        memory = _map(sum(map(abs, reaches)) + size, dtype)
+        memory = mapped(sum(map(abs, reaches)) + size, dtype)
         distinct = [n if stride else 1 for n, stride in zip(extents, strides, strict=True)]
         check_memory(prod(distinct) * size, "an operand to measure on")
         # Pages that were never written would all be one page of zeros, and flatter the caches.
@@ -132,15 +130,3 @@ def _seconds(run: Runner) -> float:
 def _low_median(values: Any) -> float:
     """Interference only ever adds time."""
     return float(sorted(values)[(len(values) - 1) // 2])
-
-
-def _map(size: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Not from the heap, which may keep what is freed."""
-    try:
-        memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE or mmap.PAGESIZE, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot map {size} bytes to measure in: {error}") from error
-    if hasattr(mmap, "MADV_HUGEPAGE") and size >= 4 << 20:  # as NumPy asks for its own arrays
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype)

@@ -1,17 +1,17 @@
-"""How many cores this process may use, and how much memory."""
+"""How many cores this process may use."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-from faltung.problem.checks import integer
+from threadpoolctl import ThreadpoolController
+
+from faltung.system.cgroups import cpu_quotas
 from faltung.system.environment import read_variable
 
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 
@@ -36,31 +36,10 @@ def unbound() -> Iterator[None]:
         os.sched_setaffinity(0, place)
 
 
-def cpu_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
-    """The quota, in cores rounded up, of each control group around this process that has one."""
-    for folder in _control_groups("cpu", membership, root):
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
-            with suppress(OSError, ValueError):  # no quota reads "max" in v2, and -1 in v1
-                text = " ".join((folder / file).read_text() for file in files)
-                quota, period = map(int, text.split())
-                if quota > 0 and period > 0:
-                    yield -(-quota // period)
-
-
-def memory_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
-    """The limit, in bytes, of each control group around this process that has one."""
-    for folder in _control_groups("memory", membership, root):
-        for file in ("memory.max", "memory.limit_in_bytes"):  # v2, v1
-            with suppress(OSError, ValueError):
-                yield int((folder / file).read_text())
-
-
 def _cores_before_binding() -> set[int] | None:
     """Those of all OpenMP's places, if it has bound this thread to one, as libgomp does on load."""
     if not any(map(os.environ.get, _BINDING_VARIABLES)):
         return None
-    from threadpoolctl import ThreadpoolController
-
     for runtime in ThreadpoolController().select(user_api="openmp").lib_controllers:
         places = list(_places(runtime.dynlib))
         if places and os.sched_getaffinity(0) in places:
@@ -76,15 +55,7 @@ def _places(openmp: ctypes.CDLL) -> Iterator[set[int]]:
         yield set(cores)
 
 
-def _control_groups(controller: str, membership: Path, root: Path) -> Iterator[Path]:
-    with suppress(OSError, ValueError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                # A parent's quota binds too, and a container sees its own group as the root.
-                yield from (root / controllers / level for level in (group, *group.parents))
-
-
 def _outermost_team(text: str) -> int:
-    return integer("a thread count", int(text.partition(",")[0]), minimum=1)
+    if (count := int(text.partition(",")[0])) < 1:
+        raise ValueError(f"a thread count must be at least 1, got {count}")
+    return count

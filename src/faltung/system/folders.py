@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 from functools import lru_cache
 from pathlib import Path
 
-from faltung.system.fork import no_fork
+from platformdirs import user_cache_dir
 
 _reported: dict[Path, object] = {}
 
@@ -28,18 +27,8 @@ def report_trouble(folder: Path, message: str) -> None:
 @lru_cache(maxsize=1)
 def _resolve(chosen: str) -> Path:
     # Path's own methods raise where there is no home folder, or the working one has been removed.
-    chosen = os.path.expanduser(chosen.strip() or _platform_folder())  # noqa: PTH111
+    chosen = os.path.expanduser(chosen.strip() or user_cache_dir("faltung", appauthor=False))  # noqa: PTH111
     try:
         return Path(chosen).absolute()
     except OSError:
         return Path(chosen)
-
-
-def _platform_folder() -> str:
-    # Importing platformdirs takes a tenth of a warm start, so the commonest answer is spelled out.
-    if sys.platform == "linux" and "XDG_CACHE_HOME" not in os.environ:
-        return "~/.cache/faltung"
-    with no_fork:  # a child would wait for ever on the half-done import
-        from platformdirs import user_cache_dir
-
-    return user_cache_dir("faltung", appauthor=False)

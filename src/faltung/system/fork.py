@@ -11,9 +11,11 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 no_fork = threading.RLock()
 
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _entrance = threading.RLock()
 _inside: dict[int, threading.RLock] = {}  # by thread, which holds it
 
@@ -31,6 +33,15 @@ def delaying_forks() -> Iterator[None]:
             yield
         finally:
             _inside.pop(thread, None)
+
+
+def is_forked_child() -> bool:
+    """True also in a child that first imports faltung after the fork."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
 
 def _wait_for_those_inside() -> None:

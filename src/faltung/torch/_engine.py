@@ -14,13 +14,14 @@ from torch import Tensor
 
 from faltung.api.arrays import Array, address
 from faltung.api.call import Call, describe
+from faltung.api.dispatch import choose_call
 from faltung.api.functional import conv_bgrad
 from faltung.gpu import devices
 from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache
 from faltung.problem.options import options
-from faltung.problem.thread_limit import on_pytorchs_team
 from faltung.problem.values import changed
+from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.torch._job import Job
 from faltung.torch._tensors import aligned, array
 
@@ -123,4 +124,4 @@ def _choose(
     )
     if problem.device != "cpu":  # its results need even the strides that are never taken
         problem = changed(problem, **{f"{problem.result}_strides": result.stride()})
-    return Call.choose(problem, job.options)
+    return choose_call(problem, job.options)

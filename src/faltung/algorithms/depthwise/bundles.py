@@ -11,7 +11,7 @@ from faltung.algorithms.costs import Work
 from faltung.algorithms.direct.blocking import LONGEST_SUM, TASK_MULTIPLICATIONS, DirectSchedule
 from faltung.algorithms.shapes import even_chunk, pixel_block, thriftiest_tile
 from faltung.jit.integers import ceil_div
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.panels import Reduction, bundling_kernel
 from faltung.kernels.tile import Tile

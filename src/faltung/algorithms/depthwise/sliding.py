@@ -14,8 +14,7 @@ from faltung.algorithms.direct.clipped import real_products
 from faltung.algorithms.shapes import even_chunk, even_part
 from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share
 from faltung.jit.integers import Const, ceil_div
-from faltung.jit.memory import lay_out
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
@@ -23,6 +22,7 @@ from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_
 from faltung.kernels.sliding import Sliding, Strip, sliding_grid, sliding_kernel
 from faltung.kernels.tile import Tile
 from faltung.problem.nest import Nest, Shape
+from faltung.system.caches import lay_out
 
 # The sliding kernel is specialised on these, so they bound the number of its forms.
 _SLIDING_TAPS, _SLIDING_STRIDE, _STRIP_OUTPUTS = 7, 2, (7, 8)

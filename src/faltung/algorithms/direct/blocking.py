@@ -28,10 +28,8 @@ from faltung.algorithms.shapes import (
     thriftiest_tile,
 )
 from faltung.jit.integers import ceil_div
-from faltung.jit.memory import lay_out
-from faltung.jit.program import Step
-from faltung.jit.records import STACK_SCRATCH
-from faltung.jit.target import CACHE_LINE, Target
+from faltung.jit.steps import Step
+from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.direct import Blocks, Scratch, direct_kernel
 from faltung.kernels.operands import specialise_images
@@ -48,6 +46,8 @@ from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
+from faltung.runtime.records import STACK_SCRATCH
+from faltung.system.caches import CACHE_LINE, lay_out
 
 LONGEST_SUM = 288  # terms in one running sum, for accuracy; 32 channels of a 3 x 3 kernel
 _SHORT_SUM = 64

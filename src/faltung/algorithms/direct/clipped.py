@@ -14,11 +14,11 @@ from faltung.algorithms.direct.blocking import LONGEST_SUM, TASK_MULTIPLICATIONS
 from faltung.algorithms.direct.packed import PanelSchedule
 from faltung.algorithms.shapes import even_box, even_chunk, even_part, fma_cycles, thriftiest_tile
 from faltung.jit.integers import ceil_div
-from faltung.jit.memory import lay_out, odd_lines
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.clipped import Clipping, clipped_kernel, reached
 from faltung.problem.nest import Axis, Nest, Shape
+from faltung.system.caches import lay_out, odd_lines
 
 _MOST_USEFUL = 0.9  # the share of products that are not with padding
 _FEWEST_INPUTS = 8

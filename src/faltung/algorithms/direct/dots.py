@@ -10,9 +10,7 @@ from faltung.algorithms.base import Family, Request, Schedule
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.shapes import Window, pixel_block
 from faltung.jit.integers import ceil_div
-from faltung.jit.memory import lay_out
-from faltung.jit.program import Step
-from faltung.jit.records import STACK_SCRATCH
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.dots import Dots, dots_kernel
 from faltung.kernels.operands import along_axis, along_either
@@ -21,6 +19,8 @@ from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import lazy
+from faltung.runtime.records import STACK_SCRATCH
+from faltung.system.caches import lay_out
 
 _LONGEST_SUM = 512  # in each lane
 

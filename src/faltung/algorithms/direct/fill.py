@@ -10,7 +10,7 @@ from faltung.algorithms.base import Schedule
 from faltung.algorithms.costs import Work
 from faltung.algorithms.shapes import even_box
 from faltung.jit.integers import ceil_div
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.epilogue import FILL_CHANNELS, fill_kernel
 from faltung.kernels.operands import specialise_images

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from faltung.algorithms.base import Schedule
 from faltung.algorithms.costs import Work
 from faltung.algorithms.direct.blocking import DirectSchedule, frugal_schedule
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, panels_view

@@ -12,14 +12,14 @@ from faltung.algorithms.direct.blocking import LONGEST_SUM, TASK_MULTIPLICATIONS
 from faltung.algorithms.direct.packed import PanelSchedule
 from faltung.algorithms.shapes import CACHED_IMAGE, even_box, even_part
 from faltung.jit.integers import ceil_div, round_up
-from faltung.jit.memory import lay_out, odd_lines
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.operands import along_axis
 from faltung.kernels.planar import Planes, phase_count, planar_kernel, plane_extent
 from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
 from faltung.problem.nest import Nest, Shape, dense_strides, dot
 from faltung.problem.values import changed, lazy
+from faltung.system.caches import lay_out, odd_lines
 
 _MOST_TERMS, _FEWEST_PIXELS = 1 << 17, 256
 _WIDEST_BLOCK = 512  # of an image; wider ones have too few rows to share a halo

@@ -7,8 +7,7 @@ from math import prod
 
 from faltung.algorithms.accuracy import trust_ratio
 from faltung.jit.integers import Const, ceil_div, round_up
-from faltung.jit.memory import lay_out
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.kernels.tile import Tile
 from faltung.kernels.transformed import filter_profile
 from faltung.kernels.transformed.filter_profile import Profile, Trait
@@ -17,6 +16,7 @@ from faltung.kernels.transformed.strips import Transforms
 from faltung.kernels.transformed.weights import Panels
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import changed, lazy
+from faltung.system.caches import lay_out
 
 _SAMPLED_FILTERS = 32
 _WIDE_DEPTH = 1 << 14

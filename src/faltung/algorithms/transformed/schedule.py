@@ -36,8 +36,7 @@ from faltung.algorithms.transformed.tilings import (
     strip_buffer,
 )
 from faltung.jit.integers import ceil_div
-from faltung.jit.memory import lay_out, odd_lines
-from faltung.jit.program import Step
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
@@ -55,6 +54,7 @@ from faltung.kernels.transformed.strips import (
 from faltung.kernels.transformed.weights import Panels, weights_kernel
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import lazy
+from faltung.system.caches import lay_out, odd_lines
 
 _UNCACHED_CYCLES = 0.15  # for a byte
 

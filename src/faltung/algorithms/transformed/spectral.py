@@ -14,9 +14,8 @@ from faltung.algorithms.direct.clipped import real_products
 from faltung.algorithms.shapes import even_part
 from faltung.algorithms.transformed.tilings import FIXED_CYCLES, NOTES
 from faltung.jit.integers import ceil_div, round_up
-from faltung.jit.memory import lay_out, odd_lines
-from faltung.jit.program import Step
-from faltung.jit.target import CACHE_LINE, Target
+from faltung.jit.steps import Step
+from faltung.jit.target import Target
 from faltung.kernels.operands import along_axis, along_channels
 from faltung.kernels.spectral import kernels
 from faltung.kernels.spectral.fourstep import WIDE, matrix_size, tables_size
@@ -25,6 +24,7 @@ from faltung.kernels.spectral.phases import BLOCK, GATHERED_AT_ONCE
 from faltung.kernels.tile import Tile
 from faltung.problem.nest import Axis, Nest, Shape, Slot, View, dense_strides, dot
 from faltung.problem.values import changed, lazy
+from faltung.system.caches import CACHE_LINE, lay_out, odd_lines
 
 _FEWEST_TAPS = 32
 _MOST_INPUTS = 1024

@@ -34,13 +34,13 @@ from faltung.algorithms.transformed.tilings import (
 )
 from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, enough_shares
 from faltung.jit.integers import ceil_div, round_up
-from faltung.jit.memory import lay_out
 from faltung.jit.target import Target
 from faltung.kernels.transformed.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
 from faltung.kernels.transformed.wgrad import Transforming
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, moments_size
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import lazy
+from faltung.system.caches import lay_out
 
 _FEW_PIXELS = 160
 _LEVEL_SLACK = 0.35  # the levels are bounds, and so need a smaller margin than an estimate

@@ -21,9 +21,7 @@ from faltung.algorithms.shapes import (
     thriftiest_tile,
 )
 from faltung.jit.integers import Const, ceil_div, round_up
-from faltung.jit.memory import lay_out, odd_lines
-from faltung.jit.program import Step
-from faltung.jit.records import STACK_SCRATCH
+from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.operands import along_either
 from faltung.kernels.panels import Reduction, is_channel_major, specialise_weights
@@ -41,6 +39,8 @@ from faltung.kernels.wgrad import (
 from faltung.kernels.window import Staging
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
+from faltung.runtime.records import STACK_SCRATCH
+from faltung.system.caches import lay_out, odd_lines
 
 SHARES = (1, 2, 8, 32)  # of the pixels; not by the threads, on which no sum may depend
 _REPAIRED_PIXELS = 64  # in a block

@@ -11,7 +11,6 @@ from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import minimum, select, unravel
 from faltung.jit.pointers import BYTES, WORDS, Pointer
-from faltung.jit.records import LINE_WORDS
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
 from faltung.kernels.operands import Operand
@@ -39,6 +38,7 @@ from faltung.kernels.spectral.sieves import (
 from faltung.kernels.spectral.verdicts import judge
 from faltung.kernels.wholeness import are_whole
 from faltung.problem.nest import Nest, Slot, dot
+from faltung.runtime.records import LINE_WORDS
 
 
 class Packing(IntEnum):

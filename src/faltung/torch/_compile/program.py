@@ -15,7 +15,7 @@ from faltung.graph.graph import Graph
 from faltung.graph.instance import Instance, Layout
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import Options, options
-from faltung.problem.thread_limit import on_pytorchs_team
+from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.torch._compile.building import convert, declare
 from faltung.torch._compile.examples import Form
 from faltung.torch._options import options_in_force

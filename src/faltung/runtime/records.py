@@ -2,10 +2,11 @@
 
 from enum import IntEnum
 
-from faltung.jit.target import CACHE_LINE
+from faltung.system.caches import CACHE_LINE
 
 LINE_WORDS = CACHE_LINE // 8
 STACK_SCRATCH = 28 << 10  # with the kernels' own frames, under 32 KiB of stack a thread
+TASK_LIMIT = 1 << 31  # a share is one word: back * TASK_LIMIT + front
 
 
 class ProgramField(IntEnum):

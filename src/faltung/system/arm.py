@@ -7,6 +7,7 @@ such as SVE on Neoverse, which a kernel or a hypervisor may have turned off.
 from __future__ import annotations
 
 import ctypes
+import sys
 
 _HWCAP, _HWCAP2 = 16, 26  # entries of the auxiliary vector
 # Those that LLVM can choose instructions from, by its names, with their bits in <asm/hwcap.h>.
@@ -43,8 +44,10 @@ _EXTENSIONS = {
 }
 
 
-def arm_features() -> str:
+def arm_features() -> str | None:
     """For LLVM. Those that are off come last, since turning one on turns on what it builds on."""
+    if sys.platform != "linux":
+        return None
     signs = {
         name: "+" if _auxiliary_value(entry) >> bit & 1 else "-"
         for entry, bits in _EXTENSIONS.items()

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from threadpoolctl import LibController, register
+
 from faltung.problem.options import MAX_THREADS, Options, default_options
 
 T = TypeVar("T")
@@ -33,26 +35,22 @@ class _Unlimited(int):
     """The default count. threadpoolctl hands it back to restore it, which must lift the limit."""
 
 
+class FaltungController(LibController):  # type: ignore[misc]
+    user_api = internal_api = "faltung"
+    # A controller is found by way of a loaded library. We have none, so NumPy's stands in.
+    filename_prefixes = ("_multiarray_umath",)
+
+    def get_num_threads(self) -> int:
+        limit = thread_limit.value
+        return limit if limit < MAX_THREADS else _Unlimited(default_options().threads)
+
+    def set_num_threads(self, num_threads: int) -> None:
+        lifted = isinstance(num_threads, _Unlimited) or num_threads < 1
+        thread_limit.value = MAX_THREADS if lifted else min(num_threads, MAX_THREADS)
+
+    def get_version(self) -> str | None:
+        return None  # that would be the library's
+
+
 def register_with_threadpoolctl() -> None:
-    try:
-        from threadpoolctl import LibController, register
-    except ImportError:  # absent, or older than custom controllers
-        return
-
-    class FaltungController(LibController):  # type: ignore[misc]
-        user_api = internal_api = "faltung"
-        # A controller is found by way of a loaded library. We have none, so NumPy's stands in.
-        filename_prefixes = ("_multiarray_umath",)
-
-        def get_num_threads(self) -> int:
-            limit = thread_limit.value
-            return limit if limit < MAX_THREADS else _Unlimited(default_options().threads)
-
-        def set_num_threads(self, num_threads: int) -> None:
-            lifted = isinstance(num_threads, _Unlimited) or num_threads < 1
-            thread_limit.value = MAX_THREADS if lifted else min(num_threads, MAX_THREADS)
-
-        def get_version(self) -> str | None:
-            return None  # that would be the library's
-
     register(FaltungController)

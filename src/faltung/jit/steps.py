@@ -1,0 +1,118 @@
+"""The steps of a plan, the workspace that they book, and compiling them into a program."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import count, repeat
+from typing import Any
+
+from llvmlite import ir
+
+from faltung.jit import runner
+from faltung.jit.arguments import Signature, Static, flatten, rebuild
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import compile_function, specialisations
+from faltung.jit.integers import round_up
+from faltung.jit.pointers import WORDS, Pointer
+from faltung.jit.target import Target, host_target
+from faltung.jit.vectors import Real
+from faltung.runtime.program import CompiledStep, NativeRunner, Program
+from faltung.runtime.records import STACK_SCRATCH
+from faltung.system.caches import CACHE_LINE
+
+_FORMATS: dict[type, str] = {float: "d"}
+_ANY_RECORD = Pointer(None, None, WORDS)  # type: ignore[arg-type]  # an example, for its type only
+
+
+@dataclass(frozen=True)
+class Step:
+    """`kernel(builder, worker, *arguments)` loops over `worker.tasks`, which may run in any order.
+
+    There is at least one. Each thread has `scratch_bytes` of its own. A step starts when the one
+    before it has ended.
+    """
+
+    kernel: Callable[..., None]
+    arguments: tuple[Any, ...]
+    tasks: int
+    scratch_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Steps that run on so many threads, and share the first bytes of the workspace."""
+
+    steps: Sequence[Step]
+    threads: int
+    shared_bytes: int = 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        scratch = max(step.scratch_bytes for step in self.steps)
+        return workspace_bytes(self.shared_bytes, scratch, self.threads)
+
+
+def compile_program(stages: Sequence[Stage], target: Target) -> Program:
+    steps = [_compile(step, stage, target) for stage in stages for step in stage.steps]
+    booked = max((stage.workspace_bytes for stage in stages), default=0)
+    return Program(steps, booked, _native_runner())
+
+
+def workspace_bytes(shared_bytes: int, scratch_bytes: int, threads: int) -> int:
+    """What a stage books: bytes that its steps share, then each thread's, and alignment."""
+    total = round_up(shared_bytes, CACHE_LINE) + threads * _booked(scratch_bytes)
+    return total + CACHE_LINE if total else 0
+
+
+def threads_within(limit: int | None, shared_bytes: int, scratch_bytes: int, threads: int) -> int:
+    """The most threads, up to those given, whose workspace fits a limit. It may be 0."""
+    while threads and limit is not None:
+        if workspace_bytes(shared_bytes, scratch_bytes, threads) <= limit:
+            break
+        threads -= 1
+    return threads
+
+
+def kernels_compiled() -> int:
+    return specialisations(_step_entry)
+
+
+def _booked(scratch_bytes: int) -> int:
+    return round_up(scratch_bytes, CACHE_LINE) if scratch_bytes > STACK_SCRATCH else 0
+
+
+@dataclass(frozen=True)
+class _Kernel(Static):
+    generator: Callable[..., None]
+    signature: Signature
+
+
+def _compile(step: Step, stage: Stage, target: Target) -> CompiledStep:
+    leaves: list[int | float] = []
+    kernel = _Kernel(step.kernel, flatten(step.arguments, leaves))
+    address = compile_function(_step_entry, target, kernel, _ANY_RECORD, _ANY_RECORD)
+    layout = "".join(map(_FORMATS.get, map(type, leaves), repeat("q")))
+    scratch = round_up(stage.shared_bytes, CACHE_LINE), _booked(step.scratch_bytes)
+    threads = min(stage.threads, step.tasks)
+    return CompiledStep(address, struct.pack(layout, *leaves), step.tasks, *scratch, threads)
+
+
+def _step_entry(builder: Builder, kernel: _Kernel, words: Pointer, worker: Pointer) -> None:
+    positions = count()
+
+    def read(kind: type) -> object:
+        if kind is float:
+            return Real(builder.code.load((words + next(positions)).value, typ=ir.DoubleType()))
+        return words[next(positions)]
+
+    kernel.generator(builder, runner.Worker(worker), *rebuild(kernel.signature, read))
+
+
+@cache
+def _native_runner() -> NativeRunner:
+    target, record = host_target(), _ANY_RECORD
+    run = compile_function(runner.run, target, record, record, 0, record, 0)
+    return NativeRunner(run, compile_function(runner.serve, target, record))

@@ -1,0 +1,97 @@
+"""Programs: lists of compiled steps, laid out for the native runner."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from array import array
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from faltung.problem.errors import WorkspaceError
+from faltung.problem.values import lazy
+from faltung.runtime.records import LINE_WORDS, TASK_LIMIT, JobField, StepField
+from faltung.runtime.team import team
+from faltung.system.caches import CACHE_LINE
+from faltung.system.pool import BufferPool, scratch_pool
+
+_STEP_WORDS = len(StepField)
+_WORD, _RECORD = ctypes.c_int64, ctypes.c_char_p
+_RUN = ctypes.CFUNCTYPE(_WORD, _RECORD, _WORD, _RECORD, _WORD, _WORD)
+_job_pool = BufferPool("a job's record", 4 << 20, 16)
+
+
+class NativeRunner(NamedTuple):
+    """The addresses of its two functions."""
+
+    run: int  # starts or resumes a job: run(program, team, operands, job, resume)
+    serve: int  # the life of a worker: serve(team)
+
+
+class CompiledStep(NamedTuple):
+    """A step, with its kernel compiled and its arguments in words."""
+
+    kernel: int
+    arguments: bytes
+    tasks: int
+    scratch_start: int
+    scratch_bytes: int
+    threads: int
+    operands: int = 0
+
+
+class Program:
+    """Callable from many threads at once. Operand 0 is the workspace."""
+
+    def __init__(
+        self, steps: list[CompiledStep], workspace_bytes: int, runner: NativeRunner
+    ) -> None:
+        self._steps, self.workspace_bytes, self._runner = steps, workspace_bytes, runner
+
+    def extend(self, other: Program, first_operand: int) -> None:
+        """Before the first call: run another program next, on operands from this one on."""
+        self.workspace_bytes = max(self.workspace_bytes, other.workspace_bytes)
+        self._steps += [CompiledStep(*step[:-1], first_operand) for step in other._steps]
+
+    def __call__(self, workspace: int, *operands: int) -> None:
+        """Run on these addresses. A workspace of 0 is taken from the pool."""
+        pooled = None
+        if self.workspace_bytes and not workspace:
+            try:
+                pooled = scratch_pool.take(self.workspace_bytes)
+            except MemoryError:
+                message = f"cannot allocate {self.workspace_bytes} bytes of workspace"
+                raise WorkspaceError(message) from None
+            workspace = pooled.address
+        self.run(_pack_words(1 + len(operands))(workspace + -workspace % CACHE_LINE, *operands))
+        if pooled:
+            scratch_pool.give_back(pooled)
+
+    def run(self, table: bytes) -> None:
+        """Run on a table of addresses, whose workspace starts on a cache line."""
+        run, record, threads, job_bytes = self._launch
+        job, serve, resume = _job_pool.take(job_bytes), self._runner.serve, 0
+        # Each return to Python lets it handle signals. No thread is inside the job then.
+        while resume := run(record, team.address_for(threads, serve), table, job.address, resume):
+            pass
+        _job_pool.give_back(job)
+
+    @lazy
+    def _launch(self) -> tuple[Callable[..., int], bytes, int, int]:
+        """The record is a header, the steps, and then their arguments."""
+        steps, first_task = self._steps, 0
+        if sum(step.tasks for step in steps) >= TASK_LIMIT:
+            raise ValueError("the problem is too large: it has more than 2**31 blocks of work")
+        threads = max((step.threads for step in steps), default=1)
+        words, distance = [threads, len(steps)], len(steps) * _STEP_WORDS
+        for kernel, arguments, tasks, *rest in steps:
+            words += [kernel, distance, first_task, first_task + tasks, *rest]
+            first_task, distance = first_task + tasks, distance + len(arguments) // 8 - _STEP_WORDS
+        record = b"".join([array("q", words).tobytes(), *(step.arguments for step in steps)])
+        return _RUN(self._runner.run), record, threads, 8 * (JobField.SHARES + threads * LINE_WORDS)
+
+
+@cache
+def _pack_words(length: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{length}Q").pack

@@ -1,0 +1,69 @@
+"""How much memory there is, and allocating it."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from faltung.system.caches import CACHE_LINE
+from faltung.system.cgroups import memory_quotas
+
+Memory = np.ndarray[Any, np.dtype[np.uint8]]
+
+_ALWAYS_TRIED = 128 << 20  # bytes
+
+
+class AlignedBuffer:
+    """Uninitialised bytes that start on a cache line."""
+
+    def __init__(self, size: int, what: str = "a buffer") -> None:
+        memory = allocate(size + CACHE_LINE, what)
+        skip = -memory.ctypes.data % CACHE_LINE
+        self.array = memory[skip : skip + size]
+        self.address: int = memory.ctypes.data + skip
+        self.size = size
+
+
+def allocate(size: int, what: str) -> Memory:
+    """Uninitialised bytes, all of which will be written."""
+    check_memory(size, what)
+    try:
+        return np.empty(size, np.uint8)
+    except MemoryError:
+        raise MemoryError(f"{what} needs {_bytes(size)}, which the system refuses") from None
+
+
+def check_memory(size: int, what: str) -> None:
+    """The system may grant what it does not have, and kill the process that then writes to it."""
+    if size > _ALWAYS_TRIED and size > (most := usable_memory()):
+        raise MemoryError(f"{what} needs {_bytes(size)}, but there are only {_bytes(most)}")
+
+
+def usable_memory() -> int:
+    """The machine's memory or the container's share of it, and the swap space, in bytes."""
+    memory, swap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0
+    with suppress(OSError, IndexError, ValueError):
+        swap = int(Path("/proc/meminfo").read_text().split("SwapTotal:")[1].split()[0]) << 10
+    return min([memory, *memory_quotas()]) + swap
+
+
+def mapped(size: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Not from the heap, which may keep what is freed."""
+    try:
+        memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE or mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot map {size} bytes to measure in: {error}") from error
+    if hasattr(mmap, "MADV_HUGEPAGE") and size >= 4 << 20:  # as NumPy asks for its own arrays
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)
+
+
+def _bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 5)
+    return f"{count / 1024**power:.1f} {['B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB'][power]}"
