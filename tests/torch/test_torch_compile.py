@@ -301,3 +301,17 @@ def test_many_threads_at_once(model):
 def test_bad_options(model, x, keywords, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         torch.compile(model, backend="faltung", **keywords)(x)
+
+
+@pytest.mark.parametrize("kind", ["function", "layer", "graph"])
+def test_the_engine_is_not_traced(kind):
+    x, w, graph = torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3), faltung.Graph()
+    convolve = {
+        "function": lambda x: faltung.conv(x, w),
+        "layer": faltung.Conv(w),
+        "graph": graph.compile(graph.conv(graph.input("x", tuple(x.shape)), w)),
+    }[kind]
+    frames = torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
+    assert_same(compiled(lambda x: convolve(x + 1) * 2)(x), torch.conv2d(x + 1, w) * 2)
+    assert frames["total"] - before <= 4

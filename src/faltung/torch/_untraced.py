@@ -12,6 +12,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from faltung.api import functional
+from faltung.api.layers import _Layer
+from faltung.api.plan import Plan
+from faltung.graph.compiled import CompiledGraph
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _frames = torch._C._dynamo.eval_frame
@@ -39,3 +44,17 @@ def is_capturing() -> bool:
         or _frames.get_eval_frame_callback() is not None
         or torch._C._is_tracing()
     )
+
+
+# The rest of the library takes tensors too, but cannot mark itself, as it never imports PyTorch.
+for _entry in (
+    functional.conv,
+    functional.conv_transpose,
+    functional.conv_dgrad,
+    functional.conv_wgrad,
+    functional.conv_bgrad,
+    _Layer.__call__,
+    Plan.__call__,
+    CompiledGraph.__call__,
+):
+    untraced(_entry)
