@@ -87,7 +87,10 @@ def fftconvolve(
 def oaconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> Array:
-    """As `scipy.signal.oaconvolve` gives it. It is `fftconvolve`, which also cuts long inputs."""
+    """As `scipy.signal.oaconvolve` gives it. It is `fftconvolve`, which also cuts long inputs.
+
+    in1, in2: with the same number of axes. The result's shape is as for `fftconvolve`.
+    """
     return fftconvolve(in1, in2, mode, axes)
 
 
