@@ -87,7 +87,7 @@ def _wgrad_parts(nest: Nest) -> Iterator[Nest]:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _PaddedStretch:
     """Positions of the padded input, `length` from `first` on, and the coordinates they read."""
 
     first: int
@@ -97,7 +97,7 @@ class _Stretch:
 
 
 @dataclass(frozen=True)
-class _Phase:
+class _StridePhase:
     """The coordinates of dx that one subset of the taps reaches, as an axis of a forward nest."""
 
     axis: Axis
@@ -122,7 +122,7 @@ def _dgrad_parts(nest: Nest) -> Iterator[Nest]:
         padding_mode="zeros",
         w=changed(w, channel=w.axes[0] if nest.inputs > 1 else 1, axes=(w.channel, *w.axes[1:])),
     )
-    image = [_Stretch(axis.before, axis.size, 0) for axis in nest.axes]
+    image = [_PaddedStretch(axis.before, axis.size, 0) for axis in nest.axes]
     reached = [_phases(axis, [whole]) for axis, whole in zip(nest.axes, image, strict=True)]
     borders = [_phases(axis, _padding(axis, nest.padding_mode)) for axis in nest.axes]
     both = list(map(list.__add__, reached, borders))
@@ -135,11 +135,11 @@ def _dgrad_parts(nest: Nest) -> Iterator[Nest]:
         yield _accumulating(_with_phases(swapped, phases))
 
 
-def _phases(axis: Axis, stretches: Iterable[_Stretch]) -> list[_Phase]:
+def _phases(axis: Axis, stretches: Iterable[_PaddedStretch]) -> list[_StridePhase]:
     return [phase for stretch in stretches for phase in _phases_within(axis, stretch)]
 
 
-def _phases_within(axis: Axis, stretch: _Stretch) -> Iterator[_Phase]:
+def _phases_within(axis: Axis, stretch: _PaddedStretch) -> Iterator[_StridePhase]:
     common = gcd(axis.stride, axis.dilation)
     period, gap = axis.stride // common, axis.dilation // common
     first_taps: Sequence[int] = range(min(period, axis.taps))
@@ -154,7 +154,7 @@ def _phases_within(axis: Axis, stretch: _Stretch) -> Iterator[_Phase]:
         count = len(range(skipped, stretch.length, axis.stride))
         origin = (stretch.first + skipped - first_tap * axis.dilation) // axis.stride
         if count:
-            yield _Phase(
+            yield _StridePhase(
                 Axis(
                     axis.outputs, count, taps, 1, gap if taps > 1 else 1, (taps - 1) * gap - origin
                 ),
@@ -165,10 +165,10 @@ def _phases_within(axis: Axis, stretch: _Stretch) -> Iterator[_Phase]:
             )
 
 
-def _unreached(nest: Nest, reached: list[list[_Phase]]) -> Iterator[tuple[_Phase, ...]]:
+def _unreached(nest: Nest, reached: list[list[_StridePhase]]) -> Iterator[tuple[_StridePhase, ...]]:
     """Cover the outputs that no tap reaches. They still get the epilogue."""
     sizes = [axis.size for axis in nest.axes]
-    everything = [[_Phase(Axis(size, size), 0, 1)] for size in sizes]
+    everything = [[_StridePhase(Axis(size, size), 0, 1)] for size in sizes]
     if [sum(phase.axis.outputs for phase in phases) for phases in reached] == sizes:
         return
     if nest.residual is None:
@@ -181,7 +181,7 @@ def _unreached(nest: Nest, reached: list[list[_Phase]]) -> Iterator[tuple[_Phase
         firsts = sorted(set(range(min(axis.stride, axis.size))) - {p.coordinate for p in phases})
         counts = [ceil_div(axis.size - first, axis.stride) for first in firsts]
         missed.append(
-            [_Phase(Axis(n, n), i, axis.stride) for i, n in zip(firsts, counts, strict=True)]
+            [_StridePhase(Axis(n, n), i, axis.stride) for i, n in zip(firsts, counts, strict=True)]
         )
     inner = [prod(map(len, reached[:axis])) for axis in range(len(missed))]
     _check_count(dot(inner, list(map(len, missed))), _PHASES)
@@ -189,14 +189,14 @@ def _unreached(nest: Nest, reached: list[list[_Phase]]) -> Iterator[tuple[_Phase
 
 
 def _outside(
-    inner: list[list[_Phase]], outer: list[list[_Phase]], both: list[list[_Phase]]
-) -> Iterator[tuple[_Phase, ...]]:
+    inner: list[list[_StridePhase]], outer: list[list[_StridePhase]], both: list[list[_StridePhase]]
+) -> Iterator[tuple[_StridePhase, ...]]:
     """Cover once each what lies in an outer phase on some axis, by the first such axis."""
     for axis in range(len(inner)):
         yield from product(*inner[:axis], outer[axis], *both[axis + 1 :])
 
 
-def _padding(axis: Axis, mode: str) -> Iterator[_Stretch]:
+def _padding(axis: Axis, mode: str) -> Iterator[_PaddedStretch]:
     if mode == "zeros":
         return
     end = axis.before + axis.size
@@ -204,12 +204,12 @@ def _padding(axis: Axis, mode: str) -> Iterator[_Stretch]:
         start, second = (padded_source(first - axis.before + i, axis.size, mode)[0] for i in (0, 1))
         if second == start:  # one step must not write a coordinate twice
             _check_count(length, _PHASES)
-            yield from (_Stretch(first + i, 1, start) for i in range(length))
+            yield from (_PaddedStretch(first + i, 1, start) for i in range(length))
         elif length > 0:
-            yield _Stretch(first, length, start, second - start)
+            yield _PaddedStretch(first, length, start, second - start)
 
 
-def _with_phases(nest: Nest, phases: tuple[_Phase, ...]) -> Nest:
+def _with_phases(nest: Nest, phases: tuple[_StridePhase, ...]) -> Nest:
     def strided(view: View, starts: list[int], steps: list[int]) -> View:
         axes = tuple(stride * step for stride, step in zip(view.axes, steps, strict=True))
         return changed(view.moved(pixel=tuple(starts)), axes=axes)

@@ -11,7 +11,7 @@ from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.target import Target
 from faltung.kernels.streams import Lookahead, Runs
 from faltung.kernels.tile import Tile, tiles_for
-from faltung.kernels.window import Source, Staging
+from faltung.kernels.window import Staging, TileInput
 from faltung.problem.nest import Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
 from faltung.system.caches import odd_lines
@@ -120,7 +120,7 @@ class Window:
     """What a block of pixels reads of x. It is empty where x is read in place."""
 
     nest: Nest
-    source: Source
+    source: TileInput
     extents: Shape
     channels: int
     lanes: int
@@ -154,7 +154,7 @@ class Window:
         by_tap = tuple(axis.dilation // step * stride for axis, stride, step in scaled)
         if sampling[3] == 1 and nest.x.channel != 1:
             sampling[3] = Const(1)
-        source = Source(staging, by_pixel, (channel, *by_tap[1:]), tuple(sampling), strides)
+        source = TileInput(staging, by_pixel, (channel, *by_tap[1:]), tuple(sampling), strides)
         return cls(nest, source, tuple(extents), channels, lanes)
 
     @property

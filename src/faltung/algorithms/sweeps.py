@@ -28,7 +28,7 @@ _USUAL_WINDOW = 16  # a stencil that reads more has fewer outputs in a task
 SHORT = 4  # along so few elements, a vector loses to gathering its lanes along another axis
 
 
-class _Axis(NamedTuple):
+class _SweptAxis(NamedTuple):
     extent: int
     strides: Shape  # in each array
 
@@ -112,7 +112,7 @@ def stencil_step(
     *plain, channels = _at_least(2, plain, 2)
     if channels.extent <= SHORT and plain[-1].extent >= _WIDEST_VECTOR:
         channels, plain[-1] = plain[-1], channels
-    axes = [*plain, *(_Axis(shape[a], (strides[0][a], strides[1][a])) for a in over)]
+    axes = [*plain, *(_SweptAxis(shape[a], (strides[0][a], strides[1][a])) for a in over)]
     (y_strides, x_strides), ((y_step,), (x_step,)) = _strides(axes), _vector_strides([channels])
     elements = ceil_div(TASK_ELEMENTS, ceil_div(method.taps, _USUAL_WINDOW))
     panel = min(channels.extent, round_up(elements, 4 * _WIDEST_VECTOR))
@@ -142,33 +142,35 @@ def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...
     return FLOAT32 if storages[0] else dtypes[0], storages
 
 
-def _axes(shape: Shape, strides: Sequence[Shape], some: Iterable[int]) -> list[_Axis]:
-    return [_Axis(shape[a], tuple(steps[a] for steps in strides)) for a in some if shape[a] != 1]
+def _axes(shape: Shape, strides: Sequence[Shape], some: Iterable[int]) -> list[_SweptAxis]:
+    return [
+        _SweptAxis(shape[a], tuple(steps[a] for steps in strides)) for a in some if shape[a] != 1
+    ]
 
 
-def _merged(axes: list[_Axis], by: int) -> list[_Axis]:
+def _merged(axes: list[_SweptAxis], by: int) -> list[_SweptAxis]:
     """In one array's memory order, with each axis that continues the next in all joined to it."""
-    merged: list[_Axis] = []
+    merged: list[_SweptAxis] = []
     for axis in sorted(axes, key=lambda axis: -abs(axis.strides[by])):
         if merged and merged[-1].strides == tuple(axis.extent * step for step in axis.strides):
-            axis = _Axis(merged.pop().extent * axis.extent, axis.strides)
+            axis = _SweptAxis(merged.pop().extent * axis.extent, axis.strides)
         merged.append(axis)
     return merged
 
 
-def _at_least(count: int, axes: list[_Axis], arrays: int) -> list[_Axis]:
+def _at_least(count: int, axes: list[_SweptAxis], arrays: int) -> list[_SweptAxis]:
     """Most steps have no more axes than this, and so share their kernels."""
-    return [_Axis(1, (1,) * arrays)] * (count - len(axes)) + axes
+    return [_SweptAxis(1, (1,) * arrays)] * (count - len(axes)) + axes
 
 
-def _extents(axes: Sequence[_Axis]) -> Shape:
+def _extents(axes: Sequence[_SweptAxis]) -> Shape:
     return tuple(axis.extent for axis in axes)
 
 
-def _strides(axes: Sequence[_Axis]) -> tuple[Shape, ...]:
+def _strides(axes: Sequence[_SweptAxis]) -> tuple[Shape, ...]:
     return tuple(zip(*(axis.strides for axis in axes), strict=True))
 
 
-def _vector_strides(axes: Sequence[_Axis]) -> tuple[Shape, ...]:
+def _vector_strides(axes: Sequence[_SweptAxis]) -> tuple[Shape, ...]:
     """Specialised on the arrays that are contiguous or broadcast along the last axis."""
     return tuple((*s[:-1], Const(s[-1]) if s[-1] in (0, 1) else s[-1]) for s in _strides(axes))

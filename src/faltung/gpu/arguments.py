@@ -25,7 +25,7 @@ def hinted(value: int) -> int:
 
 
 @dataclass(frozen=True)
-class Form:
+class KernelForm:
     """What a kernel is compiled for. A tile is `rows` x `columns`, and a step sums `depth` terms.
 
     planar: tiles are transposed, since the pixels of x are neighbours in memory.
@@ -78,7 +78,7 @@ class Course(NamedTuple):
     inverse: int = 0
 
 
-class Layer(NamedTuple):
+class NestSizes(NamedTuple):
     """A nest. Its sums fall into `shares`, whose results lie `share_stride` apart."""
 
     groups: int
@@ -97,7 +97,7 @@ class Layer(NamedTuple):
     share_stride: int
 
 
-class Box(NamedTuple):
+class CopyBox(NamedTuple):
     """Extents, and the strides of each operand along them. x is `shares` such boxes."""
 
     extents: Shape
@@ -145,10 +145,10 @@ def courses_of(nest: Nest, run: int = 1) -> tuple[Course, ...]:
     return deep, down._replace(positions=ceil_div(down.positions, run)), along
 
 
-def layer_of(nest: Nest, run: int, shares: int, share_stride: int) -> Layer:
+def layer_of(nest: Nest, run: int, shares: int, share_stride: int) -> NestSizes:
     axes, batch = courses_of(nest, run), nest.axes[0].size
     inputs, outputs = channels_of(nest)
-    return Layer(
+    return NestSizes(
         groups=hinted(nest.groups),
         inputs=hinted(inputs),
         outputs=hinted(outputs),

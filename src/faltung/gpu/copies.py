@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from math import prod
 
-from faltung.gpu.arguments import Box, Form, hinted, is_wide, parameters_of, reach
+from faltung.gpu.arguments import CopyBox, KernelForm, hinted, is_wide, parameters_of, reach
 from faltung.gpu.kernels.copies import add_up
-from faltung.gpu.launch import Launch, Pointer
+from faltung.gpu.launch import GpuPointer, Launch
 from faltung.jit.integers import ceil_div
 from faltung.problem.layout import significant, strides_in_order
 from faltung.problem.nest import Nest, Shape, View
@@ -38,7 +38,7 @@ def moved(
         return tuple(hinted(view.strides[axis]) for axis in order)
 
     sizes = tuple(hinted(extents[axis]) for axis in order)
-    box = Box(
+    box = CopyBox(
         sizes,
         strides(x),
         strides(y),
@@ -51,7 +51,7 @@ def moved(
     views = x, y, bias, residual
     furthest = max(reach(view.strides, extents) for view in views if view)
     rows = 4 if sizes[0] <= 8 else 32
-    form = Form(
+    form = KernelForm(
         rows,
         _TILE // rows,
         wide=is_wide(furthest + shares * share_stride),
@@ -60,7 +60,7 @@ def moved(
         activation=activation.kind if activation else "none",
     )
     tasks = ceil_div(sizes[0], rows) * ceil_div(prod(sizes[1:]), form.columns)
-    return Launch(add_up, tasks, tuple(map(Pointer.to, views)), box, form, warps=4)
+    return Launch(add_up, tasks, tuple(map(GpuPointer.to, views)), box, form, warps=4)
 
 
 def _order(extents: Shape, x: Shape, y: Shape) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from faltung.algorithms.base import Family
 from faltung.gpu import costs
-from faltung.gpu.arguments import VECTOR, Form, channels_of, courses_of
+from faltung.gpu.arguments import VECTOR, KernelForm, channels_of, courses_of
 from faltung.gpu.kernels.lanes import lanes, lanes_wgrad
 from faltung.gpu.launch import itemsize
 from faltung.gpu.schedule import (
@@ -79,7 +79,7 @@ class LaneSchedule(KernelSchedule):
         return deep, down or self.tile.run > 1, along  # the last run may overhang
 
 
-class Depthwise:
+class GpuDepthwise:
     name = "depthwise"
     kinds: tuple[str, ...] = ("forward", "dgrad", "wgrad")
 
@@ -125,6 +125,6 @@ def _build(
     if run > 4 and (request.deterministic or not _in_vectors(nest, columns)):
         return None  # the addresses would not fit the registers
     planar = is_planar(nest) and not request.deterministic
-    tile = Form(_TILE // columns, columns, run=run, planar=planar)
+    tile = KernelForm(_TILE // columns, columns, run=run, planar=planar)
     math = "half" if nest.x.dtype else "ieee"
     return LaneSchedule(nest, request.target, math, weights, tile).shared(waves, sums)

@@ -13,7 +13,7 @@ from faltung.algorithms.base import Family
 from faltung.gpu import costs
 from faltung.gpu.arguments import (
     VECTOR,
-    Form,
+    KernelForm,
     channels_of,
     flattened,
     needs_wide_indices,
@@ -155,7 +155,7 @@ class GemmSchedule(KernelSchedule):
         return ceil_div(taps * inputs, size) if self.tile.folded else taps * ceil_div(inputs, size)
 
 
-class Direct:
+class GpuDirect:
     name = "direct"
     kinds: tuple[str, ...] = ("forward", "dgrad", "wgrad")
 
@@ -180,7 +180,7 @@ class Direct:
 def frugal_steps(schedule: GpuSchedule) -> list[Any]:
     """What serves in the place of any schedule: on its packed weights, and with no workspace."""
     nest = changed(schedule.nest, w=schedule.packed_view(Slot.W, 0))
-    tile = Form(64, 32, 16, planar=is_planar(nest))
+    tile = KernelForm(64, 32, 16, planar=is_planar(nest))
     return GemmSchedule(nest, schedule.target, schedule.math, "raw", tile).launches(nest)
 
 
@@ -197,7 +197,7 @@ def _build(
     sums: str,
 ) -> GemmSchedule | None:
     planar = is_planar(nest) and not request.deterministic
-    tile = Form(rows, columns, depth, planar=planar, folded=folded)
+    tile = KernelForm(rows, columns, depth, planar=planar, folded=folded)
     schedule = GemmSchedule(
         nest, request.target, math_of(nest, request), weights, tile, stages=stages
     )

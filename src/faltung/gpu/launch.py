@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from faltung.gpu.arguments import VECTOR, Aligned, Form
+from faltung.gpu.arguments import VECTOR, Aligned, KernelForm
 from faltung.gpu.target import GpuTarget
 from faltung.problem.nest import View
 
@@ -22,7 +22,7 @@ _ELEMENTS = {"float32": ("fp32", 4), "float16": ("fp16", 2), "bfloat16": ("bf16"
 Path = tuple[int, ...]
 
 
-class Pointer(NamedTuple):
+class GpuPointer(NamedTuple):
     """So many bytes into an operand. `element` is Triton's name for the dtype."""
 
     slot: int
@@ -30,7 +30,7 @@ class Pointer(NamedTuple):
     element: str
 
     @classmethod
-    def to(cls, view: View | None) -> Pointer | None:
+    def to(cls, view: View | None) -> GpuPointer | None:
         if view is None:
             return None
         element, size = _ELEMENTS[dtype_of(view)]
@@ -62,9 +62,9 @@ class Launch:
 
     kernel: Any
     tasks: int
-    pointers: tuple[Pointer | None, ...]
+    pointers: tuple[GpuPointer | None, ...]
     sizes: tuple[Any, ...]
-    form: Form
+    form: KernelForm
     warps: int
     stages: int = 1
 
@@ -76,7 +76,7 @@ class Launch:
         """`aligned` says whether all of its addresses are."""
         arguments = *self.pointers, self.sizes, self.form
         leaves = list(_leaves(arguments))
-        divisors = {Aligned: VECTOR, Pointer: ALIGNMENT * aligned}
+        divisors = {Aligned: VECTOR, GpuPointer: ALIGNMENT * aligned}
         return Variant(
             self.kernel,
             _type_of(arguments, self.form.wide),
@@ -103,19 +103,23 @@ def compiled(variant: Variant, target: GpuTarget) -> Any:
 
 def _as_constant(value: Any) -> Any:
     """Triton takes a number or a name for a constant only where it comes as an argument itself."""
-    if not isinstance(value, Form):
+    if not isinstance(value, KernelForm):
         return value
     plain = {name: field for name, field in vars(value).items() if type(field) in (int, str)}
     return replace(value, **{name: tl.constexpr(field) for name, field in plain.items()})
 
 
 def _is_branch(value: object) -> bool:
-    return isinstance(value, tuple) and not isinstance(value, Pointer)
+    return isinstance(value, tuple) and not isinstance(value, GpuPointer)
 
 
 def _is_constant(value: object) -> bool:
     """Axes that a layer lacks, and strides of 1, cost nothing once the compiler knows them."""
-    return value is None or isinstance(value, Form) or (isinstance(value, int) and value in (0, 1))
+    return (
+        value is None
+        or isinstance(value, KernelForm)
+        or (isinstance(value, int) and value in (0, 1))
+    )
 
 
 def _leaves(tree: tuple[Any, ...], path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -132,6 +136,6 @@ def _type_of(value: Any, wide: bool) -> Any:
         return value._make(types) if hasattr(value, "_make") else tuple(types)
     if _is_constant(value):
         return "constexpr"
-    if isinstance(value, Pointer):
+    if isinstance(value, GpuPointer):
         return f"*{value.element}"
     return "fp32" if isinstance(value, float) else "i64" if wide else "i32"

@@ -12,9 +12,9 @@ from faltung.algorithms.base import Request, Schedule
 from faltung.algorithms.costs import Work
 from faltung.algorithms.parts import parts_of
 from faltung.gpu import costs
-from faltung.gpu.arguments import Form, courses_of, layer_of, needs_wide_indices
+from faltung.gpu.arguments import KernelForm, courses_of, layer_of, needs_wide_indices
 from faltung.gpu.copies import dense, moved
-from faltung.gpu.launch import Launch, Pointer, itemsize
+from faltung.gpu.launch import GpuPointer, Launch, itemsize
 from faltung.gpu.target import GpuTarget
 from faltung.jit.integers import ceil_div, round_up
 from faltung.problem.nest import Nest, Shape, Slot, View
@@ -137,7 +137,7 @@ class KernelSchedule(GpuSchedule):
     `atomic` shares add into one place as they finish.
     """
 
-    tile: Form
+    tile: KernelForm
     shares: int = 1
     atomic: bool = False
 
@@ -233,7 +233,7 @@ class KernelSchedule(GpuSchedule):
         return Launch(
             self.kernel,
             self.tasks(nest) * self.shares,
-            tuple(map(Pointer.to, (nest.x, nest.w, nest.y, nest.bias, nest.residual))),
+            tuple(map(GpuPointer.to, (nest.x, nest.w, nest.y, nest.bias, nest.residual))),
             layer_of(nest, form.run, self.shares, share_stride),
             form,
             self.warps,

@@ -10,7 +10,7 @@ from typing import Any
 
 from faltung.algorithms.base import Family
 from faltung.gpu import costs
-from faltung.gpu.arguments import VECTOR, Form, Layer, channels_of, courses_of, hinted
+from faltung.gpu.arguments import VECTOR, KernelForm, NestSizes, channels_of, courses_of, hinted
 from faltung.gpu.copies import dense, moved
 from faltung.gpu.kernels.toeplitz import toeplitz
 from faltung.gpu.launch import Launch, itemsize
@@ -100,7 +100,7 @@ class ToeplitzSchedule(KernelSchedule):
         return *super().guarded(nest)[:2], True  # the last columns may overhang
 
     def _with_row_of(self, size: int, launch: Launch) -> Launch:
-        layer = Layer(*launch.sizes)
+        layer = NestSizes(*launch.sizes)
         axes = (*layer.axes[:2], layer.axes[2]._replace(size=hinted(size)))
         return replace(launch, sizes=layer._replace(axes=axes))
 
@@ -148,5 +148,5 @@ def _build(
     along = courses_of(nest)[2]
     if (columns > 16 and along.outputs <= 16) or (depth > 16 and along.size <= 16):
         return None
-    tile = Form(rows, columns, depth)
+    tile = KernelForm(rows, columns, depth)
     return ToeplitzSchedule(nest, request.target, math, weights, tile, staged=x == "staged")

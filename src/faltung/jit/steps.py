@@ -85,14 +85,14 @@ def _booked(scratch_bytes: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Kernel(Static):
+class _StepKernel(Static):
     generator: Callable[..., None]
     signature: Signature
 
 
 def _compile(step: Step, stage: Stage, target: Target) -> CompiledStep:
     leaves: list[int | float] = []
-    kernel = _Kernel(step.kernel, flatten(step.arguments, leaves))
+    kernel = _StepKernel(step.kernel, flatten(step.arguments, leaves))
     address = compile_function(_step_entry, target, kernel, _ANY_RECORD, _ANY_RECORD)
     layout = "".join(map(_FORMATS.get, map(type, leaves), repeat("q")))
     scratch = round_up(stage.shared_bytes, CACHE_LINE), _booked(step.scratch_bytes)
@@ -100,7 +100,7 @@ def _compile(step: Step, stage: Stage, target: Target) -> CompiledStep:
     return CompiledStep(address, struct.pack(layout, *leaves), step.tasks, *scratch, threads)
 
 
-def _step_entry(builder: Builder, kernel: _Kernel, words: Pointer, worker: Pointer) -> None:
+def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: Pointer) -> None:
     positions = count()
 
     def read(kind: type) -> object:

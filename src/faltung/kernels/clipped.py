@@ -16,7 +16,7 @@ from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
-from faltung.kernels.window import Reading, Span, gather_window
+from faltung.kernels.window import InputRules, Span, gather_window
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 
 
@@ -76,7 +76,9 @@ def clipped_kernel(builder: Builder, worker: Worker, nest: Nest, clipping: Clipp
                 for c in builder.range(part.inputs, step=clipping.piece):
                     depth, panel = minimum(clipping.piece, part.inputs - c), w.at(pixel=(c, *tap))
                     source = replace(x, start=x.at(c))
-                    gather_window(builder, source, spans, depth, Reading.of(part), window, by_pixel)
+                    gather_window(
+                        builder, source, spans, depth, InputRules.of(part), window, by_pixel
+                    )
                     product = Product(
                         x=window,
                         rows=clipping.pitch,

@@ -16,7 +16,7 @@ from faltung.kernels.operands import Operand, block_at, input_zero
 from faltung.kernels.panels import RawWeights, Reduction
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
-from faltung.kernels.window import Source, first_input
+from faltung.kernels.window import TileInput, first_input
 from faltung.problem.nest import Box, Nest, Shape, dense_strides, dot
 
 
@@ -40,7 +40,7 @@ class Blocks:
     block: Shape
     chunk: int
     reduction: Reduction
-    source: Source
+    source: TileInput
     scratch: Scratch
     lookahead: Lookahead
     contiguous_steps: bool
@@ -54,7 +54,7 @@ class Blocks:
 
 
 def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) -> None:
-    task = _Task(builder, worker, blocks, worker.scratch(builder))
+    task = _DirectTask(builder, worker, blocks, worker.scratch(builder))
     reduction, grid = blocks.reduction, blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
     for index in worker.tasks(builder):
@@ -87,7 +87,10 @@ def sum_pixels(
     That lends the start of its scratch, where it has put their offsets in the table of x's rows.
     They all lie in the box, whose window is all that is gathered.
     """
-    task, reduction = _Task(builder, worker, blocks, worker.scratch(builder)), blocks.reduction
+    task, reduction = (
+        _DirectTask(builder, worker, blocks, worker.scratch(builder)),
+        blocks.reduction,
+    )
     task.fill_step_table()
     task.stage(part.within(around), Box((0, 0, 0, 0), reduction.extents))
     skipped = dot(around.start, blocks.source.pixel_strides)
@@ -97,7 +100,7 @@ def sum_pixels(
 
 
 @dataclass(frozen=True)
-class _Task:
+class _DirectTask:
     """The parts of a task. Each takes the nest, cropped to that task."""
 
     builder: Builder

@@ -19,7 +19,7 @@ from faltung.kernels.copies import lane_sums
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Tile, accumulate, fill_offsets
-from faltung.kernels.window import Source, first_input
+from faltung.kernels.window import TileInput, first_input
 from faltung.problem.nest import Box, Nest, Shape, dot
 from faltung.system.caches import CACHE_LINE
 
@@ -32,7 +32,7 @@ class Dots:
     """Scratch starts with the table of steps, and has the window at `window` bytes."""
 
     block: Shape
-    source: Source
+    source: TileInput
     window: int
 
     def grid(self, nest: Nest) -> Shape:

@@ -21,12 +21,12 @@ from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.streams import Runs, Stream
 from faltung.kernels.tile import Product, Series, Tile, multiply
-from faltung.kernels.window import ONE_CHANNEL, Reading, Span, gather_window
+from faltung.kernels.window import ONE_CHANNEL, InputRules, Span, gather_window
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 
 
 @dataclass(frozen=True)
-class Planes:
+class PlanarBlocks:
     """`offsets` place the table, the sums and the window in scratch."""
 
     tile: Tile
@@ -50,7 +50,7 @@ def phase_count(axis: Axis) -> int:
     return minimum(axis.stride, axis.span(1, axis.taps))
 
 
-def planar_kernel(builder: Builder, worker: Worker, nest: Nest, planes: Planes) -> None:
+def planar_kernel(builder: Builder, worker: Worker, nest: Nest, planes: PlanarBlocks) -> None:
     table, sums, window = ((worker.scratch(builder) + at).cast(nest.dtype) for at in planes.offsets)
     table, strides, width = table.cast(WORDS), dense_strides(planes.extents), planes.tile.width
     depth, lanes, tabled = prod(nest.reduction), sums.lanes, builder.variable(0)
@@ -89,7 +89,7 @@ def planar_kernel(builder: Builder, worker: Worker, nest: Nest, planes: Planes) 
 
 
 def _multiply_block(
-    builder: Builder, planes: Planes, whole: Product, segments: int, y: Operand, panel: int
+    builder: Builder, planes: PlanarBlocks, whole: Product, segments: int, y: Operand, panel: int
 ) -> None:
     """In as many shares as there are planes of y to fetch meanwhile, one in each."""
     width = planes.tile.width
@@ -102,7 +102,7 @@ def _multiply_block(
         multiply(builder, planes.tile, product, series, None)
 
 
-def _fill_offsets(builder: Builder, table: Pointer, nest: Nest, planes: Planes) -> None:
+def _fill_offsets(builder: Builder, table: Pointer, nest: Nest, planes: PlanarBlocks) -> None:
     entry, axes = builder.variable(table), nest.axes[1:]
     by_plane = dense_strides((nest.inputs, *map(phase_count, axes)), planes.plane)
     for *taps, c in builder.grid((*nest.kernel[1:], nest.inputs)):
@@ -114,7 +114,9 @@ def _fill_offsets(builder: Builder, table: Pointer, nest: Nest, planes: Planes) 
         entry.value += 1
 
 
-def _gather(builder: Builder, worker: Worker, part: Nest, planes: Planes, window: Pointer) -> None:
+def _gather(
+    builder: Builder, worker: Worker, part: Nest, planes: PlanarBlocks, window: Pointer
+) -> None:
     x, plane = Operand.bind(builder, worker, part.x, part.dtype), builder.variable(window)
     counts = tuple(starmap(plane_extent, zip(part.axes, part.pixels, strict=True)))
     for c, *phases in builder.grid((part.inputs, *map(phase_count, part.axes[1:]))):
@@ -128,7 +130,7 @@ def _gather(builder: Builder, worker: Worker, part: Nest, planes: Planes, window
             Operand(x.at(c), 1, x.axes),
             spans,
             ONE_CHANNEL,
-            Reading.of(part),
+            InputRules.of(part),
             plane.value,
             strides,
         )

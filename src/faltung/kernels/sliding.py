@@ -94,7 +94,7 @@ def _interleaved(nest: Nest, first: int) -> Nest:
 
 
 @dataclass(frozen=True)
-class Sliding:
+class SlidingMethod:
     """The weight gradient by the same strips. Its blocks are single rows of dy.
 
         dw[t, :] += Σ_i dy[i, :] * x[i * stride + t, :]
@@ -180,7 +180,7 @@ class _Rows:
                         ahead.value += count * line
                     yield _Place(first, k, lanes, x + k, None if whole else left, outputs)
 
-    def each(self, builder: Builder, strip: Strip, place: _Place) -> Iterator[_Run]:
+    def each(self, builder: Builder, strip: Strip, place: _Place) -> Iterator[_SegmentStart]:
         """Loop over the segments of the kernel's rows, but for those that lie in the padding."""
         for segment, tap in self._segments(builder, strip):
             left = None if place.left is None else place.left + tap
@@ -196,7 +196,7 @@ class _Rows:
                 for whole in builder.branch(within):
                     for entry in builder.range(2 * self.count, step=2):
                         row, taps = x + self.table[entry], w + self.table[entry + 1]
-                        yield _Run(segment, row, taps, None if whole else bits)
+                        yield _SegmentStart(segment, row, taps, None if whole else bits)
 
     def _segments(self, builder: Builder, strip: Strip) -> Iterator[tuple[Strip, int]]:
         if strip.rest is None:
@@ -220,7 +220,7 @@ class _Place(NamedTuple):
     outputs: int | None
 
 
-class _Run(NamedTuple):
+class _SegmentStart(NamedTuple):
     """Where a segment's inputs and taps start, with a bit for each input that exists."""
 
     strip: Strip

@@ -29,7 +29,7 @@ Load = Callable[[Pointer], list[Vector]]  # neighbouring vectors of one input
 LOWEST_PLACE = -2  # further out, every tap reads the first input
 
 
-class Span(NamedTuple):
+class StencilSpan(NamedTuple):
     """`length` inputs, `step` elements apart. An average takes them for `counted` ones."""
 
     offset: int
@@ -44,7 +44,7 @@ class Taps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
+class PoolWindow:
     """It slides over `size` inputs. With an `end`, an average counts all taps before that."""
 
     size: int
@@ -54,12 +54,14 @@ class Window:
     before: int
     end: int | None
 
-    def locate(self, builder: Builder, output: int, step: int) -> Span:
+    def locate(self, builder: Builder, output: int, step: int) -> StencilSpan:
         start = output * self.stride - self.before
         skipped = self._taps_before(builder, start, 0)
         count = self._taps_before(builder, start, self.size) - skipped
         counted = count if self.end is None else self._taps_before(builder, start, self.end)
-        return Span((start + skipped * self.dilation) * step, count, self.dilation * step, counted)
+        return StencilSpan(
+            (start + skipped * self.dilation) * step, count, self.dilation * step, counted
+        )
 
     def _taps_before(self, builder: Builder, start: int, place: int) -> int:
         """It divides only for the few windows that straddle the place."""
@@ -70,7 +72,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Share:
+class AdaptiveWindow:
     """Each output takes the inputs that its part of the axis touches."""
 
     size: int
@@ -80,10 +82,10 @@ class Share:
     def taps(self) -> int:
         return ceil_div(self.size, self.outputs)
 
-    def locate(self, builder: Builder, output: int, step: int) -> Span:
+    def locate(self, builder: Builder, output: int, step: int) -> StencilSpan:
         first = output * self.size // self.outputs
         count = ceil_div((output + 1) * self.size, self.outputs) - first
-        return Span(first * step, count, step, count)
+        return StencilSpan(first * step, count, step, count)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Pooling:
     """
 
     kind: str
-    axes: tuple[Window | Share, ...]
+    axes: tuple[PoolWindow | AdaptiveWindow, ...]
     owed: int = 1
     due: int = 1
 
@@ -104,11 +106,11 @@ class Pooling:
     def taps(self) -> int:
         return prod(axis.taps for axis in self.axes)
 
-    def locate(self, builder: Builder, _: object, axis: int, output: int, step: int) -> Span:
+    def locate(self, builder: Builder, _: object, axis: int, output: int, step: int) -> StencilSpan:
         return self.axes[axis].locate(builder, output, step)
 
     def combine(
-        self, builder: Builder, spans: Sequence[Span], x: Pointer, load: Load, vectors: int
+        self, builder: Builder, spans: Sequence[StencilSpan], x: Pointer, load: Load, vectors: int
     ) -> list[Vector]:
         neutral, combine = REDUCTIONS["sum" if self.kind == "mean" else self.kind]
         if self.kind == "max" and x.storage:
@@ -254,7 +256,7 @@ def stencil_kernel(builder: Builder, worker: Worker, stencil: Stencil) -> None:
                 output(done, 1, channels - done)
 
 
-def _places(builder: Builder, spans: Sequence[Span], x: Pointer) -> Iterator[Pointer]:
+def _places(builder: Builder, spans: Sequence[StencilSpan], x: Pointer) -> Iterator[Pointer]:
     if not spans:
         yield x
         return

@@ -24,7 +24,7 @@ from faltung.kernels.panels import Reduction
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, is_doubtful
-from faltung.kernels.window import Reading, Source, Span, first_input, gather_window
+from faltung.kernels.window import InputRules, Span, TileInput, first_input, gather_window
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
 
 
@@ -90,7 +90,7 @@ class Summing:
 
     tile: Tile
     block: Shape
-    source: Source
+    source: TileInput
     slice_stride: int
     lookahead: Lookahead
     rows: int
@@ -149,11 +149,11 @@ class Summing:
         dy = Operand.bind(builder, worker, part.w, part.dtype)
         strides = dense_strides(box.extents, width)
         slices = Slices(Const(width), width * prod(box.extents))
-        gather_window(builder, dy, spans, part.outputs, Reading(), panels, strides, slices)
+        gather_window(builder, dy, spans, part.outputs, InputRules(), panels, strides, slices)
 
 
 @dataclass(frozen=True)
-class Repair:
+class PatchRepair:
     """Sums a patch again, directly, where it is not finite or the guard doubts it."""
 
     patches: Patches
@@ -167,7 +167,7 @@ def alone_kernel(
     nest: Nest,
     patches: Patches,
     method: Method,
-    repair: Repair | None,
+    repair: PatchRepair | None,
 ) -> None:
     """A task is the only share of its patch."""
     scratch = worker.scratch(builder)
@@ -198,7 +198,7 @@ def combining_kernel(
     worker: Worker,
     nest: Nest,
     patches: Patches,
-    repair: Repair | None,
+    repair: PatchRepair | None,
     again: bool,
 ) -> None:
     """Store each patch, or leave it waiting for its `repair`."""
@@ -241,7 +241,7 @@ def _waiting(builder: Builder, worker: Worker, nest: Nest, patches: Patches) -> 
     return (worker.operand(builder, Slot.WORKSPACE, nest.dtype) + size).cast(WORDS)
 
 
-def _needs_repair(builder: Builder, worker: Worker, share: Share, repair: Repair) -> int:
+def _needs_repair(builder: Builder, worker: Worker, share: Share, repair: PatchRepair) -> int:
     part, patches, sums = share.part, share.patches, share.sums
     if repair.guard:
         strides, shares = (share.strides[0], share.strides[3]), (patches.shares, patches.size)

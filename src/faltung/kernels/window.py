@@ -23,7 +23,7 @@ ONE_CHANNEL = Const(1)
 
 
 @dataclass(frozen=True)
-class Source:
+class TileInput:
     """Where the tile finds x: its strides by pixel and by summed axis, in place or in the window.
 
     The window samples each axis of the input at every `sampling`th position, and is laid out with
@@ -69,7 +69,7 @@ class Source:
         first = summed.start[0] * nest.fold
         if nest.terms:
             channels = minimum(channels * nest.fold, nest.inputs - first)
-        x, form = bind_input(builder, worker, nest, nest.x.moved(0, first)), Reading.of(nest)
+        x, form = bind_input(builder, worker, nest, nest.x.moved(0, first)), InputRules.of(nest)
         gather_window(builder, x, spans, channels, form, window, self.strides, slices)
 
 
@@ -91,7 +91,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputRules:
     """What lies around an image, and the activation that it is read through."""
 
     padding_mode: str = "zeros"
@@ -99,7 +99,7 @@ class Reading:
     zero: int | None = None
 
     @classmethod
-    def of(cls, nest: Nest) -> Reading:
+    def of(cls, nest: Nest) -> InputRules:
         return cls(nest.padding_mode, nest.input_activation, input_zero(nest))
 
 
@@ -108,7 +108,7 @@ def gather_window(
     x: Operand,
     spans: tuple[Span, ...],
     channels: int,
-    reading: Reading,
+    reading: InputRules,
     window: Pointer,
     strides: Shape,
     slices: Slices | None = None,
@@ -131,7 +131,7 @@ def _gather(
     x: Operand,
     spans: tuple[Span, ...],
     channels: int,
-    reading: Reading,
+    reading: InputRules,
     window: Pointer,
     strides: Shape,
     slices: Slices | None,

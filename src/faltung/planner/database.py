@@ -37,7 +37,7 @@ class TuningDatabase:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._own_folder = folder
-        self._view: _View | None = None
+        self._view: _KnownFile | None = None
 
     @property
     def path(self) -> Path:
@@ -87,17 +87,17 @@ class TuningDatabase:
         """Forget what is held in memory, as a new process would."""
         self._view = None
 
-    def _current(self) -> _View:
+    def _current(self) -> _KnownFile:
         folder, view = self._own_folder or cache_folder(), self._view
         if view is None or view.folder != folder:
             with no_fork:
                 view = self._view
                 if view is None or view.folder != folder:
-                    view = self._view = _View(folder)
+                    view = self._view = _KnownFile(folder)
         return view
 
 
-class _View:
+class _KnownFile:
     """What this process knows of one file. Everything but a warm lookup holds `no_fork`."""
 
     def __init__(self, folder: Path) -> None:

@@ -18,8 +18,8 @@ from faltung.problem.quantization import Factor
 from faltung.system.memory import check_memory, mapped
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-Runner = Callable[[], object]
-Clock = Callable[[Runner], float]  # the seconds of one call
+Contestant = Callable[[], object]
+Clock = Callable[[Contestant], float]  # the seconds of one call
 
 _VALUE = 2.0**-6  # of every operand: sums stay finite, and none is denormal
 _SHORTEST_TURN = 3e-4  # seconds, as are the next two
@@ -87,7 +87,7 @@ class Testbed:
         return int(memory.ctypes.data) + origin
 
 
-def race(runners: Sequence[Runner], clock: Clock | None = None) -> list[float]:
+def race(runners: Sequence[Contestant], clock: Clock | None = None) -> list[float]:
     """The seconds that each call takes. All take turns, and the hopeless drop out early.
 
     A core's speed drifts, so a time counts only relative to the others of its round.
@@ -111,7 +111,7 @@ def race(runners: Sequence[Runner], clock: Clock | None = None) -> list[float]:
     return [best * ratio for ratio in relative]
 
 
-def _turn(run: Runner, expected: float, clock: Clock) -> float:
+def _turn(run: Contestant, expected: float, clock: Clock) -> float:
     """The best of a few calls. The first pays for the previous runner's use of the caches."""
     times = [clock(run)]
     if min(expected, times[0]) < _LONGEST_WARM_UP:
@@ -121,7 +121,7 @@ def _turn(run: Runner, expected: float, clock: Clock) -> float:
     return min(times)
 
 
-def _seconds(run: Runner) -> float:
+def _seconds(run: Contestant) -> float:
     began = perf_counter()
     run()
     return perf_counter() - began

@@ -19,7 +19,7 @@ from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_view
-from faltung.kernels.sliding import Sliding, Strip, sliding_grid, sliding_kernel
+from faltung.kernels.sliding import SlidingMethod, Strip, sliding_grid, sliding_kernel
 from faltung.kernels.tile import Tile
 from faltung.problem.nest import Nest, Shape
 from faltung.system.caches import lay_out
@@ -199,8 +199,8 @@ class SlidingGradient(PatchSchedule):
         return ceil_div(self.nest.pixels[3], _strip(self.nest, self.tile.lanes).outputs)
 
     @property
-    def method(self) -> Sliding:
-        return Sliding(_strip(self.nest, self.tile.lanes), self._layout[0][1])
+    def method(self) -> SlidingMethod:
+        return SlidingMethod(_strip(self.nest, self.tile.lanes), self._layout[0][1])
 
     @property
     def may_need_repair(self) -> bool:

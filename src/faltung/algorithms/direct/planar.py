@@ -15,7 +15,7 @@ from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.operands import along_axis
-from faltung.kernels.planar import Planes, phase_count, planar_kernel, plane_extent
+from faltung.kernels.planar import PlanarBlocks, phase_count, planar_kernel, plane_extent
 from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
 from faltung.problem.nest import Nest, Shape, dense_strides, dot
 from faltung.problem.values import changed, lazy
@@ -85,7 +85,7 @@ class PlanarSchedule(PanelSchedule):
             y=along_axis(nest.y),
             residual=nest.residual and along_axis(nest.residual),
         )
-        planes = Planes(
+        planes = PlanarBlocks(
             self.product,
             self.block,
             piece,

@@ -10,7 +10,7 @@ from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.steps import Step
 from faltung.kernels.tile import Tile
 from faltung.kernels.transformed import filter_profile
-from faltung.kernels.transformed.filter_profile import Profile, Trait
+from faltung.kernels.transformed.filter_profile import FilterProfile, Trait
 from faltung.kernels.transformed.guard import UNROLL, Guard, verdict_words
 from faltung.kernels.transformed.strips import Transforms
 from faltung.kernels.transformed.weights import Panels
@@ -103,7 +103,7 @@ class GuardLayout:
         wide = self.nest.w.channel == 1 and self.nest.inputs * prod(self.nest.kernel) <= _WIDE_DEPTH
         return Tile(1, 4 if wide else 1, self.tile.lanes)
 
-    def profile(self, slot: int, offset: int) -> Profile:
+    def profile(self, slot: int, offset: int) -> FilterProfile:
         profile = self._profile
         summaries, reports = (
             changed(view, slot=slot, offset=offset + view.offset)
@@ -112,7 +112,7 @@ class GuardLayout:
         return changed(profile, summaries=summaries, reports=reports)
 
     @lazy
-    def _profile(self) -> Profile:
+    def _profile(self) -> FilterProfile:
         nest, lanes = self.nest, self.tile.lanes
         channels, taps = round_up(nest.inputs, lanes) + self.tile.width + lanes, prod(nest.kernel)
         vectors, report = (
@@ -121,9 +121,9 @@ class GuardLayout:
         )
         sampled = min(vectors, _SAMPLED_FILTERS // lanes) if self.samples_filters else vectors
         reports = View(0, vectors * report, 0, (0, 0, 0, 0))
-        size, start = Profile.summary_size(channels, taps), nest.groups * reports.group
+        size, start = FilterProfile.summary_size(channels, taps), nest.groups * reports.group
         summaries = View(0, size, 0, (0, 0, 0, 0), start)
-        return Profile(summaries, reports, channels, taps, vectors, sampled, report)
+        return FilterProfile(summaries, reports, channels, taps, vectors, sampled, report)
 
     @lazy
     def _layout(self) -> tuple[Shape, int]:

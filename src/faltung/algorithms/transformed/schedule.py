@@ -43,7 +43,7 @@ from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, panels_size, specialise_weights
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Tile
-from faltung.kernels.transformed.convolution import Repair, Tiling, winograd_kernel
+from faltung.kernels.transformed.convolution import StripRepair, TransformedBlocks, winograd_kernel
 from faltung.kernels.transformed.strips import (
     WEIGHT_SLICE,
     Transforms,
@@ -161,7 +161,7 @@ class TransformedSchedule(Schedule):
             ahead = lookahead(self.nest, tuple(map(mul, self.block, self.transforms.tile)))
         else:
             nest = replace(specialise_images(self.nest), w=nest.w)
-        tiling = Tiling(
+        tiling = TransformedBlocks(
             panels=self._panels,
             packed=packed,
             gaps=gaps,
@@ -176,7 +176,7 @@ class TransformedSchedule(Schedule):
             weights=weights,
             buffers=(buffers[0], buffers[1]),
         )
-        repair = self._guard and Repair(self._guard.guard(*profile, guarding), direct)
+        repair = self._guard and StripRepair(self._guard.guard(*profile, guarding), direct)
         tasks = prod(tiling.grid(nest))
         return [
             *(self._profiling_steps(*profile) if self.raw_weights else []),

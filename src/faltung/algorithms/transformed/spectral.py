@@ -19,7 +19,14 @@ from faltung.jit.target import Target
 from faltung.kernels.operands import along_axis, along_channels
 from faltung.kernels.spectral import kernels
 from faltung.kernels.spectral.fourstep import WIDE, matrix_size, tables_size
-from faltung.kernels.spectral.job import NOTE_PITCH, STATE_BYTES, SUMMARY, Jobs, Layout, Spectra
+from faltung.kernels.spectral.job import (
+    NOTE_PITCH,
+    STATE_BYTES,
+    SUMMARY,
+    JobLayout,
+    Spectra,
+    SpectralJobs,
+)
 from faltung.kernels.spectral.phases import BLOCK, GATHERED_AT_ONCE
 from faltung.kernels.tile import Tile
 from faltung.problem.nest import Axis, Nest, Shape, Slot, View, dense_strides, dot
@@ -249,13 +256,13 @@ class SpectralSchedule(Schedule):
         sides, packed = _sides(self.length), View(slot, 0, 0, (0, 0, 0, 0), offset)
         return Spectra(*sides, self._window, packed, tables_size(*sides, self.lanes))
 
-    def _jobs(self, slot: int, offset: int) -> Jobs:
+    def _jobs(self, slot: int, offset: int) -> SpectralJobs:
         tolerance, layout = (
             OUTPUT_TOLERANCES[self.nest.dtype.itemsize],
-            Layout(*self._layout[0][1:]),
+            JobLayout(*self._layout[0][1:]),
         )
         spectra = self._spectra(slot, offset)
-        return Jobs(spectra, self._tile, self._filled, self._pieces, tolerance, layout)
+        return SpectralJobs(spectra, self._tile, self._filled, self._pieces, tolerance, layout)
 
     @property
     def _filled(self) -> int:

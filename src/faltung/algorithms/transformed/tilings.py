@@ -37,14 +37,14 @@ _MOST_AXIS_POINTS = 100  # a transform is straight-line code
 _LONGEST_RATIO = 5  # of a transform to the kernel; beyond it, little is left to save
 _FOURIER_TAPS = 4  # in a phase, from which on it can beat Toom and Cook
 
-Kernel = tuple[tuple[int, int], ...]  # the taps and the stride of each transformed axis
+TapsAndStrides = tuple[tuple[int, int], ...]  # the taps and the stride of each transformed axis
 
 
 class Tiling:
     """A tile, by its outputs on each axis. Its matrices are derived when they are first needed."""
 
     def __init__(
-        self, size: Shape, kernel: Kernel, points: int, forms: Callable[..., Filtering]
+        self, size: Shape, kernel: TapsAndStrides, points: int, forms: Callable[..., Filtering]
     ) -> None:
         self.size, self.points, self._kernel, self._forms = size, points, kernel, forms
         self.name = f"F({'x'.join(map(str, size))},{'x'.join(str(taps) for taps, _ in kernel)})"
@@ -93,7 +93,7 @@ class Tiling:
         return sqrt(variance) <= _ERROR_LIMITS[nest.dtype.itemsize]
 
 
-Menu = Callable[[Kernel], list[Tiling]]
+Menu = Callable[[TapsAndStrides], list[Tiling]]
 
 
 def accurate_tilings(
@@ -124,7 +124,7 @@ def accurate_tilings(
 
 
 @lru_cache(maxsize=256)
-def winograd_menu(kernel: Kernel, whole: bool = False) -> list[Tiling]:
+def winograd_menu(kernel: TapsAndStrides, whole: bool = False) -> list[Tiling]:
     """Odd tiles come on all axes or none: each mixture is one more kernel for varying sizes."""
 
     def sizes(outputs: Iterable[int]) -> Iterator[Shape]:
@@ -145,7 +145,7 @@ def winograd_menu(kernel: Kernel, whole: bool = False) -> list[Tiling]:
 
 
 @lru_cache(maxsize=256)
-def fourier_menu(kernel: Kernel) -> list[Tiling]:
+def fourier_menu(kernel: TapsAndStrides) -> list[Tiling]:
     """One length on all axes with long kernels. The others take Winograd's F(4, r)."""
     phases = [ceil_div(*axis) for axis in kernel]
     longest = max(phases)

@@ -30,7 +30,7 @@ from faltung.kernels.transformed.wgrad_guard import PatchGuard
 from faltung.kernels.wgrad import (
     Method,
     Patches,
-    Repair,
+    PatchRepair,
     Summing,
     alone_kernel,
     combining_kernel,
@@ -141,7 +141,7 @@ class PatchSchedule(Schedule):
         dw = specialise_weights(self._dw_as_weights, self.patches.rows)
         nest = changed(self.nest, x=along_either(self.nest.x), w=along_either(self.nest.w), y=dw)
         direct, patches, scratch = self.direct, self.patches, self.scratch_bytes
-        repair = Repair(direct.patches, direct.method, self.guard) if direct else None
+        repair = PatchRepair(direct.patches, direct.method, self.guard) if direct else None
         if self.shares == 1:
             return [Step(alone_kernel, (nest, patches, self.method, repair), self.tasks, scratch)]
         count = self.tasks // self.shares

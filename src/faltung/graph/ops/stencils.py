@@ -18,7 +18,7 @@ from faltung.graph.ops.coordinates import ARITHMETICS, Axis
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extent, Extents, are_known
 from faltung.jit.integers import Const, ceil_div
-from faltung.kernels.stencil import LOWEST_PLACE, Interpolation, Pooling, Share, Window
+from faltung.kernels.stencil import LOWEST_PLACE, AdaptiveWindow, Interpolation, Pooling, PoolWindow
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.geometry import Geometry
@@ -107,7 +107,7 @@ class _Pooled(Spatial):
         return self.kind != "max"
 
     @abstractmethod
-    def _along(self, axis: int, size: int, outputs: int) -> Window | Share: ...
+    def _along(self, axis: int, size: int, outputs: int) -> PoolWindow | AdaptiveWindow: ...
 
     def method(self, site: Site, sizes: Shape, axes: range) -> Method:
         every = tuple(map(self._along, range(len(sizes)), sizes, site.shape[2:]))
@@ -144,13 +144,13 @@ class Pool(_Pooled):
             )
         return count - (self.ceil_mode and (count - 1) * step >= before + size)
 
-    def _along(self, axis: int, size: int, outputs: int) -> Window:
+    def _along(self, axis: int, size: int, outputs: int) -> PoolWindow:
         (before, after), window = self._padding(axis, size), self.window
         end = size + after
         if self.overhang == "padding":
             end = max(end, window.spans[axis] - before)
         sliding = window.w_shape[2 + axis], window.stride[axis], window.dilation[axis], before
-        return Window(size, *sliding, end if self.count_padding else None)
+        return PoolWindow(size, *sliding, end if self.count_padding else None)
 
     def _launch(self, site: Site, method: Method, axes: list[int], x: Placed, y: Placed) -> None:
         """On a signal of few channels, the windows that lie wholly inside it fill the vectors."""
@@ -182,8 +182,8 @@ class AdaptivePool(_Pooled):
     def outputs(self, axis: int, size: Any) -> Extent:
         return _at_least_one(self.sizes[axis])
 
-    def _along(self, axis: int, size: int, outputs: int) -> Share:
-        return Share(size, outputs)
+    def _along(self, axis: int, size: int, outputs: int) -> AdaptiveWindow:
+        return AdaptiveWindow(size, outputs)
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,19 @@ from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
 from faltung.kernels.spectral.fourstep import WIDE
-from faltung.kernels.spectral.job import NOTE_PITCH, RUN, Job, Jobs, Number, Phase, Word, flag
+from faltung.kernels.spectral.job import (
+    NOTE_PITCH,
+    RUN,
+    JobPhase,
+    Number,
+    SpectralJob,
+    SpectralJobs,
+    Word,
+    flag,
+)
 from faltung.kernels.spectral.ladder import DIRECT, W, X, next_rung
 from faltung.kernels.spectral.sieves import Aspect, Note
-from faltung.kernels.spectral.verdicts import Verdict
+from faltung.kernels.spectral.verdicts import JobVerdict
 from faltung.problem.nest import Nest
 
 # No error is taken to exceed so many units of roundoff of a typical value, or of a peak.
@@ -32,9 +41,11 @@ _ROUNDABLE = 0.4
 
 
 @routine
-def conduct(builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, memory: Pointer) -> int:
+def conduct(
+    builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs, memory: Pointer
+) -> int:
     """Name a job's next phase in its state and return 0, or return 1 if it has ended."""
-    job = Job(builder, worker, nest, jobs, memory)
+    job = SpectralJob(builder, worker, nest, jobs, memory)
     with builder.resumable(job.words + Word.MARK) as suspend:
         _Conductor(job, suspend).convolve()
     job.words[Word.MARK] = 0
@@ -42,15 +53,17 @@ def conduct(builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, memory: Po
 
 
 @routine
-def _next_rung(builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, memory: Pointer) -> int:
-    return next_rung(Job(builder, worker, nest, jobs, memory))
+def _next_rung(
+    builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs, memory: Pointer
+) -> int:
+    return next_rung(SpectralJob(builder, worker, nest, jobs, memory))
 
 
 @dataclass(frozen=True)
 class _Conductor:
     """Nothing but the job's state lasts across `_run`."""
 
-    job: Job
+    job: SpectralJob
     suspend: Callable[[], None]
 
     def convolve(self) -> None:
@@ -58,26 +71,26 @@ class _Conductor:
         words[Word.WHOLE], words[Word.ASPECTS + X], words[Word.ASPECTS + W] = 1, *[Aspect.VALUE] * 2
         for _ in self._terms():
             words[Word.WHOLE] &= flag((job.kernel.notes + Note.FRACTIONS).broadcast().equals(0))
-            self._run(Phase.GATHER)
+            self._run(JobPhase.GATHER)
             words[Word.WHOLE] = flag(self._total(Note.FRACTIONS).equals(0))
-            self._run(Phase.COLUMNS)
+            self._run(JobPhase.COLUMNS)
             self._measure(W, job.kernel.notes, 1, dtype)
             self._measure(X, job.notes(0), job.jobs.pieces, dtype)
             self._add_term(dtype)
             job[Number.LINES + W] = job.kernel.line.broadcast()
-            self._multiply(Phase.ROWS)
-        self._run(Phase.BACK)
+            self._multiply(JobPhase.ROWS)
+        self._run(JobPhase.BACK)
         self._estimate_noise(dtype, is_value=True)
-        self._run(Phase.TEST)
+        self._run(JobPhase.TEST)
         with job.builder.when((self._total(Note.PRODUCTS) > 0).any()):
             self._repair()
-        self._run(Phase.STORE)
+        self._run(JobPhase.STORE)
 
     def _repair(self) -> None:
         job, builder, words = self.job, self.job.builder, self.job.words
         words[Word.RUNG] = 0
         with builder.loop() as leave_if:
-            self._run(Phase.COUNT)
+            self._run(JobPhase.COUNT)
             job[Number.OPEN], job[Number.REACHED] = map(self._total, (Note.PRODUCTS, Note.REACHED))
             leave_if(_next_rung(builder, job.worker, job.nest, job.jobs, job.memory) != 0)
             for direct in builder.branch(words[Word.VERDICT] == DIRECT):
@@ -86,16 +99,16 @@ class _Conductor:
                     continue
                 for _ in self._channels():
                     self._gather_again()
-                    self._run(Phase.DIRECT)
+                    self._run(JobPhase.DIRECT)
 
     def _convolve_aspects(self) -> None:
         job = self.job
         with job.builder.when(job.words[Word.PASSES] == 1):
-            self._run(Phase.TABLES)
+            self._run(JobPhase.TABLES)
         job[Number.LEAST + X] = job[Number.LEAST + W] = inf
         for _ in self._terms():
             self._gather_again()
-            for operand, phase in ((W, Phase.KERNEL_COLUMNS), (X, Phase.WIDE_COLUMNS)):
+            for operand, phase in ((W, JobPhase.KERNEL_COLUMNS), (X, JobPhase.WIDE_COLUMNS)):
                 self._run(phase)
                 self._measure(operand, job.notes(0), job.jobs.pieces, WIDE)
                 least = job[Number.LEAST + operand].at_most(self._total(Note.LEAST))
@@ -104,24 +117,24 @@ class _Conductor:
                 job[Number.INFINITE + operand] += self._total(Note.INFINITE)
             self._add_term(WIDE)
             job[Number.LINES + W] = 0.0
-            self._run(Phase.KERNEL_ROWS)
-            self._multiply(Phase.WIDE_ROWS)
-        self._run(Phase.WIDE_BACK)
-        self._estimate_noise(WIDE, job.words[Word.VERDICT] == Verdict.VALUES)
-        self._run(Phase.JUDGE)
+            self._run(JobPhase.KERNEL_ROWS)
+            self._multiply(JobPhase.WIDE_ROWS)
+        self._run(JobPhase.WIDE_BACK)
+        self._estimate_noise(WIDE, job.words[Word.VERDICT] == JobVerdict.VALUES)
+        self._run(JobPhase.JUDGE)
 
-    def _multiply(self, phase: Phase) -> None:
+    def _multiply(self, phase: JobPhase) -> None:
         """A line of either spectrum leaks into a few other bins, where the other may have one."""
         job = self.job
         job[Number.LINES + X] = 0.0
         self._run(phase)
         job[Number.LEAKS] += job[Number.LINES + X] * job[Number.LINES + W]
 
-    def _run(self, phase: Phase) -> None:
+    def _run(self, phase: JobPhase) -> None:
         job, jobs = self.job, self.job.jobs
         # Direct sums may take long, so each run of outputs is then a piece.
         runs = prod(jobs.tile[:2]) * ceil_div(jobs.tile[2], RUN)
-        many = phase == Phase.DIRECT and jobs.pieces > 1
+        many = phase == JobPhase.DIRECT and jobs.pieces > 1
         job.words[Word.PHASE], job.words[Word.PIECES] = phase, select(many, runs, jobs.pieces)
         self.suspend()
 
@@ -139,7 +152,7 @@ class _Conductor:
 
     def _gather_again(self) -> None:
         with self.job.builder.when(self.job.nest.inputs > 1):
-            self._run(Phase.GATHER)
+            self._run(JobPhase.GATHER)
 
     def _total(self, note: Note) -> Vector:
         return _over(self.job.builder, self.job.notes(0), self.job.jobs.pieces, note)

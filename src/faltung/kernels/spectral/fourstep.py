@@ -38,7 +38,7 @@ def tables_size(rows: int, columns: int, lanes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Portion:
     """One of so many equal parts of some work."""
 
     index: int
@@ -89,7 +89,7 @@ class Fourier:
             self.columns + self.rows + group * (self.lanes + self.strips) * self.lanes
         )
 
-    def bands(self, builder: Builder, piece: Piece) -> Iterator[tuple[int, int]]:
+    def bands(self, builder: Builder, piece: Portion) -> Iterator[tuple[int, int]]:
         """Loop over a piece's strips, a few at a time: the first, and the end."""
         first, end = piece.bounds(self.strips)
         for strip in builder.range(end, first, _STRIPS_AT_ONCE):
@@ -118,7 +118,7 @@ class Fourier:
 
 
 @routine
-def fill_tables(builder: Builder, fourier: Fourier, piece: Piece) -> None:
+def fill_tables(builder: Builder, fourier: Fourier, piece: Portion) -> None:
     lanes, dtype = fourier.lanes, fourier.tables.dtype
     with builder.when(piece.index == 0):
         fourier.roots.fill(builder, 1.0)
@@ -148,7 +148,7 @@ def columns_forward(
     plane: Pointer,
     read: Callable[[Vector, Vector], Complex],
     matrix: Pointer,
-    piece: Piece,
+    piece: Portion,
 ) -> None:
     """`read` makes an element of what the plane holds."""
     for band in fourier.bands(builder, piece):
@@ -158,7 +158,7 @@ def columns_forward(
 
 
 def columns_back(
-    builder: Builder, fourier: Fourier, matrix: Pointer, plane: Pointer, piece: Piece
+    builder: Builder, fourier: Fourier, matrix: Pointer, plane: Pointer, piece: Portion
 ) -> Iterator[Complex]:
     """Loop over the elements as they go into the plane."""
     for band in fourier.bands(builder, piece):
@@ -177,7 +177,7 @@ def rows_to_spectrum(
     matrix: Pointer,
     buffer: Pointer,
     line: Pointer,
-    piece: Piece,
+    piece: Portion,
 ) -> None:
     """In place, and scaled as the inverse transform needs. It raises `line` to the largest bin."""
     scale = 1 / builder.zero(matrix.dtype).like(fourier.rows * fourier.columns)
@@ -203,7 +203,7 @@ def _raise(builder: Builder, line: Pointer, sizes: Vector) -> None:
 
 
 @dataclass(frozen=True)
-class Term:
+class SpectralTerm:
     """Of a sum of products of spectra. `sums` hands that on from one term to the next."""
 
     spectrum: Pointer
@@ -215,7 +215,12 @@ class Term:
 
 @routine
 def multiply_rows(
-    builder: Builder, fourier: Fourier, matrix: Pointer, term: Term, buffer: Pointer, piece: Piece
+    builder: Builder,
+    fourier: Fourier,
+    matrix: Pointer,
+    term: SpectralTerm,
+    buffer: Pointer,
+    piece: Portion,
 ) -> None:
     """Rows go there and, after the last term, back while they are in the nearest cache."""
     ahead = _STRIPS_AHEAD * (fourier.rows + 1) * 2 * fourier.lanes

@@ -17,7 +17,7 @@ from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Mask, Vector
 from faltung.kernels.operands import Operand
-from faltung.kernels.spectral.fourstep import WIDE, Fourier, Piece, matrix_size
+from faltung.kernels.spectral.fourstep import WIDE, Fourier, Portion, matrix_size
 from faltung.kernels.spectral.sieves import Note
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import lazy
@@ -27,7 +27,7 @@ NOTE_PITCH = 8  # a cache line for each piece
 SUMMARY = 16  # elements before a kernel's plane: its notes, and two more numbers
 
 
-class Phase(IntEnum):
+class JobPhase(IntEnum):
     GATHER = 0
     COLUMNS = 1
     ROWS = 2
@@ -118,13 +118,15 @@ class Spectra:
     def bind(self, builder: Builder, worker: Worker, nest: Nest) -> Pointer:
         return Operand.bind(builder, worker, self.packed, nest.dtype).start
 
-    def kernel(self, packing: Pointer, index: int) -> Kernel:
+    def kernel(self, packing: Pointer, index: int) -> KernelSpectrum:
         start = packing + (self.tables + index * self.kernel_size)
-        return Kernel(start.cast(WIDE), start + 2 * SUMMARY, start + (2 * SUMMARY + self.length))
+        return KernelSpectrum(
+            start.cast(WIDE), start + 2 * SUMMARY, start + (2 * SUMMARY + self.length)
+        )
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelSpectrum:
     notes: Pointer
     plane: Pointer
     spectrum: Pointer
@@ -140,7 +142,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Layout:
+class JobLayout:
     """Of a job's memory, in bytes. All but the last few places are touched by a repair alone."""
 
     kept: int
@@ -155,7 +157,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Jobs:
+class SpectralJobs:
     """All those of a nest. Each phase has `pieces`: 1 if every thread runs jobs of its own.
 
     `filled` is how much of the plane of inputs is read. `tolerance` is the contract's.
@@ -166,7 +168,7 @@ class Jobs:
     filled: int
     pieces: int
     tolerance: float
-    layout: Layout
+    layout: JobLayout
 
     def grid(self, nest: Nest) -> Shape:
         """Neighbours share their inputs."""
@@ -175,7 +177,7 @@ class Jobs:
 
 
 @dataclass(frozen=True)
-class Run:
+class OutputRun:
     """Neighbouring outputs: their offset in a plane, and the first one's place in the image."""
 
     offset: int
@@ -184,13 +186,13 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Job:
+class SpectralJob:
     """The one that the state names."""
 
     builder: Builder
     worker: Worker
     nest: Nest
-    jobs: Jobs
+    jobs: SpectralJobs
     memory: Pointer
 
     def place(self, offset: int, dtype: np.dtype[np.generic] | None = None) -> Pointer:
@@ -228,7 +230,7 @@ class Job:
         return unravel(self.words[Word.JOB], self.jobs.grid(self.nest))
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelSpectrum:
         (group, *_, k), nest, spectra = self.position, self.nest, self.jobs.spectra
         index = (group * nest.outputs + k) * nest.inputs + self.words[Word.CHANNEL]
         return spectra.kernel(spectra.bind(self.builder, self.worker, nest), index)
@@ -239,7 +241,7 @@ class Job:
         _, sample, *tile, _ = self.position
         return sample, *map(mul, tile, self.jobs.tile)
 
-    def runs(self, piece: Piece) -> Iterator[Run]:
+    def runs(self, piece: Portion) -> Iterator[OutputRun]:
         """Loop over a piece of the outputs."""
         (sample, *corner), pitches = self.corner, self.jobs.spectra.pitches
         *rows, columns = map(minimum, self.jobs.tile, map(sub, self.nest.pixels[1:], corner))
@@ -248,4 +250,4 @@ class Job:
             *row, stretch = unravel(unit, grid)
             place = (*row, stretch * RUN)
             pixel = (sample, *map(add, corner, place))
-            yield Run(dot(place, pitches), pixel, minimum(RUN, columns - place[2]))
+            yield OutputRun(dot(place, pitches), pixel, minimum(RUN, columns - place[2]))

@@ -19,13 +19,21 @@ from faltung.kernels.spectral.conductor import conduct
 from faltung.kernels.spectral.fourstep import (
     WIDE,
     Fourier,
-    Piece,
-    Term,
+    Portion,
+    SpectralTerm,
     fill_tables,
     multiply_rows,
     rows_to_spectrum,
 )
-from faltung.kernels.spectral.job import Job, Jobs, Kernel, Number, Phase, Spectra, Word
+from faltung.kernels.spectral.job import (
+    JobPhase,
+    KernelSpectrum,
+    Number,
+    Spectra,
+    SpectralJob,
+    SpectralJobs,
+    Word,
+)
 from faltung.kernels.spectral.ladder import W, X
 from faltung.kernels.spectral.sieves import (
     Note,
@@ -41,7 +49,7 @@ from faltung.problem.nest import Nest, Slot, dot
 from faltung.runtime.records import LINE_WORDS
 
 
-class Packing(IntEnum):
+class SpectralPacking(IntEnum):
     """The steps that pack, in order. Each has the same tasks: pieces of each kernel."""
 
     CLEAR = 0
@@ -56,22 +64,22 @@ def packing_kernel(
     packing = spectra.bind(builder, worker, nest)
     fourier, zero = spectra.fourier(packing), builder.zero(nest.dtype)
     for task in worker.tasks(builder):
-        index, piece = task // pieces, Piece(task % pieces, pieces)
+        index, piece = task // pieces, Portion(task % pieces, pieces)
         kernel = spectra.kernel(packing, index)
-        with builder.when(step == Packing.CLEAR):
+        with builder.when(step == SpectralPacking.CLEAR):
             kernel.line.cast(WORDS)[0] = 0
             with builder.when(index == 0):
                 fill_tables(builder, fourier, piece)
             for vector in piece.of(builder, spectra.length // zero.lanes):
                 (kernel.plane + vector * zero.lanes).store(-zero)
-        with builder.when(step == Packing.FLATTEN):
+        with builder.when(step == SpectralPacking.FLATTEN):
             _flatten(builder, worker, nest, spectra, index, kernel.plane, piece)
-        with builder.when(step == Packing.COLUMNS):
+        with builder.when(step == SpectralPacking.COLUMNS):
             notes = builder.stack(len(Note), WIDE)
             read_columns(builder, fourier, kernel.plane, kernel.spectrum, notes, piece)
             with builder.when(piece.index == 0):
                 _summarise(builder, kernel, spectra.reach(nest))
-        with builder.when(step == Packing.ROWS):
+        with builder.when(step == SpectralPacking.ROWS):
             buffer = worker.scratch(builder).cast(nest.dtype)
             rows_to_spectrum(builder, fourier, kernel.spectrum, buffer, kernel.line, piece)
 
@@ -83,7 +91,7 @@ def _flatten(
     spectra: Spectra,
     index: int,
     plane: Pointer,
-    piece: Piece,
+    piece: Portion,
 ) -> None:
     """Adding 0.0 leaves -0.0 to the gaps."""
     group, k, c = unravel(index, (nest.groups, nest.outputs, nest.inputs))
@@ -99,7 +107,7 @@ def _flatten(
             (target + i).store((source + i * w.axes[3]).load(count, w.axes[3]) + 0.0, count)
 
 
-def _summarise(builder: Builder, kernel: Kernel, reach: int) -> None:
+def _summarise(builder: Builder, kernel: KernelSpectrum, reach: int) -> None:
     zero = builder.zero(kernel.plane.dtype)
     energy, peak, best = builder.variable(zero), builder.variable(zero), builder.variable(0)
     for offset in builder.range(reach, step=zero.lanes):
@@ -120,9 +128,9 @@ def _summarise(builder: Builder, kernel: Kernel, reach: int) -> None:
     write_note(kernel.notes, Note.FRACTIONS, 1 - zero.like(whole))
 
 
-def own_jobs_kernel(builder: Builder, worker: Worker, nest: Nest, jobs: Jobs) -> None:
+def own_jobs_kernel(builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs) -> None:
     """A task is a whole job, in the thread's scratch."""
-    job = Job(builder, worker, nest, jobs, worker.scratch(builder))
+    job = SpectralJob(builder, worker, nest, jobs, worker.scratch(builder))
     for task in worker.tasks(builder):
         job.words[Word.JOB], job.words[Word.MARK] = task, 0
         with builder.loop() as leave_if:
@@ -143,13 +151,15 @@ COUNTER_BYTES = 8 * 3 * LINE_WORDS
 
 
 def _shared(
-    builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, start: int
-) -> tuple[Job, Pointer]:
+    builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs, start: int
+) -> tuple[SpectralJob, Pointer]:
     counters = worker.operand(builder, Slot.WORKSPACE, BYTES) + start
-    return Job(builder, worker, nest, jobs, counters + COUNTER_BYTES), counters.cast(WORDS)
+    return SpectralJob(builder, worker, nest, jobs, counters + COUNTER_BYTES), counters.cast(WORDS)
 
 
-def opening_kernel(builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, start: int) -> None:
+def opening_kernel(
+    builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs, start: int
+) -> None:
     job, counters = _shared(builder, worker, nest, jobs, start)
     for _ in worker.tasks(builder):
         for counter in _Counter:
@@ -159,7 +169,7 @@ def opening_kernel(builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, sta
 
 
 def shared_jobs_kernel(
-    builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, start: int
+    builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs, start: int
 ) -> None:
     """One job after another, `start` bytes into the workspace. Who ends a phase opens the next."""
     job, counters = _shared(builder, worker, nest, jobs, start)
@@ -174,7 +184,7 @@ def shared_jobs_kernel(
                 _advance(job, counters)
 
 
-def _advance(job: Job, counters: Pointer) -> None:
+def _advance(job: SpectralJob, counters: Pointer) -> None:
     builder, words, count = job.builder, job.words, prod(job.jobs.grid(job.nest))
     with builder.loop() as leave_if:
         leave_if(conduct(builder, job.worker, job.nest, job.jobs, job.memory) == 0)
@@ -189,13 +199,17 @@ def _advance(job: Job, counters: Pointer) -> None:
 
 @routine
 def _perform(
-    builder: Builder, worker: Worker, nest: Nest, jobs: Jobs, memory: Pointer, index: int
+    builder: Builder, worker: Worker, nest: Nest, jobs: SpectralJobs, memory: Pointer, index: int
 ) -> None:
     """One piece of the phase that the job's state names."""
-    job, layout, spectra = Job(builder, worker, nest, jobs, memory), jobs.layout, jobs.spectra
+    job, layout, spectra = (
+        SpectralJob(builder, worker, nest, jobs, memory),
+        jobs.layout,
+        jobs.spectra,
+    )
     phase, piece, notes = (
         job.words[Word.PHASE],
-        Piece(index, job.words[Word.PIECES]),
+        Portion(index, job.words[Word.PIECES]),
         job.notes(index),
     )
     own = spectra.fourier(spectra.bind(builder, worker, nest))
@@ -206,7 +220,7 @@ def _perform(
     def multiply(fourier: Fourier, spectrum: Pointer) -> None:
         dtype = spectrum.dtype
         sums, line = job.place(layout.sums, dtype), job.number(Number.LINES + X)
-        term = Term(spectrum, sums, line, job.words[Word.CHANNEL], nest.inputs)
+        term = SpectralTerm(spectrum, sums, line, job.words[Word.CHANNEL], nest.inputs)
         multiply_rows(builder, fourier, matrix.cast(dtype), term, job.buffer.cast(dtype), piece)
 
     def sift(operand: int, plane: Pointer, target: Pointer) -> None:
@@ -215,24 +229,26 @@ def _perform(
         sift_columns(builder, wide, job.widened(plane), sieve, target, notes, piece)
 
     inputs, results = job.place(layout.inputs), job.place(layout.results)
-    actions: dict[Phase, Callable[[], None]] = {
-        Phase.GATHER: lambda: phases.gather(job, piece),
-        Phase.COLUMNS: lambda: read_columns(builder, own, inputs, matrix, notes, piece),
-        Phase.ROWS: lambda: multiply(own, job.kernel.spectrum),
-        Phase.BACK: lambda: write_columns(builder, own, matrix, results, notes, piece),
-        Phase.TEST: lambda: phases.test(job, piece),
-        Phase.STORE: lambda: phases.store(job, piece),
-        Phase.COUNT: lambda: phases.count(job, piece),
-        Phase.TABLES: lambda: fill_tables(builder, wide, piece),
-        Phase.KERNEL_COLUMNS: lambda: sift(W, job.kernel.plane, spectrum),
-        Phase.KERNEL_ROWS: lambda: rows_to_spectrum(
+    actions: dict[JobPhase, Callable[[], None]] = {
+        JobPhase.GATHER: lambda: phases.gather(job, piece),
+        JobPhase.COLUMNS: lambda: read_columns(builder, own, inputs, matrix, notes, piece),
+        JobPhase.ROWS: lambda: multiply(own, job.kernel.spectrum),
+        JobPhase.BACK: lambda: write_columns(builder, own, matrix, results, notes, piece),
+        JobPhase.TEST: lambda: phases.test(job, piece),
+        JobPhase.STORE: lambda: phases.store(job, piece),
+        JobPhase.COUNT: lambda: phases.count(job, piece),
+        JobPhase.TABLES: lambda: fill_tables(builder, wide, piece),
+        JobPhase.KERNEL_COLUMNS: lambda: sift(W, job.kernel.plane, spectrum),
+        JobPhase.KERNEL_ROWS: lambda: rows_to_spectrum(
             builder, wide, spectrum, job.buffer.cast(WIDE), job.number(Number.LINES + W), piece
         ),
-        Phase.WIDE_COLUMNS: lambda: sift(X, inputs, wide_matrix),
-        Phase.WIDE_ROWS: lambda: multiply(wide, spectrum),
-        Phase.WIDE_BACK: lambda: write_columns(builder, wide, wide_matrix, spectrum, notes, piece),
-        Phase.JUDGE: lambda: judge(job, piece),
-        Phase.DIRECT: lambda: phases.sum_directly(job, piece),
+        JobPhase.WIDE_COLUMNS: lambda: sift(X, inputs, wide_matrix),
+        JobPhase.WIDE_ROWS: lambda: multiply(wide, spectrum),
+        JobPhase.WIDE_BACK: lambda: write_columns(
+            builder, wide, wide_matrix, spectrum, notes, piece
+        ),
+        JobPhase.JUDGE: lambda: judge(job, piece),
+        JobPhase.DIRECT: lambda: phases.sum_directly(job, piece),
     }
     for name, action in actions.items():
         with builder.when(phase == name):

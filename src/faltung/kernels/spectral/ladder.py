@@ -21,9 +21,9 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import select
 from faltung.jit.vectors import Vector
 from faltung.kernels.spectral.fourstep import WIDE
-from faltung.kernels.spectral.job import Job, Number, Word, flag
+from faltung.kernels.spectral.job import Number, SpectralJob, Word, flag
 from faltung.kernels.spectral.sieves import GRID, Aspect
-from faltung.kernels.spectral.verdicts import Verdict
+from faltung.kernels.spectral.verdicts import JobVerdict
 
 X, W = 0, 1
 DIRECT = -1  # in place of a verdict
@@ -31,7 +31,7 @@ _PRODUCTS_A_POINT = 200  # of a direct sum, in the time of a repairing transform
 _PEELED = {4: 2.0**-20, 8: 2.0**-8}  # by item size: of its peak, the most that an operand keeps
 
 
-def next_rung(job: Job) -> int:
+def next_rung(job: SpectralJob) -> int:
     """Name a verdict and its operands' aspects in the job's state and return 0, or 1 at the end."""
     with job.builder.resumable(job.words + Word.RUNG) as suspend:
         _Ladder(job, job.builder, suspend).climb()
@@ -43,7 +43,7 @@ def next_rung(job: Job) -> int:
 class _Ladder:
     """Nothing but the job's state lasts across `_convolve`, which also counts what is open."""
 
-    job: Job
+    job: SpectralJob
     builder: Builder
     suspend: Callable[[], None]
 
@@ -54,10 +54,10 @@ class _Ladder:
             job[Number.LIMITS + operand] = inf
             job[Number.NON_FINITE + operand] = job[Number.INFINITE + operand] = 0.0
         has_values = flag(job[Number.NOISE] < inf) * (job.nest.dtype == WIDE)
-        self._if_worth_it(Verdict.VALUES, Aspect.VALUE, has_values == 0)
+        self._if_worth_it(JobVerdict.VALUES, Aspect.VALUE, has_values == 0)
         self._cut_whole_numbers()
-        self._if_worth_it(Verdict.ZEROS, Aspect.NONZERO)
-        self._if_worth_it(Verdict.SIZES, Aspect.SIZE)
+        self._if_worth_it(JobVerdict.ZEROS, Aspect.NONZERO)
+        self._if_worth_it(JobVerdict.SIZES, Aspect.SIZE)
         for operand in (X, W):
             self._peel(operand)
         with builder.when((job[Number.OPEN] > 0).any()):
@@ -65,17 +65,17 @@ class _Ladder:
             self.suspend()
         for operand in (X, W):
             with builder.when((job[Number.NON_FINITE + operand] > 0).any()):
-                self._convolve(Verdict.NANS, operand, Aspect.NON_FINITE, Aspect.PRESENT)
+                self._convolve(JobVerdict.NANS, operand, Aspect.NON_FINITE, Aspect.PRESENT)
             with builder.when((job[Number.INFINITE + operand] > 0).any()):
-                self._convolve(Verdict.SIGNS, operand, Aspect.INFINITE_SIGN, Aspect.SIGN)
+                self._convolve(JobVerdict.SIGNS, operand, Aspect.INFINITE_SIGN, Aspect.SIGN)
 
     def _cut_whole_numbers(self) -> None:
         job, words = self.job, self.job.words
         cuttable = (words[Word.WHOLE] != 0) & (job[Number.NOISE] < GRID / 4).any()
         with self.builder.when(cuttable & self._is_worth_a_pass(job[Number.OPEN])):
             larger = flag(job[Number.PEAKS + W] > job[Number.PEAKS + X])
-            self._convolve(Verdict.COARSE, larger, Aspect.COARSE, Aspect.VALUE)
-            self._convolve(Verdict.FINE, words[Word.OPERAND], Aspect.FINE, Aspect.VALUE)
+            self._convolve(JobVerdict.COARSE, larger, Aspect.COARSE, Aspect.VALUE)
+            self._convolve(JobVerdict.FINE, words[Word.OPERAND], Aspect.FINE, Aspect.VALUE)
 
     def _peel(self, operand: int) -> None:
         job = self.job
@@ -83,16 +83,16 @@ class _Ladder:
             peak = job[Number.PEAKS + operand]
             leave_if(flag(peak > 0) * select(self._is_worth_a_pass(job[Number.OPEN]), 1, 0) == 0)
             job[Number.LIMITS + operand] = peak * _PEELED[job.nest.dtype.itemsize]
-            self._convolve(Verdict.REACH, operand, Aspect.BEYOND, Aspect.NONZERO)
+            self._convolve(JobVerdict.REACH, operand, Aspect.BEYOND, Aspect.NONZERO)
             leave_if(
                 select(self._is_worth_a_pass(job[Number.OPEN] - job[Number.REACHED]), 0, 1) != 0
             )
-            self._convolve(Verdict.VALUES, operand, Aspect.VALUE, Aspect.VALUE)
+            self._convolve(JobVerdict.VALUES, operand, Aspect.VALUE, Aspect.VALUE)
             with self.builder.when(self._is_worth_a_pass(job[Number.OPEN] - job[Number.REACHED])):
-                self._convolve(Verdict.SIZES, operand, Aspect.SIZE, Aspect.SIZE)
+                self._convolve(JobVerdict.SIZES, operand, Aspect.SIZE, Aspect.SIZE)
         job[Number.LIMITS + operand] = inf
 
-    def _if_worth_it(self, verdict: Verdict, aspect: Aspect, applies: object = True) -> None:
+    def _if_worth_it(self, verdict: JobVerdict, aspect: Aspect, applies: object = True) -> None:
         with self.builder.when(self._is_worth_a_pass(self.job[Number.OPEN]) & applies):
             self._convolve(verdict, X, aspect, aspect)
 
@@ -101,7 +101,7 @@ class _Ladder:
         length, passes = self.job.jobs.spectra.length, self.job.words[Word.PASSES]
         return (products > length * (_PRODUCTS_A_POINT // 4) * (4 + passes)).any()
 
-    def _convolve(self, verdict: Verdict, operand: int, aspect: Aspect, other: Aspect) -> None:
+    def _convolve(self, verdict: JobVerdict, operand: int, aspect: Aspect, other: Aspect) -> None:
         """One aspect of an operand with another of the other."""
         words = self.job.words
         words[Word.VERDICT], words[Word.OPERAND] = verdict, operand

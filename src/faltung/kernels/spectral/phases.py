@@ -17,11 +17,11 @@ from faltung.jit.vectors import Mask, Vector
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand
-from faltung.kernels.spectral.fourstep import Piece
-from faltung.kernels.spectral.job import Job, Number, Run, Word
+from faltung.kernels.spectral.fourstep import Portion
+from faltung.kernels.spectral.job import Number, OutputRun, SpectralJob, Word
 from faltung.kernels.spectral.sieves import Note, write_note
 from faltung.kernels.wholeness import are_whole, nearest_whole
-from faltung.kernels.window import ONE_CHANNEL, Reading, Span, gather_window
+from faltung.kernels.window import ONE_CHANNEL, InputRules, Span, gather_window
 from faltung.problem.nest import Box, Nest, Shape, dot
 
 GATHERED_AT_ONCE = 4096
@@ -31,7 +31,7 @@ _PATIENCE = 12  # terms that witnesses may take for each output, or 1 where they
 _LONGEST_SUM = 256
 
 
-def gather(job: Job, piece: Piece) -> None:
+def gather(job: SpectralJob, piece: Portion) -> None:
     """One channel's window, and the zeros after it. It notes fractions if they matter."""
     builder, nest, jobs, (group, *_) = job.builder, job.nest, job.jobs, job.position
     view = nest.x.moved(group, job.words[Word.CHANNEL])
@@ -52,7 +52,7 @@ def gather(job: Job, piece: Piece) -> None:
         place, buffer = plane + dot(start, pitches), job.buffer.cast(nest.dtype)
         target = builder.pointer(select(piece.count > 1, buffer.address, place.address), nest.dtype)
         strides = (0, 0, pitches[1], 1)
-        gather_window(builder, x, tuple(spans), ONE_CHANNEL, Reading.of(nest), target, strides)
+        gather_window(builder, x, tuple(spans), ONE_CHANNEL, InputRules.of(nest), target, strides)
         for i, count in builder.vectors(select(piece.count > 1, prod(counts), 0), place.lanes):
             (place + i).store((buffer + i).load(), count)
         with builder.when(whole.value != 0):
@@ -66,7 +66,7 @@ def gather(job: Job, piece: Piece) -> None:
     )
 
 
-def test(job: Job, piece: Piece) -> None:
+def test(job: SpectralJob, piece: Portion) -> None:
     """Open the outputs whose sum of magnitudes is not seen to reach what is needed.
 
     The result itself is a witness of that sum, and so are the terms around the largest tap.
@@ -104,7 +104,7 @@ def test(job: Job, piece: Piece) -> None:
 class _Witnesses:
     """The terms that meet the image, from the largest tap on."""
 
-    def __init__(self, job: Job, piece: Piece) -> None:
+    def __init__(self, job: SpectralJob, piece: Portion) -> None:
         self._job, spectra, kernel = job, job.jobs.spectra, job.kernel
         self._w, self._peak = kernel.plane, unravel(kernel.peak_offset[0], spectra.window)
         self._most = _FEWEST_WITNESSES + spectra.reach(job.nest) // 256
@@ -134,7 +134,7 @@ class _Witnesses:
         return failed
 
 
-def store(job: Job, piece: Piece) -> None:
+def store(job: SpectralJob, piece: Portion) -> None:
     builder, (group, *_, k) = job.builder, job.position
     channel = job.nest.crop(group, k, 1, Box((0, 0, 0, 0), job.nest.pixels))
     output = Output.bind(builder, job.worker, channel)
@@ -144,7 +144,7 @@ def store(job: Job, piece: Piece) -> None:
             row.store_row((y + i).load(), 0, (0, 0, 0, i), count)
 
 
-def count(job: Job, piece: Piece) -> None:
+def count(job: SpectralJob, piece: Portion) -> None:
     """Note the products that the open outputs would take."""
     builder, zero = job.builder, job.builder.zero(job.nest.dtype)
     products, reached = builder.variable(0), builder.variable(0)
@@ -156,7 +156,7 @@ def count(job: Job, piece: Piece) -> None:
         write_note(job.notes(piece.index), which, zero.like(total.value) / zero.lanes)
 
 
-def sum_directly(job: Job, piece: Piece) -> None:
+def sum_directly(job: SpectralJob, piece: Portion) -> None:
     """Add one channel to the open outputs' sums. They wait in the matrix until the last."""
     builder, layout, pitches = job.builder, job.jobs.layout, job.jobs.spectra.pitches
     channel, w = job.words[Word.CHANNEL], job.kernel.plane
@@ -177,7 +177,7 @@ def sum_directly(job: Job, piece: Piece) -> None:
                 (y + i).store(total.where(abs(result) < inf, result), count)
 
 
-def _open_blocks(job: Job, piece: Piece) -> Iterator[tuple[Run, Box, object]]:
+def _open_blocks(job: SpectralJob, piece: Portion) -> Iterator[tuple[OutputRun, Box, object]]:
     """Loop over those with an open output: the block, the taps that meet the image, and whether
     one of its open outputs is out of every outlier's reach."""
     builder, nest, lanes = job.builder, job.nest, job.builder.target.lanes(job.nest.dtype)
@@ -193,7 +193,7 @@ def _open_blocks(job: Job, piece: Piece) -> Iterator[tuple[Run, Box, object]]:
                 untouched.value |= (real & result.is_nan()).bits()
             with builder.when(is_open.value != 0):
                 pixel = (*run.pixel[:3], run.pixel[3] + first)
-                block = Run(run.offset + first, pixel, length)
+                block = OutputRun(run.offset + first, pixel, length)
                 yield block, _real_taps(nest, pixel, (1, 1, length)), untouched.value != 0
 
 

@@ -15,7 +15,7 @@ from faltung.jit.compiler import routine
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.spectral.butterflies import Complex
-from faltung.kernels.spectral.fourstep import Fourier, Piece, columns_back, columns_forward
+from faltung.kernels.spectral.fourstep import Fourier, Portion, columns_back, columns_forward
 from faltung.kernels.wholeness import nearest_whole
 
 GRID = 256.0  # of the coarse part of a whole number
@@ -103,7 +103,7 @@ def read_columns(
     plane: Pointer,
     matrix: Pointer,
     notes: Pointer,
-    piece: Piece,
+    piece: Portion,
 ) -> None:
     level = _Level(builder, matrix)
     columns_forward(builder, fourier, plane, level.count, matrix, piece)
@@ -118,7 +118,7 @@ def sift_columns(
     sieve: Sieve,
     matrix: Pointer,
     notes: Pointer,
-    piece: Piece,
+    piece: Portion,
 ) -> None:
     table = builder.constants(np.array([_MESHES[aspect] for aspect in Aspect], matrix.dtype))
     mesh = table + sieve.aspect * len(_Mesh._fields)
@@ -162,7 +162,7 @@ def write_columns(
     matrix: Pointer,
     plane: Pointer,
     notes: Pointer,
-    piece: Piece,
+    piece: Portion,
 ) -> None:
     """Transform the columns back."""
     level = _Level(builder, matrix)

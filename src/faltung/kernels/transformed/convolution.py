@@ -24,7 +24,7 @@ from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, bind_input, block_at
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, multiply
-from faltung.kernels.transformed.guard import Guard, StripGuard, Verdict
+from faltung.kernels.transformed.guard import Guard, StripGuard, StripVerdict
 from faltung.kernels.transformed.strips import (
     Planes,
     Tiles,
@@ -32,14 +32,14 @@ from faltung.kernels.transformed.strips import (
     tile_grid,
     transform_tiles,
 )
-from faltung.kernels.transformed.transforms import Array, transform
+from faltung.kernels.transformed.transforms import ChannelRuns, transform
 from faltung.kernels.transformed.weights import Panels, transform_weights
-from faltung.kernels.window import Reading
+from faltung.kernels.window import InputRules
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TransformedBlocks:
     """`packed` is None for raw weights. The last five fields are offsets into scratch."""
 
     panels: Panels
@@ -65,7 +65,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Repair:
+class StripRepair:
     """The guard, and the direct summation of the outputs that it doubts."""
 
     guard: Guard
@@ -73,10 +73,14 @@ class Repair:
 
 
 def winograd_kernel(
-    builder: Builder, worker: Worker, nest: Nest, tiling: Tiling, repair: Repair | None
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    tiling: TransformedBlocks,
+    repair: StripRepair | None,
 ) -> None:
     """Integers are exact, and have no `repair`."""
-    task, grid = _Task(builder, worker, nest, tiling, repair), tiling.grid(nest)
+    task, grid = _TransformedTask(builder, worker, nest, tiling, repair), tiling.grid(nest)
     transformed = builder.variable(-1)
     for index in worker.tasks(builder):
         group, *position, chunk = unravel(index, grid)
@@ -96,12 +100,12 @@ def winograd_kernel(
 
 
 @dataclass(frozen=True)
-class _Task:
+class _TransformedTask:
     builder: Builder
     worker: Worker
     nest: Nest
-    tiling: Tiling
-    repair: Repair | None
+    tiling: TransformedBlocks
+    repair: StripRepair | None
 
     def transform_inputs(self, group: int, tiles: Box) -> None:
         builder, nest, tiling, panels = self.builder, self.nest, self.tiling, self.tiling.panels
@@ -186,7 +190,7 @@ class _Task:
         builder, nest, tiling, repair = self.builder, self.nest, self.tiling, self.repair
         transforms, tiles, across = tiling.panels.transforms, self._tiles(box), box.extents[3]
         size = (*transforms.tile[:3], across * transforms.tile[3])
-        results = Array.dense(self._buffers()[(transforms.rank - 1) % 2], size, tiling.slice)
+        results = ChannelRuns.dense(self._buffers()[(transforms.rank - 1) % 2], size, tiling.slice)
         lifts = repair and repair.guard.profile.lifts(builder, self.worker, nest.dtype, group)
         for strip in builder.grid(box.extents[:3]):
             pixels, number = tiles.outputs(strip), tiles.number(strip)
@@ -215,24 +219,26 @@ class _Task:
         tiling, buffers, transforms = self.tiling, self._buffers(), self.tiling.panels.transforms
         rank, last = transforms.rank, transforms.outputs[-1]
         planes = dense_strides(transforms.points, tiling.sums_plane)
-        sums = Array(start, (*transforms.points, across), (*planes, tiling.chunk))
+        sums = ChannelRuns(start, (*transforms.points, across), (*planes, tiling.chunk))
         counts = (*transforms.points[:-1], across * last.height, 1)
-        array = Array.dense(buffers[0], counts, tiling.slice)
+        array = ChannelRuns.dense(buffers[0], counts, tiling.slice)
         rows = array.in_tiles(last.height, last.height, across)
         transform(self.builder, last, rank - 1, sums, rows, channels)
         for turn, axis in enumerate(reversed(range(rank - 1))):
             matrix = transforms.outputs[axis]
-            result = Array.dense(buffers[1 - turn % 2], array.after(matrix, axis), tiling.slice)
+            result = ChannelRuns.dense(
+                buffers[1 - turn % 2], array.after(matrix, axis), tiling.slice
+            )
             transform(self.builder, matrix, axis, array, result, channels)
             array = result
 
-    def _verdict(self, repair: Repair, strip: int) -> Verdict:
+    def _verdict(self, repair: StripRepair, strip: int) -> StripVerdict:
         return repair.guard.verdict(self.worker.scratch(self.builder), strip)
 
     def _tiles(self, box: Box) -> Tiles:
         nest, size = self.nest, self.tiling.panels.transforms.tile
         return Tiles(
-            nest.axes, Reading.of(nest), size, self.tiling.gaps, box, self.tiling.panels.stacked
+            nest.axes, InputRules.of(nest), size, self.tiling.gaps, box, self.tiling.panels.stacked
         )
 
     def _scratch(self, offset: int) -> Pointer:
@@ -248,7 +254,12 @@ class _Task:
 
 @routine
 def _mend(
-    builder: Builder, worker: Worker, part: Nest, direct: Blocks, verdict: Verdict, results: Array
+    builder: Builder,
+    worker: Worker,
+    part: Nest,
+    direct: Blocks,
+    verdict: StripVerdict,
+    results: ChannelRuns,
 ) -> None:
     """Replace the results of a strip that are not trusted: by zeros, or by direct sums."""
     rows, count = (worker.scratch(builder) + direct.scratch.x_rows).cast(WORDS), builder.variable(0)

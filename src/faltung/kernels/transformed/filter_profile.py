@@ -60,7 +60,7 @@ class Trait(IntEnum):
 
 
 @dataclass(frozen=True)
-class Profile:
+class FilterProfile:
     """Of a group's `vectors` of filters, the first few size the channels.
 
     Each vector has a report, which its task hands to the next step.
@@ -134,7 +134,12 @@ class _Filters:
 
 
 def _gathered(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: Profile, vectors: int
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    panels: Panels,
+    profile: FilterProfile,
+    vectors: int,
 ) -> Iterator[tuple[_Filters, Tables, Pointer]]:
     """Loop over the first vectors of each group, and their reports. A task gathers a panel."""
     start, tile = worker.scratch(builder).cast(nest.dtype), panels.tile
@@ -161,7 +166,7 @@ def _gathered(
 
 
 def weighing_kernel(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: Profile
+    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: FilterProfile
 ) -> None:
     for filters, _, report in _gathered(builder, worker, nest, panels, profile, profile.sampled):
         _weigh(builder, filters, report, report + profile.channels)
@@ -191,7 +196,7 @@ def _weigh(builder: Builder, filters: _Filters, parts: Pointer, inverses: Pointe
 
 
 def channels_kernel(
-    builder: Builder, worker: Worker, dtype: np.dtype[Any], profile: Profile, channels: int
+    builder: Builder, worker: Worker, dtype: np.dtype[Any], profile: FilterProfile, channels: int
 ) -> None:
     """A channel that some filters lack has a small harmonic mean, and so a small lower size."""
     for group in worker.tasks(builder):
@@ -212,7 +217,7 @@ def channels_kernel(
 
 
 def comparing_kernel(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: Profile
+    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: FilterProfile
 ) -> None:
     for each in _gathered(builder, worker, nest, panels, profile, profile.vectors):
         _compare(builder, *each, minimum(panels.piece, panels.depth(nest)))
@@ -326,7 +331,7 @@ def _moments(builder: Builder, filters: _Filters, units: Pointer, run: int) -> t
 
 
 def summary_kernel(
-    builder: Builder, worker: Worker, dtype: np.dtype[Any], profile: Profile
+    builder: Builder, worker: Worker, dtype: np.dtype[Any], profile: FilterProfile
 ) -> None:
     for group in worker.tasks(builder):
         tables = profile.bind(builder, worker, dtype, group)

@@ -28,9 +28,9 @@ from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.vectors import Mask, Vector
 from faltung.kernels.copies import fill_with_zeros, lane_sums
 from faltung.kernels.tile import Offsets, fill_offsets, offset_at
-from faltung.kernels.transformed.filter_profile import LIFT, Profile, Tables, Trait
+from faltung.kernels.transformed.filter_profile import LIFT, FilterProfile, Tables, Trait
 from faltung.kernels.transformed.strips import Tiles, Transforms
-from faltung.kernels.transformed.transforms import Array, Coefficients
+from faltung.kernels.transformed.transforms import ChannelRuns, Coefficients
 from faltung.kernels.wholeness import are_whole
 from faltung.problem.nest import Shape, dense_strides, dot
 
@@ -48,7 +48,7 @@ class Guard:
     The last fields are offsets into scratch: a table of taps, the maps, and the strips' verdicts.
     """
 
-    profile: Profile
+    profile: FilterProfile
     margin: float
     vectors: int  # a constant: how many of a pixel's channels are measured at once
     verdict_words: int
@@ -56,8 +56,8 @@ class Guard:
     maps: Shape
     verdicts: int
 
-    def verdict(self, scratch: Pointer, strip: int) -> Verdict:
-        return Verdict((scratch + self.verdicts).cast(WORDS) + strip * self.verdict_words)
+    def verdict(self, scratch: Pointer, strip: int) -> StripVerdict:
+        return StripVerdict((scratch + self.verdicts).cast(WORDS) + strip * self.verdict_words)
 
 
 def verdict_words(outputs: Shape, lanes: int) -> int:
@@ -65,7 +65,7 @@ def verdict_words(outputs: Shape, lanes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StripVerdict:
     """On one strip's outputs. Each is trusted, doubtful, or empty: all that it reads is zero."""
 
     words: Pointer
@@ -114,7 +114,7 @@ class StripGuard:
             fill_with_zeros(self._builder, pixels, prod(window))
         self._whole.value = select((self._tables.trait(Trait.WHOLE) > 0).any(), 1, 0)
 
-    def measure(self, window: Array, first: int, channels: int) -> None:
+    def measure(self, window: ChannelRuns, first: int, channels: int) -> None:
         builder, tables = self._builder, self._tables
         pixels, pitch = prod(window.counts), window.strides[-1]
         with builder.when(self._whole.value != 0):
@@ -132,7 +132,7 @@ class StripGuard:
             bt, g, at = forms.inputs[i], forms.weights[i], forms.outputs[i]
             table = _gains(builder, bt.coefficients, g.coefficients, at.coefficients, dtype)
             tile = builder.pointer(table, dtype), bt.width, g.width, at.height
-            axes.append(_Axis(*tile, window[i], steps[i], outputs[i]))
+            axes.append(_StripAxis(*tile, window[i], steps[i], outputs[i]))
         verdict, rule = (
             guard.verdict(self._scratch, tiles.number(strip)),
             (guard.margin, self._whole.value),
@@ -200,7 +200,7 @@ def _gains(
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _StripAxis:
     """Of a strip. The first four fields describe one tile."""
 
     gains: Pointer
@@ -219,12 +219,12 @@ class _Axis:
 @routine
 def _judge(
     builder: Builder,
-    axes: tuple[_Axis, ...],
+    axes: tuple[_StripAxis, ...],
     tables: Tables,
     rule: tuple[float, int],
     maps: tuple[Pointer, ...],
     offsets: Pointer,
-    verdict: Verdict,
+    verdict: StripVerdict,
 ) -> None:
     """`rule` is the margin, and whether both operands are whole: their sums must be exact."""
     (sizes, energies, own_sizes, own_energies, spare), (*outer, last) = maps, axes
@@ -271,7 +271,9 @@ def _judge(
         verdict.words[field] = bits.value
 
 
-def _spread_along_row(builder: Builder, axis: _Axis, energies: Pointer, noise: Pointer) -> None:
+def _spread_along_row(
+    builder: Builder, axis: _StripAxis, energies: Pointer, noise: Pointer
+) -> None:
     """A tile's last vector overruns into the next tile's place, which is written later."""
     for first in builder.range(axis.outputs, step=axis.tile):
         source = energies + first * axis.step

@@ -15,8 +15,8 @@ from faltung.jit.builder import Builder
 from faltung.jit.integers import Const, ceil_div, maximum, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.kernels.operands import Operand
-from faltung.kernels.transformed.transforms import Array, Matrix, transform
-from faltung.kernels.window import Reading, Span, gather_window
+from faltung.kernels.transformed.transforms import ChannelRuns, Matrix, transform
+from faltung.kernels.window import InputRules, Span, gather_window
 from faltung.problem.nest import Axis, Box, Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import lazy
 
@@ -60,7 +60,7 @@ class Tiles:
     """
 
     axes: tuple[Axis, ...]
-    reading: Reading
+    reading: InputRules
     size: Shape
     gaps: Shape
     box: Box
@@ -136,7 +136,7 @@ class Observer(Protocol):
 
     def begin(self, window: Shape) -> None: ...
 
-    def measure(self, window: Array, first: int, channels: int) -> None: ...
+    def measure(self, window: ChannelRuns, first: int, channels: int) -> None: ...
 
     def end(self, strip: Shape, window: Shape) -> None: ...
 
@@ -167,12 +167,12 @@ def transform_tiles(
         if observer:
             observer.begin(counts)
         for pitch, first, count in gather(builder, image, tiles, spans, slices, buffers[0]):
-            array = Array.dense(buffers[0], (*counts, 1), pitch)
+            array = ChannelRuns.dense(buffers[0], (*counts, 1), pitch)
             if observer:
                 observer.measure(array, first, count)
             array = transform_outer_axes(builder, matrices, array, buffers, width, count)
             place = target.channel(first) + first_tile * target.pitch
-            result = Array(
+            result = ChannelRuns(
                 place, (*points, across), (*dense_strides(points, target.plane), target.pitch)
             )
             transform(
@@ -226,14 +226,14 @@ def _gather_phases(
 def transform_outer_axes(
     builder: Builder,
     matrices: tuple[Matrix, ...],
-    array: Array,
+    array: ChannelRuns,
     buffers: list[Pointer],
     pitch: int,
     channels: int,
-) -> Array:
+) -> ChannelRuns:
     """All axes but the last, back and forth between two buffers. The second is written first."""
     for axis, matrix in enumerate(matrices[:-1]):
-        result = Array.dense(buffers[1 - axis % 2], array.after(matrix, axis), pitch)
+        result = ChannelRuns.dense(buffers[1 - axis % 2], array.after(matrix, axis), pitch)
         transform(builder, matrix, axis, array, result, channels)
         array = result
     return array

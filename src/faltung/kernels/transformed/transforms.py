@@ -55,7 +55,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Array:
+class ChannelRuns:
     """Strided axes, each element a contiguous run of channels. The last axis counts items."""
 
     start: Pointer
@@ -63,13 +63,13 @@ class Array:
     strides: Shape
 
     @classmethod
-    def dense(cls, start: Pointer, counts: Shape, pitch: int) -> Array:
+    def dense(cls, start: Pointer, counts: Shape, pitch: int) -> ChannelRuns:
         return cls(start, counts, dense_strides(counts, pitch))
 
-    def in_tiles(self, length: int, distance: int, tiles: int) -> Array:
+    def in_tiles(self, length: int, distance: int, tiles: int) -> ChannelRuns:
         """See the one long row of a single item as many items, which may overlap."""
         strides = (*self.strides[:-1], distance * self.strides[-2])
-        return Array(self.start, (*self.counts[:-2], length, tiles), strides)
+        return ChannelRuns(self.start, (*self.counts[:-2], length, tiles), strides)
 
     def after(self, matrix: Matrix, axis: int) -> Shape:
         """The counts once an axis is transformed."""
@@ -77,7 +77,12 @@ class Array:
 
 
 def transform(
-    builder: Builder, matrix: Matrix, axis: int, source: Array, target: Array, channels: int
+    builder: Builder,
+    matrix: Matrix,
+    axis: int,
+    source: ChannelRuns,
+    target: ChannelRuns,
+    channels: int,
 ) -> None:
     """target = matrix @ source along an axis."""
     others = [other for other in range(len(source.counts)) if other != axis]

@@ -23,7 +23,7 @@ from faltung.kernels.transformed.strips import (
     Transforms,
     transform_outer_axes,
 )
-from faltung.kernels.transformed.transforms import Array, transform
+from faltung.kernels.transformed.transforms import ChannelRuns, transform
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 
 
@@ -100,9 +100,9 @@ def transform_weights(
         if lifts:
             shape = prod(taps) * count, minimum(width, nest.outputs - where[1])
             lifts.apply(builder, buffers[0], shape, width, where[1], undo=False)
-        array = Array(buffers[0], (*taps, count), (*by_tap[-transforms.rank :], by_channel))
+        array = ChannelRuns(buffers[0], (*taps, count), (*by_tap[-transforms.rank :], by_channel))
         array = transform_outer_axes(builder, transforms.weights, array, buffers, width, width)
-        result = Array(target + first * width, (*transforms.points, count), (*planes, width))
+        result = ChannelRuns(target + first * width, (*transforms.points, count), (*planes, width))
         transform(builder, transforms.weights[-1], transforms.rank - 1, array, result, width)
 
 

@@ -27,10 +27,10 @@ from faltung.kernels.transformed.strips import (
     transform_outer_axes,
     transform_tiles,
 )
-from faltung.kernels.transformed.transforms import Array, transform
+from faltung.kernels.transformed.transforms import ChannelRuns, transform
 from faltung.kernels.transformed.wgrad_guard import PatchGuard
 from faltung.kernels.wgrad import Share
-from faltung.kernels.window import Reading
+from faltung.kernels.window import InputRules
 from faltung.problem.nest import Axis, Shape, dense_strides
 
 
@@ -70,12 +70,14 @@ class Transforming:
         adjoints = tuple(matrix.transposed for matrix in transforms.outputs)
         x_observer, dy_observer = self.guard.observers(builder, share.sums)
         for earlier, box in share.blocks(builder, self.block, grid):
-            tiles = Tiles(part.axes, Reading.of(part), transforms.tile, self.gaps, box)
+            tiles = Tiles(part.axes, InputRules.of(part), transforms.tile, self.gaps, box)
             slices, target = (part.inputs, width), planes(inputs)
             transform_tiles(
                 builder, x, tiles, transforms.inputs, slices, buffers, target, x_observer
             )
-            tiles = replace(tiles, axes=tuple(Axis(n, n) for n in part.pixels), reading=Reading())
+            tiles = replace(
+                tiles, axes=tuple(Axis(n, n) for n in part.pixels), reading=InputRules()
+            )
             slices, target = (part.outputs, width), planes(gradients)
             transform_tiles(builder, dy, tiles, adjoints, slices, buffers, target, dy_observer)
             pixels = box.times(transforms.tile)
@@ -105,11 +107,11 @@ class Transforming:
             for c in builder.range(part.inputs, step=WEIGHT_SLICE):
                 count = minimum(WEIGHT_SLICE, part.inputs - c)
                 strides = (*dense_strides(points, self.products_plane), width)
-                array = Array(panel + c * width, (*points, count), strides)
+                array = ChannelRuns(panel + c * width, (*points, count), strides)
                 array = transform_outer_axes(builder, adjoints, array, buffers, width, outputs)
                 place, counts = (
                     share.sums + (c * by_channel + k),
                     array.after(adjoints[-1], rank - 1),
                 )
-                result = Array(place, counts, (*by_tap[-rank:], by_channel))
+                result = ChannelRuns(place, counts, (*by_tap[-rank:], by_channel))
                 transform(builder, adjoints[-1], rank - 1, array, result, outputs)

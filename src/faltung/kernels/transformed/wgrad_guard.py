@@ -28,7 +28,7 @@ from faltung.jit.runner import Worker
 from faltung.jit.vectors import Mask, Vector
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.operands import Operand
-from faltung.kernels.transformed.transforms import Array
+from faltung.kernels.transformed.transforms import ChannelRuns
 from faltung.kernels.wholeness import are_whole
 from faltung.kernels.window import Span, padded_source, run_length
 from faltung.problem.nest import Nest, Shape
@@ -74,14 +74,14 @@ class PatchGuard:
         dy = x + len(Moment) * self.inputs
         return x, dy, dy + len(Moment) * self.outputs
 
-    def observers(self, builder: Builder, sums: Pointer) -> list[_Observer]:
+    def observers(self, builder: Builder, sums: Pointer) -> list[_MomentObserver]:
         x, dy, fraction = self.moments(sums)
         fill_with_zeros(builder, x, moments_size(self.inputs, self.outputs, x.lanes))
-        return [_Observer(builder, moments, fraction) for moments in (x, dy)]
+        return [_MomentObserver(builder, moments, fraction) for moments in (x, dy)]
 
 
 @dataclass(frozen=True)
-class _Observer:
+class _MomentObserver:
     builder: Builder
     moments: Pointer
     fraction: Pointer
@@ -89,7 +89,7 @@ class _Observer:
     def begin(self, window: Shape) -> None:
         pass
 
-    def measure(self, window: Array, first: int, channels: int) -> None:
+    def measure(self, window: ChannelRuns, first: int, channels: int) -> None:
         builder, pitch = self.builder, window.strides[-1]
         with builder.when(self.fraction.load().equals(0).any()):
             whole = are_whole(builder, window.start, channels, prod(window.counts), pitch)
