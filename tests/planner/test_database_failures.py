@@ -1,4 +1,4 @@
-"""Trouble with the tuning database costs one warning at most, and never the other entries."""
+"""Trouble with the tuning database costs one warning at most."""
 
 import os
 import random
@@ -64,25 +64,25 @@ def run(database, script):
 
 
 DAMAGE = {
-    "header": (lambda data: bytes(200) + data[200:], 100),
-    "schema": (lambda data: data.replace(b"CREATE TABLE", b"CREATE \xff\xfeBLE"), 100),
-    "table name": (lambda data: data.replace(b"decisions", b"derisions"), 100),
-    "version": (lambda data: data[:60] + bytes(4) + data[64:], 100),
-    "root": (lambda data: data[:PAGE] + bytes(PAGE) + data[2 * PAGE :], 100),
-    "page": (lambda data: data[: 4 * PAGE] + b"\xa5" * PAGE + data[5 * PAGE :], 80),
-    "truncated": (lambda data: data[: len(data) // 2 + 1], 20),
-    "noise": (lambda data: random.Random(0).randbytes(len(data)), 0),
+    "header": lambda data: bytes(200) + data[200:],
+    "schema": lambda data: data.replace(b"CREATE TABLE", b"CREATE \xff\xfeBLE"),
+    "table name": lambda data: data.replace(b"decisions", b"derisions"),
+    "version": lambda data: data[:60] + bytes(4) + data[64:],
+    "root": lambda data: data[:PAGE] + bytes(PAGE) + data[2 * PAGE :],
+    "page": lambda data: data[: 4 * PAGE] + b"\xa5" * PAGE + data[5 * PAGE :],
+    "truncated": lambda data: data[: len(data) // 2 + 1],
+    "noise": lambda data: random.Random(0).randbytes(len(data)),
 }
 
 
-@pytest.mark.parametrize(("damage", "least"), DAMAGE.values(), ids=DAMAGE)
-def test_a_corrupt_file_is_set_aside_and_salvaged(database, damage, least):
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_corrupt_file_is_set_aside_and_a_new_one_starts(database, damage):
     damaged = damage(database.path.read_bytes())
     database.path.write_bytes(damaged)
-    with one_warning("was corrupt"):
-        found = use(database)
-    assert len(found) >= least
-    assert stored(database) >= {*found, NEW}
+    with one_warning("was corrupt: kept it as .*corrupt1"):
+        assert database.records() == []
+    assert use(database) == []
+    assert stored(database) == {NEW, NEW._replace(size=(2,))}
     assert database.path.with_name("tuning.sqlite.corrupt1").read_bytes() == damaged
 
 
@@ -99,7 +99,7 @@ def test_random_damage_never_raises(database):
     assert len(list(database.path.parent.iterdir())) <= 4
 
 
-def test_processes_that_meet_one_corrupt_file_repair_it_once(database):
+def test_processes_that_meet_one_corrupt_file_replace_it_once(database):
     database.path.write_bytes(bytes(200) + database.path.read_bytes()[200:])
     script = """
     children = []
@@ -111,16 +111,17 @@ def test_processes_that_meet_one_corrupt_file_repair_it_once(database):
     assert not any(os.waitpid(child, 0)[1] for child in children)
     """
     run(database, script)
-    assert len(stored(database)) == 104
+    assert len(stored(database)) == 4
     assert len(list(database.path.parent.iterdir())) == 2
 
 
-def test_a_corrupt_file_that_cannot_be_replaced_still_serves(database):
+def test_a_corrupt_file_that_cannot_be_replaced_is_left_alone(database):
     damaged = bytes(200) + database.path.read_bytes()[200:]
     database.path.write_bytes(damaged)
-    database.path.with_name("tuning.sqlite.new").mkdir()
+    for number in (1, 2, 3):
+        database.path.with_name(f"tuning.sqlite.corrupt{number}").mkdir()
     with one_warning("cannot be replaced"):
-        assert use(database) == RECORDS
+        assert use(database) == []
     assert database.path.read_bytes() == damaged
 
 

@@ -24,6 +24,7 @@ from faltung.api.arrays import (
     overlap,
 )
 from faltung.api.log import is_verbose, log_call
+from faltung.api.packings import pack_weights
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import Activation
@@ -76,9 +77,7 @@ class Call:
         return None if quantization is None else quantization._table(*self._table_key)
 
     def pack(self, w: Array, table: Array | None = None) -> Array:
-        packed = Allocator((self.executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
-        self.executable.pack(address(w), address(packed), 0 if table is None else address(table))
-        return packed
+        return pack_weights(self.executable, address(w), table)
 
     def run(
         self,

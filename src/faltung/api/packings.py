@@ -1,13 +1,25 @@
-"""The packed forms of one weight that a layer, a graph or a frozen module keeps."""
+"""Packing a weight, and the packed forms that a layer, a graph or a frozen module keeps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from faltung.api.arrays import Array
+import numpy as np
+
+from faltung.api.arrays import Allocator, Array, address
+
+if TYPE_CHECKING:
+    from faltung.planner.executable import Executable
 
 _MOST_PACKINGS = 2
+
+
+def pack_weights(executable: Executable, w: int, table: Array | None) -> Array:
+    """The weights at this address, as an executable on the CPU reads them."""
+    packed = Allocator((executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
+    executable.pack(w, address(packed), 0 if table is None else address(table))
+    return packed
 
 
 class Packings:

@@ -11,6 +11,7 @@ import numpy as np
 
 from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
 from faltung.api.arrays import Array
+from faltung.api.packings import pack_weights
 from faltung.graph.analysis.batches import Stretch, stretches
 from faltung.graph.network import Network
 from faltung.graph.node import named
@@ -200,7 +201,7 @@ class Site:
         # A view of a constant will not do: it may move with the size of the call.
         source = self.lowering.network.nodes[self.index].inputs[1]
         packed = source in self.lowering.network.placed_constants and nest.kind != "wgrad"
-        earlier = None if options.deterministic else weights.precedent(nest)
+        earlier = None if options.deterministic else weights.nearby_plan(nest)
 
         def plan() -> tuple[Executable, Hashable, bool]:
             planner = Planner(nest, options, packed, cold=self.lowering.network.is_large)
@@ -213,7 +214,7 @@ class Site:
             weights.note(nest, executable)
         if packed:
             raw = w.buffer.start + w.offset * w.dtype.itemsize
-            w = self.constant(weights.packed(packing, executable, raw, table))
+            w = self.constant(weights.packings.get(packing, pack_weights, executable, raw, table))
         rest.append(None if table is None else self.constant(table))
         self._add(executable.program, [x, w, *rest], executable)
 

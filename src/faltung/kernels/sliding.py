@@ -22,7 +22,7 @@ from faltung.jit.vectors import Vector
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
-from faltung.kernels.wgrad import Share
+from faltung.kernels.patches import Share
 from faltung.problem.nest import Axis, Nest, Shape, View, dot
 from faltung.system.caches import CACHE_LINE
 

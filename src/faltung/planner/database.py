@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from faltung.planner import database_file
@@ -105,7 +104,6 @@ class _KnownFile:
         self._known: dict[Key, tuple[Record, ...]] = {}
         self._held = 0
         self._unsaved: list[Record] = []
-        self._salvaged: list[Record] = []
         self._stamp: object = None  # of the file that `_known` was read from; None if there is none
         self._poll_at = self._read_at = self._write_at = float("-inf")
 
@@ -129,10 +127,11 @@ class _KnownFile:
             try:
                 stored = database_file.read(self.path, key) if self._look() else []
             except OSError as error:
-                self._read_failed(error)
+                self._read_at = time.monotonic() + _RETRY_SECONDS
+                report_trouble(self.folder, f"cannot read the tuning in {self.path}: {error}")
             else:
                 return _latest(stored + _matching(self._unsaved, key))
-        return _latest(_matching(self._salvaged + self._unsaved, key))
+        return _latest(_matching(self._unsaved, key))
 
     def save(self, record: Record) -> None:
         try:
@@ -155,14 +154,6 @@ class _KnownFile:
         self._stamp, self._read_at = object(), float("-inf")
         self._unsaved = []
         self._forget()
-
-    def _read_failed(self, error: OSError) -> None:
-        self._read_at = time.monotonic() + _RETRY_SECONDS
-        self._salvaged = []
-        if isinstance(error, database_file.DamagedError):
-            with suppress(OSError):
-                self._salvaged = database_file.salvage(self.path)[-_MOST_IN_MEMORY:]
-        report_trouble(self.folder, f"cannot read the tuning in {self.path}: {error}")
 
     def _poll(self) -> None:
         stamp = self._look()

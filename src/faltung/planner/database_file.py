@@ -1,4 +1,4 @@
-"""The tuning database's SQLite file: its schema, its transactions and its repair.
+"""The tuning database's SQLite file: its schema, its transactions, and replacing a corrupt one.
 
 A connection lasts for one operation and keeps forks out meanwhile, since SQLite's locks do not
 survive one. The journal is the rollback kind: a write-ahead log cannot be read from a read-only
@@ -7,21 +7,15 @@ folder, nor shared over a network. Every failure leaves this module as an OSErro
 
 from __future__ import annotations
 
-import fcntl
 import json
-import os
-import re
-import shutil
 import sqlite3
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from faltung.planner.records import FORMAT_VERSION, Key, Record, from_entry, to_entry
-from faltung.system.files import read_bytes
-from faltung.system.folders import report_trouble
+from faltung.system.folders import locked, report_trouble
 from faltung.system.fork import no_fork
 
 T = TypeVar("T")
@@ -29,8 +23,6 @@ T = TypeVar("T")
 MOST_RECORDS = 50_000
 _PATIENCE_SECONDS = 5.0
 _DAMAGED_COPIES = 3
-_MOST_SALVAGED = 256 << 20  # bytes
-# An entry is complete without the other columns, so it can be found in the bytes of a broken file.
 _SCHEMA = """CREATE TABLE decisions (
     age INTEGER PRIMARY KEY,
     key TEXT NOT NULL,
@@ -38,7 +30,6 @@ _SCHEMA = """CREATE TABLE decisions (
     entry TEXT NOT NULL,
     UNIQUE (key, variant)
 )"""
-_ENTRY = re.compile(rb'\{"layer": (?:(?!\{"layer": )[ -~])*?"seconds": [^{}\0]{0,2000}\}\}')
 _SELECT = "SELECT CAST(entry AS BLOB) FROM decisions"
 _MAGIC = b"SQLite format 3\0"
 # SQLITE_ERROR is a missing table or column, since the statements themselves are right.
@@ -84,31 +75,15 @@ def erase(path: Path) -> None:
     _operate(path, delete)
 
 
-def salvage(path: Path) -> list[Record]:
-    """Every entry that is intact, whatever has become of SQLite's header and trees."""
-    with no_fork:  # closing the file would drop the locks of another thread's connection
-        try:
-            content = read_bytes(path, _MOST_SALVAGED, "a damaged database")
-        except ValueError as error:
-            raise OSError(str(error)) from None
-    if content.startswith(_MAGIC):
-        _refuse_newer(int.from_bytes(content[60:64], signed=True))
-    records = []
-    for entry in _ENTRY.findall(content):
-        with suppress(ValueError):
-            records.append(from_entry(entry))
-    return records
-
-
-class DamagedError(OSError):
-    """The file is corrupt. Where it cannot be replaced, `salvage` still reads it."""
+class _DamagedError(OSError):
+    """The file is corrupt."""
 
 
 def _operate(path: Path, operation: Callable[[sqlite3.Connection], T], mode: str = "rw") -> T:
     with no_fork:
-        with suppress(DamagedError), _connect(path, mode) as connection:
+        with suppress(_DamagedError), _connect(path, mode) as connection:
             return operation(connection)
-        _repair(path)
+        _start_anew(path)
         with _connect(path, mode) as connection:
             return operation(connection)
 
@@ -123,16 +98,16 @@ def _connect(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
             yield connection
     except sqlite3.Error as error:
         damaged = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE
-        raise (DamagedError if damaged else OSError)(str(error)) from error
+        raise (_DamagedError if damaged else OSError)(str(error)) from error
     except UnicodeDecodeError as error:  # SQLite's message quotes a garbled schema
-        raise DamagedError("malformed database schema") from error
+        raise _DamagedError("malformed database schema") from error
 
 
 def _has_schema(connection: sqlite3.Connection) -> bool:
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     _refuse_newer(version)
     if version < 1 and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
-        raise DamagedError("it has no format version")
+        raise _DamagedError("it has no format version")
     return bool(version >= 1)
 
 
@@ -150,7 +125,6 @@ def _column(values: tuple[object, ...]) -> str:
 
 def _insert(connection: sqlite3.Connection, records: Sequence[Record]) -> None:
     rows = [(_column(r.key), _column((r.size, r.workspace_limit)), to_entry(r)) for r in records]
-    connection.execute("PRAGMA secure_delete = ON")  # or `salvage` would find replaced entries
     connection.execute("BEGIN IMMEDIATE")
     if not _has_schema(connection):
         connection.execute(_SCHEMA)
@@ -164,59 +138,28 @@ def _insert(connection: sqlite3.Connection, records: Sequence[Record]) -> None:
     connection.execute("COMMIT")
 
 
-def _repair(path: Path) -> None:
-    """Replace the file with its intact entries. Until that has worked, it stays as it is."""
-    fresh = path.with_name(f"{path.name}.new")
-    with _sole_repairer(path.parent):
-        if _is_sound(path):  # another process was first
-            return
-        records = salvage(path)
-        try:
-            fresh.unlink(missing_ok=True)
-            with _connect(fresh, "rwc") as connection:
-                _insert(connection, records)
-            copy = _set_aside(path)
-            fresh.replace(path)
-        except OSError as error:
-            with suppress(OSError):
-                fresh.unlink()
-            raise DamagedError(f"it is corrupt, and cannot be replaced: {error}") from error
-    message = f"{path} was corrupt: recovered {len(records)} entries, and kept the file as {copy}"
-    report_trouble(path.parent, message)
+def _start_anew(path: Path) -> None:
+    """Keep a corrupt file under another name, in place of the oldest such file."""
+    try:
+        with locked(path.parent, _PATIENCE_SECONDS):
+            if _is_sound(path):  # another process was first
+                return
+            with path.open("rb") as file:
+                header = file.read(64)
+            if header.startswith(_MAGIC):
+                _refuse_newer(int.from_bytes(header[60:], signed=True))
+            places = [path.with_name(f"{path.name}.corrupt{n + 1}") for n in range(_DAMAGED_COPIES)]
+            kept = min(places, key=lambda place: place.stat().st_mtime_ns if place.exists() else -1)
+            path.replace(kept)
+            path.touch()
+    except OSError as error:
+        raise OSError(f"it is corrupt, and cannot be replaced: {error}") from error
+    report_trouble(path.parent, f"{path} was corrupt: kept it as {kept}, and started a new one")
 
 
 def _is_sound(path: Path) -> bool:
-    with suppress(DamagedError), _connect(path, "rw") as connection:
+    with suppress(_DamagedError), _connect(path, "rw") as connection:
         if _has_schema(connection):
             connection.execute("SELECT age, key, variant, entry FROM decisions LIMIT 1").fetchall()
         return connection.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
     return False
-
-
-def _set_aside(path: Path) -> Path:
-    """Copy it, so that no process finds the name free meanwhile. The oldest copy makes room."""
-    places = [path.with_name(f"{path.name}.corrupt{n + 1}") for n in range(_DAMAGED_COPIES)]
-    place = min(places, key=lambda copy: copy.stat().st_mtime_ns if copy.exists() else -1)
-    return shutil.copyfile(path, place)
-
-
-@contextmanager
-def _sole_repairer(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    try:
-        while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise DamagedError("it is corrupt, and another process is repairing it")
-            time.sleep(0.01)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # some network file systems have no such lock
-        return not isinstance(error, BlockingIOError)
-    return True

@@ -15,9 +15,8 @@ from faltung.planner.executable import Executable
 from faltung.problem.dtypes import FLOAT32, numpy_dtype
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.quantization import Factor
-from faltung.system.memory import check_memory, mapped
+from faltung.system.memory import Memory, check_memory, mapped
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 Contestant = Callable[[], object]
 Clock = Callable[[Contestant], float]  # the seconds of one call
 
@@ -25,7 +24,7 @@ _VALUE = 2.0**-6  # of every operand: sums stay finite, and none is denormal
 _SHORTEST_TURN = 3e-4  # seconds, as are the next two
 _LONGEST_WARM_UP = 0.02
 _BUDGET = 0.3
-# After each round, how far behind the leader a runner may be and stay in the race.
+# After each round, how far behind the leader a contestant may be and stay in the race.
 _MARGINS = (1.6, 1.3, 1.2, 1.12, 1.08, *[1.05] * 7)
 _FEWEST_ROUNDS = 2
 _MORE_THAN_CACHED = 96 << 20
@@ -56,15 +55,15 @@ class Testbed:
         # Cold weights take turns among many copies.
         starts = cycle(range(0, weights.nbytes - size + 1, size or weights.nbytes + 1))
         memory, first = weights.view(np.uint8), weights.ctypes.data
-        real: dict[Hashable, list[tuple[slice, Bytes]]] = {}
+        real: dict[Hashable, list[tuple[slice, Memory]]] = {}
 
-        def run(executable: Executable, steering: list[tuple[slice, Bytes]]) -> None:
+        def run(executable: Executable, steering: list[tuple[slice, Memory]]) -> None:
             start = next(starts)
             for place, content in steering:
                 memory[start:][place] = content
             executable.run(x, first + start if size else w, y, bias, residual, scratch, table)
 
-        def steering(executable: Executable) -> list[tuple[slice, Bytes]]:
+        def steering(executable: Executable) -> list[tuple[slice, Memory]]:
             if packed and executable.steering and executable.packing not in real:
                 own = mapped(executable.packed_bytes, np.dtype(np.uint8))
                 executable.pack(w, own.ctypes.data, table)
@@ -87,19 +86,21 @@ class Testbed:
         return int(memory.ctypes.data) + origin
 
 
-def race(runners: Sequence[Contestant], clock: Clock | None = None) -> list[float]:
+def race(contestants: Sequence[Contestant], clock: Clock | None = None) -> list[float]:
     """The seconds that each call takes. All take turns, and the hopeless drop out early.
 
     A core's speed drifts, so a time counts only relative to the others of its round.
     """
     clock = clock or _seconds
-    first_calls = [clock(run) for run in runners]  # they compile, and touch new pages
-    live = {index: list[float]() for index in range(len(runners))}
-    relative, began = [1.0] * len(runners), perf_counter()
+    first_calls = [clock(run) for run in contestants]  # they compile, and touch new pages
+    live = {index: list[float]() for index in range(len(contestants))}
+    relative, began = [1.0] * len(contestants), perf_counter()
     for done, margin in enumerate(_MARGINS, start=1):
         for index in sorted(live, reverse=done % 2 == 0):
             times = live[index]
-            times.append(_turn(runners[index], times[-1] if times else first_calls[index], clock))
+            times.append(
+                _turn(contestants[index], times[-1] if times else first_calls[index], clock)
+            )
         typical = np.median(list(live.values()), axis=0)
         scores = {i: _low_median(np.divide(times, typical)) for i, times in live.items()}
         for index, score in scores.items():
@@ -112,7 +113,7 @@ def race(runners: Sequence[Contestant], clock: Clock | None = None) -> list[floa
 
 
 def _turn(run: Contestant, expected: float, clock: Clock) -> float:
-    """The best of a few calls. The first pays for the previous runner's use of the caches."""
+    """The best of a few calls. The first pays for the previous contestant's use of the caches."""
     times = [clock(run)]
     if min(expected, times[0]) < _LONGEST_WARM_UP:
         times.append(clock(run))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from math import inf, log2, prod
+from math import inf
 from typing import Any
 
 from faltung.algorithms import KERNEL_VERSION
@@ -12,10 +12,9 @@ from faltung.gpu.target import GpuTarget
 from faltung.jit.target import Target, host_target
 from faltung.planner.database import Decision, Key, Record, tuning_database
 from faltung.planner.executable import Choice
+from faltung.planner.nearby import MEASUREMENT_REACH, distance
 from faltung.planner.offers import Offers
-from faltung.problem.nest import Shape, View
-
-_NEARBY = 1.0  # in doublings: of the pixels on any one axis, and of all of them
+from faltung.problem.nest import View
 
 
 def recall(offers: Offers) -> Choice | None:
@@ -23,13 +22,13 @@ def recall(offers: Offers) -> Choice | None:
     size, limit = offers.nest.pixels, _or_unlimited(offers.options.workspace_limit)
 
     def remoteness(record: Record) -> tuple[float, float]:
-        return _distance(record.size, size), -_or_unlimited(record.workspace_limit)
+        return distance(record.size, size), -_or_unlimited(record.workspace_limit)
 
     # Under a tighter limit than this one, better plans may have been out of the race.
     usable = [
         record
         for record in tuning_database.lookup(_key(offers))
-        if _distance(record.size, size) <= _NEARBY
+        if distance(record.size, size) <= MEASUREMENT_REACH
         and _or_unlimited(record.workspace_limit) >= limit
     ]
     for record in sorted(usable, key=remoteness):
@@ -102,13 +101,6 @@ def _layer(offers: Offers) -> str:
 def _innermost(view: View) -> str:
     strides = {"channels": view.channel, "rows": view.axes[3], "outer": view.axes[0]}
     return next((name for name, stride in strides.items() if abs(stride) == 1), "strided")
-
-
-def _distance(first: Shape, second: Shape) -> float:
-    if len(first) != len(second) or min(first) < 1:
-        return inf
-    ratios = [a / b for a, b in zip(first, second, strict=True)]
-    return max(abs(log2(ratio)) for ratio in (*ratios, prod(ratios)))
 
 
 def _or_unlimited(limit: int | None) -> float:

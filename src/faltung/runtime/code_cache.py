@@ -10,14 +10,13 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from faltung.system.folders import cache_folder, report_trouble
+from faltung.system.private_files import private_folder, read_private, write_private
 
 MOST_BYTES = 64 << 20
 MOST_FILES = 8192
@@ -46,8 +45,8 @@ class CodeCache:
 
     def load(self, key: str) -> Routine | None:
         try:
-            with self._private_folder() as folder:
-                return _decode(key, _read(folder, key))
+            with private_folder(self.folder) as folder:
+                return _decode(key, read_private(folder, key, MOST_BYTES))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -58,11 +57,11 @@ class CodeCache:
         try:
             self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)
-            with self._private_folder() as folder:
+            with private_folder(self.folder) as folder:
                 if self._stores % _STORES_BETWEEN_TRIMS == 0:
                     _trim(folder)
                 self._stores += 1
-                _write(folder, key, _encode(key, routine))
+                write_private(folder, key, _encode(key, routine))
         except OSError as error:
             self._report("cannot keep machine code in", error)
 
@@ -82,16 +81,6 @@ class CodeCache:
                     (self.folder / name).unlink(missing_ok=True)
         except OSError as error:
             raise OSError(f"cannot clear {self.folder}: {error.strerror}") from error
-
-    @contextmanager
-    def _private_folder(self) -> Iterator[int]:
-        """A descriptor, so that the folder that was checked is the one that is used."""
-        folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            _require_private(os.fstat(folder), "the folder")
-            yield folder
-        finally:
-            os.close(folder)
 
     def _report(self, what: str, error: OSError) -> None:
         report_trouble(self.folder.parent, f"{what} {self.folder}: {error.strerror or error}")
@@ -113,42 +102,6 @@ def _decode(key: str, content: bytes) -> Routine:
 
 def _checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
-
-
-def _require_private(status: os.stat_result, what: str) -> None:
-    if status.st_uid != os.geteuid():
-        raise OSError(f"{what} belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise OSError(f"other users can write to {what}")
-
-
-def _read(folder: int, name: str) -> bytes:
-    # Without O_NONBLOCK, a pipe in the file's place would hang.
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    try:
-        status = os.fstat(descriptor)
-        _require_private(status, name)
-        if status.st_mtime < time.time() - _HOUR:
-            with suppress(OSError):  # a read-only cache still serves
-                os.utime(descriptor)
-        return os.read(descriptor, min(status.st_size, MOST_BYTES))
-    finally:
-        os.close(descriptor)
-
-
-def _write(folder: int, name: str, content: bytes) -> None:
-    """No fsync: the checksum finds what a power cut leaves."""
-    temporary = f"{name}.{os.urandom(8).hex()}.tmp"
-    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        with suppress(FileNotFoundError):  # another process has cleared the cache
-            os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary, dir_fd=folder)
-        raise
 
 
 def _files(folder: int | Path) -> list[tuple[str, os.stat_result]]:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
+import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -22,6 +26,29 @@ def report_trouble(folder: Path, message: str) -> None:
     mine = object()
     if _reported.setdefault(folder, mine) is mine:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@contextmanager
+def locked(folder: Path, patience_seconds: float) -> Iterator[None]:
+    """Keep other processes out of such a block."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    deadline = time.monotonic() + patience_seconds
+    try:
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process has locked {folder}")
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no such lock
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 @lru_cache(maxsize=1)

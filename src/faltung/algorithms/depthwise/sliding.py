@@ -13,6 +13,7 @@ from faltung.algorithms.direct.blocking import panels_packing
 from faltung.algorithms.direct.clipped import real_products
 from faltung.algorithms.shapes import even_chunk, even_part
 from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share
+from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
@@ -22,6 +23,7 @@ from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_
 from faltung.kernels.sliding import SlidingMethod, Strip, sliding_grid, sliding_kernel
 from faltung.kernels.tile import Tile
 from faltung.problem.nest import Nest, Shape
+from faltung.problem.values import lazy
 from faltung.system.caches import lay_out
 
 # The sliding kernel is specialised on these, so they bound the number of its forms.
@@ -202,9 +204,9 @@ class SlidingGradient(PatchSchedule):
     def method(self) -> SlidingMethod:
         return SlidingMethod(_strip(self.nest, self.tile.lanes), self._layout[0][1])
 
-    @property
-    def may_need_repair(self) -> bool:
-        return self.nest.pixels[3] % self.method.strip.outputs != 0
+    @lazy
+    def direct(self) -> PatchSchedule | None:
+        return repair_of(self) if self.nest.pixels[3] % self.method.strip.outputs else None
 
     @property
     def method_bytes(self) -> int:

@@ -8,7 +8,7 @@ from faltung.algorithms.direct.blocking import direct_families
 from faltung.algorithms.direct.clipped import clipped_families
 from faltung.algorithms.direct.dots import dots_families
 from faltung.algorithms.direct.planar import planar_families
-from faltung.algorithms.wgrad.patches import summing_families
+from faltung.algorithms.wgrad.summing import summing_families
 from faltung.problem.nest import Nest
 
 

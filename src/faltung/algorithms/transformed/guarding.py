@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import prod
 
-from faltung.algorithms.accuracy import trust_ratio
+from faltung.algorithms.transformed.noise import trust_ratio
 from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.steps import Step
 from faltung.kernels.tile import Tile

@@ -9,9 +9,9 @@ from itertools import islice, product
 from math import log2, prod, sqrt
 from operator import ge
 
-from faltung.algorithms.accuracy import error_gain, rounding_variance
 from faltung.algorithms.base import Request
 from faltung.algorithms.transformed.fourier import LENGTHS, fourier_filtering
+from faltung.algorithms.transformed.noise import error_gain, rounding_variance
 from faltung.algorithms.transformed.toom_cook import (
     MOST_POINTS,
     MOST_WHOLE_POINTS,

@@ -9,7 +9,6 @@ from itertools import islice, starmap
 from math import inf, prod, sqrt
 from operator import mul
 
-from faltung.algorithms.accuracy import gradient_gain, trust_ratio
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.costs import Work, add, add_traffic, copy_kind
 from faltung.algorithms.shapes import (
@@ -20,6 +19,7 @@ from faltung.algorithms.shapes import (
     patch_lookahead,
     thriftiest_tile,
 )
+from faltung.algorithms.transformed.noise import gradient_gain, trust_ratio
 from faltung.algorithms.transformed.tilings import (
     FIXED_CYCLES,
     MANY_POINTS,
@@ -33,6 +33,7 @@ from faltung.algorithms.transformed.tilings import (
     strip_buffer,
 )
 from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, enough_shares
+from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
 from faltung.kernels.transformed.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
@@ -132,9 +133,9 @@ class TransformingSchedule(PatchSchedule):
             (first, second),
         )
 
-    @property
-    def may_need_repair(self) -> bool:
-        return True
+    @lazy
+    def direct(self) -> PatchSchedule | None:
+        return repair_of(self)
 
     @property
     def share_size(self) -> int:

@@ -16,6 +16,7 @@ from faltung.jit.integers import Const, ceil_div, minimum
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.operands import Operand
+from faltung.kernels.patches import Share
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transformed.strips import (
@@ -29,7 +30,6 @@ from faltung.kernels.transformed.strips import (
 )
 from faltung.kernels.transformed.transforms import ChannelRuns, transform
 from faltung.kernels.transformed.wgrad_guard import PatchGuard
-from faltung.kernels.wgrad import Share
 from faltung.kernels.window import InputRules
 from faltung.problem.nest import Axis, Shape, dense_strides
 
