@@ -159,7 +159,7 @@ class SpectralSchedule(Schedule):
                 self._kernels * pieces,
                 self._buffer_bytes,
             )
-            for step in kernels.Packing
+            for step in kernels.SpectralPacking
         ]
 
     def steps(self, slot: int, offset: int) -> list[Step]:
