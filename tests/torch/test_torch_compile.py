@@ -16,6 +16,7 @@ from support.compile_harness import (  # noqa: F401
     no_recompiling,
     randomised,
 )
+from support.onnx_models import Builder
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn import functional as F
@@ -23,6 +24,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import faltung
+import faltung.onnx
+import faltung.signal
 import faltung.torch
 from faltung.torch._compile.program import Program
 
@@ -315,3 +318,28 @@ def test_the_engine_is_not_traced(kind):
     before = frames["total"]
     assert_same(compiled(lambda x: convolve(x + 1) * 2)(x), torch.conv2d(x + 1, w) * 2)
     assert frames["total"] - before <= 4
+
+
+@pytest.mark.parametrize("name", ["convolve", "correlate", "fftconvolve", "oaconvolve"])
+def test_a_filter_is_not_traced(name):
+    apply, x, w = getattr(faltung.signal, name), torch.randn(50), torch.randn(5).numpy()
+
+    def step(x):
+        return torch.from_numpy(apply((x + 1).numpy(), w)) * 2
+
+    before = counters["frames"]["total"]
+    assert_same(compiled(step)(x), step(x))
+    assert counters["frames"]["total"] - before <= 4
+
+
+def test_an_onnx_session_is_not_traced():
+    model, x, w = Builder(), torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3)
+    y = model.Conv(model.input("x", tuple(x.shape)), w.numpy())
+    session = faltung.onnx.InferenceSession(model.model(y).SerializeToString())
+
+    def step(x):
+        return torch.from_numpy(session.run(None, {"x": (x + 1).numpy()})[0]) * 2
+
+    before = counters["frames"]["total"]
+    assert_same(compiled(step)(x), torch.conv2d(x + 1, w) * 2)
+    assert counters["frames"]["total"] - before <= 4

@@ -12,6 +12,7 @@ import numpy as np
 from faltung.api.arrays import Array, deliver, readable, writable
 from faltung.api.call import describe, signature
 from faltung.api.dispatch import choose_call
+from faltung.api.entries import entry_point
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import ActivationLike
@@ -28,6 +29,7 @@ _INPUTS = INPUTS | {"transposed": INPUTS["forward"]}
 _SETTINGS = ("stride", "padding", "dilation", "groups", "padding_mode", "activation", "data_format")
 
 
+@entry_point
 def conv(
     x: Any,
     w: Any,
@@ -70,6 +72,7 @@ def conv(
     return _compute("forward", x, w, bias, residual, out, settings, None, quantization)
 
 
+@entry_point
 def conv_transpose(
     x: Any,
     w: Any,
@@ -103,6 +106,7 @@ def conv_transpose(
     return _compute("transposed", x, w, bias, residual, out, settings, extra, quantization)
 
 
+@entry_point
 def conv_dgrad(
     dy: Any,
     w: Any,
@@ -132,6 +136,7 @@ def conv_dgrad(
     return _compute("dgrad", dy, w, None, residual, out, settings, shape)
 
 
+@entry_point
 def conv_wgrad(
     x: Any,
     dy: Any,
@@ -162,6 +167,7 @@ def conv_wgrad(
     return _compute("wgrad", x, dy, None, residual, out, settings, shape)
 
 
+@entry_point
 def conv_bgrad(
     dy: Any,
     *,

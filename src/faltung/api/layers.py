@@ -8,6 +8,7 @@ from typing import Any
 from faltung.api.arrays import Array, deliver, readable, writable
 from faltung.api.call import Call, describe, signature
 from faltung.api.dispatch import choose_call
+from faltung.api.entries import entry_point
 from faltung.api.packings import Packings
 from faltung.api.plan import Plan
 from faltung.planner.cache import plan_cache
@@ -60,6 +61,7 @@ class _Layer:
             self._text += f", device={device}"
         self._packings = Packings(on_gpu=device != "cpu")
 
+    @entry_point
     def __call__(self, x: Any, residual: Any = None, out: Any = None) -> Any:
         """activation(conv(x, w) + bias + residual): (N, C, *spatial) to (N, K, *spatial)."""
         image = readable("x", x, True)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from faltung.api.arrays import Array, as_workspace, deliver, overlap, readable, start_of, writable
 from faltung.api.call import Call, check_device, checked_strides, planner_for, signature
 from faltung.api.dispatch import call_of, choose_call
+from faltung.api.entries import entry_point
 from faltung.planner.cache import plan_cache
 from faltung.problem.layout import significant
 from faltung.problem.options import current_options
@@ -154,6 +155,7 @@ class Plan:
         call = self._packed_call
         return PackedWeights(call.packing, channel_zero_points(quantization), call.pack(w, table))
 
+    @entry_point
     def __call__(
         self,
         x: Any,

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from faltung.api.arrays import Array, address, deliver, element_strides, is_tensor, readable
+from faltung.api.entries import entry_point
 from faltung.graph.instance import Instance, Layout
 from faltung.graph.network import Network
 from faltung.graph.report import Profile, describe, profile
@@ -40,6 +41,7 @@ class CompiledGraph:
         self._clock = count()
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
 
+    @entry_point
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """From arrays of the inputs' shapes and dtypes: the output, or a tuple of them."""
         given = self._in_order(arrays, named)

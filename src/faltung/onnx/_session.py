@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from faltung.api.entries import entry_point
 from faltung.graph.report import Profile
 from faltung.onnx import _probes, _runtime, _signature
 from faltung.onnx._errors import InvalidModelError
@@ -68,6 +69,7 @@ class InferenceSession:
                 if getattr(settings, "optimized_model_filepath", ""):
                     own_session(source, settings, kwargs, threads)  # which writes that file
 
+    @entry_point
     def run(
         self,
         output_names: Sequence[str] | None,

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from faltung.api.arrays import Array
+from faltung.api.entries import entry_point
 from faltung.problem.checks import choice
 from faltung.signal._edges import BOUNDARIES, MODES, arrange
 from faltung.signal._floats import METHODS, float_sums
@@ -18,6 +19,7 @@ _WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}  # Bytes, by kind of dtype.
 _BOUNDARIES_IN_2D = {"fill": "constant", "symm": "reflect"}
 
 
+@entry_point
 def convolve(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -40,6 +42,7 @@ def convolve(
     return _convolve(_numbers("in1", in1), _numbers("in2", in2), mode, method, boundary, cval)
 
 
+@entry_point
 def correlate(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -58,6 +61,7 @@ def correlate(
     return _convolve(first, second, mode, method, boundary, cval)
 
 
+@entry_point
 def fftconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> Array:
@@ -84,6 +88,7 @@ def fftconvolve(
     return convolve_along(first, second, sliding, mode, np.result_type(*floats, np.float32))
 
 
+@entry_point
 def oaconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> Array:

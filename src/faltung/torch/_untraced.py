@@ -7,17 +7,9 @@ program that compiles nothing. So the frames are marked as Dynamo marks those th
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 
-from faltung.api import functional
-from faltung.api.layers import _Layer
-from faltung.api.plan import Plan
-from faltung.graph.compiled import CompiledGraph
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from faltung.api.entries import Function, mark_entries
 
 _frames = torch._C._dynamo.eval_frame
 _SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
@@ -46,15 +38,4 @@ def is_capturing() -> bool:
     )
 
 
-# The rest of the library takes tensors too, but cannot mark itself, as it never imports PyTorch.
-for _entry in (
-    functional.conv,
-    functional.conv_transpose,
-    functional.conv_dgrad,
-    functional.conv_wgrad,
-    functional.conv_bgrad,
-    _Layer.__call__,
-    Plan.__call__,
-    CompiledGraph.__call__,
-):
-    untraced(_entry)
+mark_entries(untraced)
