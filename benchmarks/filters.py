@@ -13,8 +13,8 @@ import scipy.fft
 import scipy.signal
 
 import faltung
+from faltung.bench.timing import time_interleaved
 from faltung.cli.console import milliseconds, new_table, show
-from faltung.cli.timing import time_interleaved
 
 try:
     import cv2

@@ -14,11 +14,11 @@ from dataclasses import replace
 
 import faltung
 from faltung.api.plan import timed_plans
+from faltung.bench.gpu import GpuCase, library_calls, measure_peak_flops
+from faltung.bench.measure import Measured, Settings, Total
+from faltung.bench.selection import select
 from faltung.cli.console import show
-from faltung.cli.gpu import GpuCase, library_calls, measure_peak_flops
-from faltung.cli.measure import Measured, Settings, Total
-from faltung.cli.report import results_table
-from faltung.cli.selection import select
+from faltung.cli.reports.timings import results_table
 from faltung.gpu import devices
 
 DEVICE, BATCH, ROUNDS = "cuda:0", 64, 5

@@ -15,8 +15,8 @@ import skimage.data
 import torch
 
 import faltung
+from faltung.bench.timing import time_interleaved
 from faltung.cli.console import milliseconds, new_table, show
-from faltung.cli.timing import time_interleaved
 
 RANDOM = np.random.default_rng(0)
 

@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 from faltung import Clip, LeakyReLU, Problem, Quantization
 from faltung.api.log import log_call, log_plan, spell
+from faltung.bench.notations.reading import WorkloadError
+from faltung.bench.workloads import load_workload
 from faltung.cli import app
-from faltung.cli.notations.reading import WorkloadError
-from faltung.cli.workloads import load_workload
 
 PROBLEMS = [
     Problem((1, 3, 8, 9), (4, 3, 3, 2), padding=[(1, 2), 0], activation=Clip(-inf, 0.1), bias=True),

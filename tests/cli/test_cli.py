@@ -13,9 +13,10 @@ from typer.testing import CliRunner
 
 from faltung import Problem
 from faltung.api.plan import untuned_plan
-from faltung.cli import app, cases, peers, regret, timing
-from faltung.cli.layers import Layer
-from faltung.cli.measure import Measured, Settings, Total, measure
+from faltung.bench import cases, peers, timing
+from faltung.bench.layers import Layer
+from faltung.cli import app
+from faltung.cli.reports import regret
 from faltung.planner.database import tuning_database
 
 SMALL = """name,count,in_channels,out_channels,size,kernel,stride,padding,dilation,groups,transposed
@@ -47,38 +48,6 @@ def row(result, name):
     return line
 
 
-# Timing and arithmetic
-
-
-def test_engines_take_turns_and_score_their_fastest_way(monkeypatch):
-    log = []
-    monkeypatch.setattr(timing, "perf_counter", lambda: sum(log))
-
-    def taking(seconds):
-        return lambda: log.append(seconds)
-
-    seconds = timing.time_interleaved({"a": [taking(3), taking(1)], "b": [taking(2)]}, rounds=2)
-
-    assert seconds == {"a": 1, "b": 2}
-    assert log == [3, 3, 1, 1, 2, 2] * 2
-
-
-def test_total_is_weighted_and_compares_with_the_best_peer_of_each_layer():
-    two_giga_flop = Problem((2, 1000, 500), (1000, 1000, 1))
-    results = [
-        Measured(Layer("a", 3, two_giga_flop), None, 1, {"p": 2, "q": 4}, None),
-        Measured(Layer("b", 1, two_giga_flop), None, 2, {"p": 9, "q": 4, "r": 5}, None),
-    ]
-    assert Total.of(results) == Total(4, 5, 1.6e9, {"p": 15, "q": 16}, speed_up=2)
-
-
-def test_failing_peer_is_left_out(capsys):
-    engines = {"broken": lambda *_: [lambda: 1 / 0], "sound": lambda *_: [list]}
-    result = measure(Layer("a", 1, Problem((1, 4, 9), (4, 4, 3))), Settings(1, 1, False, engines))
-    assert list(result.peer_seconds) == ["sound"]
-    assert "broken failed, and is left out: division by zero" in capsys.readouterr().err
-
-
 def test_regret_is_weighted_and_never_negative():
     problem = Problem((1, 4, 9), (4, 4, 3))
     plan = untuned_plan(problem)
@@ -90,9 +59,6 @@ def test_regret_is_weighted_and_never_negative():
     total = report["totals"]["forward"]
     assert [layer["regret"] for layer in report["layers"]] == [0.5, 0]
     assert (total["regret"], total["worst_layer"]) == (0.25, "misjudged")
-
-
-# The command
 
 
 @pytest.mark.parametrize("options", [[], ["--plain"], ["--batch", "3", "--threads", "1"]])

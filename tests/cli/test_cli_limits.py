@@ -10,9 +10,9 @@ import pytest
 from support.onnx_models import Builder
 from typer.testing import CliRunner
 
+from faltung.bench.notations import benchdnn
+from faltung.bench.workloads import load_workload
 from faltung.cli import app
-from faltung.cli.notations import benchdnn
-from faltung.cli.workloads import load_workload
 from faltung.planner import database_file
 from faltung.system.files import read_stream
 

@@ -9,7 +9,8 @@ import pytest
 from support.onnx_models import Builder, reference
 from typer.testing import CliRunner
 
-from faltung.cli import app, timing
+from faltung.bench import timing
+from faltung.cli import app
 from faltung.planner.database import tuning_database
 
 X = Builder().normal(1, 8, 12, 12)
@@ -60,7 +61,7 @@ def test_bench_times_the_layers_and_the_whole():
 
 
 def test_bench_races_onnxruntime(monkeypatch):
-    monkeypatch.setattr("faltung.cli.bench.installed_peers", lambda problems: {})
+    monkeypatch.setattr("faltung.bench.measure.installed_peers", lambda *_: {})
     assert "x ONNX Runtime" in command("bench m.onnx x.npy --rounds 1").stdout
 
 

@@ -10,11 +10,13 @@ import pytest
 from support.onnx_models import Builder
 from typer.testing import CliRunner
 
-from faltung.cli import app, cases, peers, timing
-from faltung.cli.layers import usual_problem
-from faltung.cli.precision import Types, in_types
-from faltung.cli.quantizing import quantize
-from faltung.cli.workloads import load_workload
+from faltung.bench import cases, peers, timing
+from faltung.bench.layers import usual_problem
+from faltung.bench.measure import case_for
+from faltung.bench.precision import Types, in_types
+from faltung.bench.quantizing import quantize
+from faltung.bench.workloads import load_workload
+from faltung.cli import app
 
 LAYER = "mb1ic16ih9oc16kh1"
 ALONE = "--no-peers --rounds 1"
@@ -31,7 +33,7 @@ def _short_turns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timing, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(timing, "TURN_SECONDS", 1e-4)
-    monkeypatch.setattr("faltung.cli.bench.measure_peak_flops", lambda threads: 1e11)
+    monkeypatch.setattr("faltung.bench.measure.measure_peak_flops", lambda threads: 1e11)
 
 
 def command(line):
@@ -47,7 +49,7 @@ def document(line):
 def peer_calls(name, problem, dtype):
     if find_spec(peers.PEERS[name][0]) is None:
         pytest.skip(f"{name} is not installed")
-    case = cases.Case.of(in_types(problem, Types.named(dtype)))
+    case = case_for(in_types(problem, Types.named(dtype)))
     if dtype == "int8":
         case.w[...] //= 2  # No pair of products saturates then.
     return case, peers.adapter(name).calls(case, 1)

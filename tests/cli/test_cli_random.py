@@ -7,11 +7,12 @@ import pytest
 from typer.testing import CliRunner
 
 import faltung
-from faltung.cli import app, bench, peers, timing
-from faltung.cli.layers import image_shape
-from faltung.cli.measure import Measured
-from faltung.cli.random_layers import KINDS, MOST_FLOP
-from faltung.cli.workloads import load_workload
+from faltung.bench import peers, timing
+from faltung.bench.layers import image_shape
+from faltung.bench.measure import Measured
+from faltung.bench.random_layers import KINDS, MOST_FLOP
+from faltung.bench.workloads import load_workload
+from faltung.cli import app, bench
 
 SPEED_UPS = [2.0, 0.5, None, 0.95, 3.0]
 
@@ -34,8 +35,8 @@ def _fixed_times(monkeypatch):
         return Measured(layer, plan, 1.0, {"PyTorch": ratio} if ratio else {}, None)
 
     monkeypatch.setattr(bench, "measure", measure)
-    monkeypatch.setattr(bench, "measure_peak_flops", lambda threads: 1e11)
-    monkeypatch.setattr(bench, "installed_peers", lambda problems: {"PyTorch": None})
+    monkeypatch.setattr("faltung.bench.measure.measure_peak_flops", lambda threads: 1e11)
+    monkeypatch.setattr("faltung.bench.measure.installed_peers", lambda *_: {"PyTorch": None})
 
 
 def test_a_seed_gives_one_list_of_which_the_count_takes_the_start():

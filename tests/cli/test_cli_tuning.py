@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import faltung
 from faltung.algorithms import ALGORITHMS
+from faltung.bench.cases import channels_last
 from faltung.cli import app
-from faltung.cli.cases import channels_last
 from faltung.planner.database import tuning_database
 from faltung.runtime.code_cache import code_cache
 
@@ -117,7 +117,7 @@ def test_export_clear_and_import(tmp_path):
     assert run_json("cache", "import", file) == {"imported": 1, "usable": 1}
     assert tuning_database.records() == records
 
-    foreign = exported.replace(records[0].key.machine, "another machine").encode("utf-16")
+    foreign = exported.replace(records[0].key.machine, "another machine").encode("utf-8-sig")
     assert "not used here" in run("cache", "import", "-", stdin=foreign).stderr
     usable = [record["usable"] for record in run_json("cache", "show")["records"]]
     assert sorted(usable) == [False, True]

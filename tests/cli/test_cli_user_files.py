@@ -7,10 +7,10 @@ import pytest
 from support.onnx_models import Builder
 from typer.testing import CliRunner
 
+from faltung.bench.notations import benchdnn
+from faltung.bench.notations.reading import WorkloadError
+from faltung.bench.workloads import load_workload
 from faltung.cli import app
-from faltung.cli.notations import benchdnn
-from faltung.cli.notations.reading import WorkloadError
-from faltung.cli.workloads import load_workload
 
 NAME = "[red]=A1:smile:\x1b]0;title\x07\x9b2J\u202e\nError:"
 SHOWN = r"[red]=A1:smile:\x1b]0;title\x07\x9b2J\u202e\nError:"

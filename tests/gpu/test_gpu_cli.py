@@ -9,8 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 import faltung
-from faltung.cli import app, cache, selection
-from faltung.cli import gpu as on_gpu
+from faltung.bench import gpu as on_gpu
+from faltung.bench import selection
+from faltung.cli import app, cache
 
 LAYER = "mb1ic4ih4oc4kh2"
 

@@ -15,8 +15,8 @@ from support.onnx_models import Builder
 from typer.main import get_command
 
 import faltung
+from faltung.bench.workloads import load_workload
 from faltung.cli import app
-from faltung.cli.workloads import load_workload
 from faltung.planner import backends
 from faltung.problem import options
 

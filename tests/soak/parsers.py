@@ -11,8 +11,8 @@ from support.harness import FAMILIES
 import faltung
 from faltung.api.call import planner_for
 from faltung.api.log import spell
-from faltung.cli import notations
-from faltung.cli.notations.reading import Reading, WorkloadError, decode
+from faltung.bench import notations
+from faltung.bench.notations.reading import Reading, WorkloadError, decode
 from faltung.planner.database import tuning_database
 from faltung.planner.records import from_export, to_export
 from faltung.planner.tuning import remember

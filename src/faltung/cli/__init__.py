@@ -2,15 +2,31 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from faltung import __version__
+from faltung.bench.errors import BenchError, UsageError
 from faltung.cli import bench, cache, explain, info, run, tune
+from faltung.cli.console import USAGE_STATUS, fail
 from faltung.cli.pasting import PastingCommand
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    """The benchmark library's errors end any command with their message."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BenchError as error:
+            fail(str(error), USAGE_STATUS if isinstance(error, UsageError) else 1)
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 app.command(no_args_is_help=True)(run.run)
 for _command in (bench.bench, explain.explain, tune.tune):
     app.command(cls=PastingCommand, no_args_is_help=True)(_command)

@@ -7,14 +7,21 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from faltung.bench.charts import check_plot, draw
+from faltung.bench.measure import Measured, Settings, measure, peak_flops_for, peers_for
+from faltung.bench.models import load_model, names_model
+from faltung.bench.peers import PACKAGES
+from faltung.bench.regret import Regret, measure_regret
+from faltung.bench.selection import select
+from faltung.bench.whole_model import Race, model_workload, race
+from faltung.bench.workloads import Workload
 from faltung.cli import flags
-from faltung.cli.console import USAGE_STATUS, fail, print_json, show
-from faltung.cli.measure import Measured, Settings, measure
-from faltung.cli.models import load_model, names_model
-from faltung.cli.peers import PACKAGES, Peer, chosen_peers, installed_peers
-from faltung.cli.plot import check_plot, draw
-from faltung.cli.regret import Regret, measure_regret, regret_json, regret_panel, regret_table
-from faltung.cli.report import (
+from faltung.cli.console import USAGE_STATUS, fail, print_json, show, warn
+from faltung.cli.progress import report_skipped, run_each
+from faltung.cli.reports.models import race_json, race_lines
+from faltung.cli.reports.regret import regret_json, regret_panel, regret_table
+from faltung.cli.reports.summaries import by_direction, heading, run_json
+from faltung.cli.reports.timings import (
     inexact_lines,
     listed,
     results_json,
@@ -22,18 +29,12 @@ from faltung.cli.report import (
     results_table,
     spread_line,
 )
-from faltung.cli.selection import report_skipped, run_each, select
-from faltung.cli.summaries import by_direction, heading, run_json
-from faltung.cli.whole_model import Race, model_workload, race, race_json, race_lines
-from faltung.cli.workloads import Workload
-from faltung.gpu import devices
-from faltung.planner.peak import measure_peak_flops
 from faltung.problem.dtypes import BYTES
 from faltung.problem.options import Options
 
 
 def bench(
-    source: flags.Source,
+    source: flags.WorkloadWords,
     patterns: flags.Patterns = None,
     directions: flags.Directions = None,
     batch: flags.Batch = None,
@@ -80,37 +81,20 @@ def bench(
         model = load_model(source, batch, dtype) if names_model(source) else None
         layers = model_workload(model, dtype and str(dtype)) if model else source
         batch = None if model else batch  # A model's layers have it already.
-        workload = select(layers, patterns, directions, batch, layout, packed, plain, dtype, device)
+        workload = select(
+            layers, patterns, directions, batch, layout, packed, plain, dtype, device, warn
+        )
         if regret:
             _against_the_search(workload, opts, rounds, plot, as_json)
             return
-        peers = {} if no_peers else _peers(workload, peer)
+        peers = {} if no_peers else peers_for(workload, peer, warn)
         if worst and not peers:
             fail("--worst needs a peer, and none is installed for these layers", USAGE_STATUS)
         whole = None
         if model and workload.device == "cpu":
-            whole = race(model, opts.threads, rounds, [] if no_peers else peer or PACKAGES)
-        settings = Settings(opts.threads, rounds, verify, peers)
+            whole = race(model, opts.threads, rounds, [] if no_peers else peer or PACKAGES, warn)
+        settings = Settings(opts.threads, rounds, verify, peers, warn)
         _against_peers(workload, opts, settings, whole, worst, plot, as_json)
-
-
-def _peers(workload: Workload, packages: list[str] | None) -> dict[str, Peer]:
-    if workload.device == "cpu":
-        problems = [layer.problem for layer in workload.layers]
-        return chosen_peers(packages, problems) if packages else installed_peers(problems)
-    from faltung.cli.gpu import library_calls  # It loads PyTorch.
-
-    if set(packages or ()) - {"torch"}:
-        fail("on a GPU the only peer is torch, with the vendor's library", USAGE_STATUS)
-    return {devices.gpu(workload.device).target.library: library_calls}
-
-
-def _peak_flops(workload: Workload, threads: int) -> float:
-    if workload.device == "cpu":
-        return measure_peak_flops(threads)
-    from faltung.cli import gpu
-
-    return gpu.measure_peak_flops(workload.layers[0].problem)
 
 
 def _against_peers(
@@ -123,7 +107,7 @@ def _against_peers(
     as_json: bool,
 ) -> None:
     """`whole` has the times of the model that the layers come from, if they do."""
-    peak_flops = _peak_flops(workload, options.threads)
+    peak_flops = peak_flops_for(workload, options.threads)
     results = run_each(workload.layers, partial(measure, settings=settings))
     measured = [result for result in results if isinstance(result, Measured)]
     if as_json:

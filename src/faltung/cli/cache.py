@@ -12,6 +12,7 @@ from rich.table import Table
 from typer import Argument
 
 from faltung.algorithms import KERNEL_VERSION
+from faltung.bench.notations.reading import read_text
 from faltung.cli import flags
 from faltung.cli.console import (
     USAGE_STATUS,
@@ -24,8 +25,7 @@ from faltung.cli.console import (
     show,
     warn,
 )
-from faltung.cli.notations.reading import read_text
-from faltung.cli.summaries import Json
+from faltung.cli.reports.summaries import Json
 from faltung.gpu import devices
 from faltung.gpu.target import is_gpu_machine
 from faltung.planner.database import Record, tuning_database

@@ -3,16 +3,13 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import typer
 from rich import box
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
-from faltung.cli.layers import Layer
 from faltung.problem.text import plain
 
 USAGE_STATUS = 2
@@ -57,24 +54,6 @@ def byte_size(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
-    """Yield each layer under a progress bar, which is shown on a terminal only."""
-    console = Console(stderr=True)
-    with Progress(
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=console,
-        auto_refresh=False,  # A drawing thread would compete with the code being timed.
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        task = progress.add_task("", total=len(layers))
-        for done, layer in enumerate(layers):
-            progress.update(task, completed=done, description=layer.name, refresh=True)
-            yield layer
 
 
 def _plain_lines(message: str) -> str:

@@ -15,13 +15,14 @@ import faltung
 from faltung.api import explain as _explain
 from faltung.api.explain import Candidate, Part
 from faltung.api.log import spell
+from faltung.bench.layers import Layer
+from faltung.bench.models import load_model, names_model
+from faltung.bench.selection import select
 from faltung.cli import flags
-from faltung.cli.console import byte_size, milliseconds, print_json, show
-from faltung.cli.layers import Layer
-from faltung.cli.models import load_model, names_model, reject_layer_flags
-from faltung.cli.selection import report_skipped, run_each, select
-from faltung.cli.summaries import Json, full_name, heading, layer_json, plan_json, run_json
-from faltung.cli.whole_model import describe_model
+from faltung.cli.console import byte_size, milliseconds, print_json, show, warn
+from faltung.cli.progress import report_skipped, run_each
+from faltung.cli.reports.models import describe_model
+from faltung.cli.reports.summaries import Json, full_name, heading, layer_json, plan_json, run_json
 
 _FEW = 3  # Candidates that are shown of each algorithm.
 _ORIGINS = {
@@ -40,7 +41,7 @@ class Explained:
 
 
 def explain(
-    source: flags.Source,
+    source: flags.WorkloadWords,
     patterns: flags.Patterns = None,
     directions: flags.Directions = None,
     batch: flags.Batch = None,
@@ -65,13 +66,15 @@ def explain(
     """Show the plan that a problem gets, the other candidates, and why algorithms refused."""
     with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
         if names_model(source):
-            reject_layer_flags(
+            flags.reject_layer_flags(
                 "explain", patterns, directions, layout, packed, plain, dtype, device
             )
             with faltung.options(search="measure" if measure else opts.search):
                 describe_model(load_model(source, batch, dtype), opts, as_json)
             return
-        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype, device)
+        workload = select(
+            source, patterns, directions, batch, layout, packed, plain, dtype, device, warn
+        )
         results = run_each(workload.layers, partial(_explained, measure=measure))
         explained = [result for result in results if isinstance(result, Explained)]
         if as_json:

@@ -1,6 +1,7 @@
 """The arguments that several subcommands take, and the engine's options that they set."""
 
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from enum import StrEnum
 from typing import Annotated, Any
@@ -9,8 +10,8 @@ from typer import Argument, Option
 
 import faltung
 from faltung.algorithms import ALGORITHMS
+from faltung.bench.workloads import NAMES
 from faltung.cli.console import USAGE_STATUS, fail
-from faltung.cli.workloads import NAMES
 from faltung.problem.options import Options
 
 ALGORITHM_NAMES = [algorithm.name for algorithm in ALGORITHMS]
@@ -51,7 +52,7 @@ def _engine_option(*names: str, **settings: Any) -> Any:
     return Option(*names, rich_help_panel=_ENGINE, **settings)
 
 
-Source = Annotated[
+WorkloadWords = Annotated[
     list[str],
     Argument(
         metavar="PROBLEM",
@@ -142,3 +143,23 @@ def _byte_count(text: str) -> int:
     if size is None:
         fail(f"--workspace-limit is {text!r}; expected bytes, as in 0, 512K or 64M", USAGE_STATUS)
     return int(float(size[1]) * (1 << 10 * " KMG".index(size[2] or " ")))
+
+
+def reject_layer_flags(
+    command: str,
+    patterns: Sequence[str] | None,
+    directions: Sequence[str] | None,
+    layout: str | None,
+    packed: bool | None,
+    plain: bool,
+    dtype: str | None,
+    device: str | None,
+) -> None:
+    """They come in the order that `select` takes them."""
+    given: dict[str, object]
+    given = {"layer": patterns, "direction": directions, "layout": layout, "packed": packed}
+    given |= {"plain": plain or None, "device": device}
+    if dtype not in (None, "int8"):
+        fail(f"{command} takes a model as a whole, and so no --dtype but int8", USAGE_STATUS)
+    if names := [f"--{name}" for name, value in given.items() if value is not None]:
+        fail(f"{command} takes a model as a whole, and so no {' or '.join(names)}", USAGE_STATUS)

@@ -8,11 +8,11 @@ from pathlib import Path
 import typer
 
 from faltung.algorithms import KERNEL_VERSION
+from faltung.bench.peers import PACKAGES
 from faltung.cli import flags
 from faltung.cli.cache import usage_json, usage_lines
 from faltung.cli.console import byte_size, print_json
-from faltung.cli.peers import PACKAGES
-from faltung.cli.summaries import Json
+from faltung.cli.reports.summaries import Json
 from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
 from faltung.planner.tuning import machine_name

@@ -8,10 +8,10 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
+from faltung.bench.models import load_model
 from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, fail, print_json
-from faltung.cli.models import load_model
-from faltung.cli.whole_model import model_json, spelled
+from faltung.cli.reports.models import model_json, spelled
 from faltung.problem.text import plain
 
 _MOST_SHOWN = 24  # Elements. A larger output is shown by its edges.

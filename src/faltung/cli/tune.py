@@ -9,21 +9,31 @@ from rich.table import Table
 
 import faltung
 from faltung.api.plan import untuned_plan
+from faltung.bench.layers import Layer
+from faltung.bench.models import load_model, names_model
+from faltung.bench.regret import is_same
+from faltung.bench.selection import select
 from faltung.cli import flags
-from faltung.cli.console import byte_size, counted, fail, milliseconds, new_table, print_json, show
-from faltung.cli.layers import Layer
-from faltung.cli.models import load_model, names_model, reject_layer_flags
-from faltung.cli.selection import Skipped, report_skipped, run_each, select
-from faltung.cli.summaries import (
+from faltung.cli.console import (
+    byte_size,
+    counted,
+    fail,
+    milliseconds,
+    new_table,
+    print_json,
+    show,
+    warn,
+)
+from faltung.cli.progress import Skipped, report_skipped, run_each
+from faltung.cli.reports.models import describe_model
+from faltung.cli.reports.summaries import (
     Json,
     by_direction,
     heading,
-    is_same,
     layer_json,
     plan_json,
     run_json,
 )
-from faltung.cli.whole_model import describe_model
 from faltung.planner.database import TuningDatabase, tuning_database
 
 
@@ -35,7 +45,7 @@ class Tuned:
 
 
 def tune(
-    source: flags.Source,
+    source: flags.WorkloadWords,
     patterns: flags.Patterns = None,
     directions: flags.Directions = None,
     batch: flags.Batch = None,
@@ -54,10 +64,14 @@ def tune(
     """Time the candidate plans of each layer, and remember the fastest on this machine."""
     with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
         if names_model(source):
-            reject_layer_flags("tune", patterns, directions, layout, packed, plain, dtype, device)
+            flags.reject_layer_flags(
+                "tune", patterns, directions, layout, packed, plain, dtype, device
+            )
             _tune_model(source, batch, dtype, as_json)
             return
-        workload = select(source, patterns, directions, batch, layout, packed, plain, dtype, device)
+        workload = select(
+            source, patterns, directions, batch, layout, packed, plain, dtype, device, warn
+        )
         began = perf_counter()
         results = run_each(workload.layers, _tune)
         outcome = _outcome(began)

@@ -1,0 +1,1 @@
+"""The benchmark library: workloads and their notations, peers, timing and charts."""
