@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from faltung.api.functional import conv, conv_bgrad, conv_dgrad, conv_transpose, conv_wgrad
 from faltung.api.layers import Conv, ConvTranspose
 from faltung.api.plan import PackedWeights, Plan, find, plan
+from faltung.pickles import name_publicly, unpickle
+from faltung.pickles.migration import serve_former_names
 from faltung.planner.cache import cache_clear, cache_info
 from faltung.problem.activation import Clip, LeakyReLU
 from faltung.problem.errors import AssumptionWarning, UnsupportedError
@@ -55,12 +57,15 @@ __all__ = [
     "find",
     "options",
     "plan",
+    "unpickle",
 ]
 
 # Graphs bring LLVM with them, and a front end its framework, so they load on first use.
 _GRAPH_MODULES = {"CompiledGraph": "compiled", "Graph": "graph", "Tensor": "building.core"}
 _FRONT_ENDS = "dask", "onnx", "signal", "torch"
 
+name_publicly(__name__, map(globals().get, __all__))
+serve_former_names()
 register_with_threadpoolctl()
 
 

@@ -11,6 +11,7 @@ from faltung.api.dispatch import choose_call
 from faltung.api.entries import entry_point
 from faltung.api.packings import Packings
 from faltung.api.plan import Plan
+from faltung.pickles import stored
 from faltung.planner.cache import plan_cache
 from faltung.problem import layout
 from faltung.problem.activation import ActivationLike, resolve_activation
@@ -106,6 +107,7 @@ def _check_bias(bias: Array, w: Array, outputs: int) -> None:
         raise ValueError(f"bias must have shape {(outputs,)}, got {bias.shape}")
 
 
+@stored("Conv")
 class Conv(_Layer):
     """A convolution with a snapshot of its weights, for inputs of any size.
 
@@ -142,6 +144,7 @@ class Conv(_Layer):
         )
 
 
+@stored("ConvTranspose")
 class ConvTranspose(_Layer):
     """As `Conv`, for `conv_transpose`: w is (C, K/groups, *kernel) and bias (K,)."""
 

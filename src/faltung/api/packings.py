@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung.api.arrays import Allocator, Array, address
+from faltung.pickles import stored
 
 if TYPE_CHECKING:
     from faltung.planner.executable import Executable
@@ -22,6 +23,7 @@ def pack_weights(executable: Executable, w: int, table: Array | None) -> Array:
     return packed
 
 
+@stored("Packings")
 class Packings:
     """The most recently used. No lock: the tuple is replaced whole, and at worst two threads pack.
 
@@ -53,6 +55,8 @@ class Packings:
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __reduce__(self) -> tuple[type[Packings], tuple[bool]]:
+    def _stored(self) -> dict[str, Any]:
         """A copy starts empty, since packings suit this machine only."""
-        return Packings, (self._on_gpu,)
+        return {"on_gpu": self._on_gpu}
+
+    _restore = __init__

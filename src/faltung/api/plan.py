@@ -82,6 +82,15 @@ class Plan:
         self._inputs = call.problem.inputs
         self._accepted: Hashable = None
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a plan suits one process only; keep its problem and plan again")
+
+    def __copy__(self) -> Plan:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Plan:
+        return self
+
     @property
     def problem(self) -> Problem:
         """What the plan computes."""

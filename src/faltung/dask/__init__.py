@@ -7,5 +7,7 @@ if find_spec("dask") is None:
 
 from faltung.dask._apply import Tiling, apply, tiling
 from faltung.dask._conv import conv
+from faltung.pickles import name_publicly
 
 __all__ = ["Tiling", "apply", "conv", "tiling"]
+name_publicly(__name__, map(globals().get, __all__))

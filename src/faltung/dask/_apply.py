@@ -15,6 +15,7 @@ from faltung.dask._models import Model, as_model
 from faltung.dask._sources import Source
 from faltung.dask._tasks import Operand, lazy_arrays
 from faltung.graph.analysis.reach import NotLocalError, Reach
+from faltung.pickles import stored
 from faltung.problem import layout
 from faltung.problem.checks import choice, integer, is_sequence
 from faltung.problem.errors import UnsupportedError
@@ -26,6 +27,7 @@ _PROBE = 5040 * 64  # what a tile is grown by, on paper; any usual stride divide
 _USUAL_ALIGNMENTS = 2, 4, 8, 16, 32, 64, 128
 
 
+@stored("dask.Tiling")
 @dataclass(frozen=True)
 class Tiling:
     """How `apply` cuts a volume. Tuples have an entry for each spatial axis.

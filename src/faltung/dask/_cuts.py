@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from faltung.dask._sources import ranges_between
 from faltung.graph.analysis.reach import Reach
+from faltung.pickles import stored
 
 
+@stored("dask.Share")
 class Share(NamedTuple):
     """What the tiles give of one output. Places count from the start of the whole output."""
 
@@ -20,6 +22,7 @@ class Share(NamedTuple):
     chunks: tuple[range, ...]
 
 
+@stored("dask.Cut")
 class Cut(NamedTuple):
     reads: tuple[range, ...]
     shares: tuple[Share, ...] = ()  # for each output, unless the axis is left whole

@@ -14,6 +14,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from faltung.api.arrays import Array
+from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
 
@@ -34,10 +35,12 @@ class _OfTasks(Layer):  # type: ignore[misc]
         return Tasks(tasks, annotations=self.annotations), is_bound
 
 
+@stored("dask.Tasks")
 class Tasks(_OfTasks, MaterializedLayer):  # type: ignore[misc]
     """Tasks that are made already."""
 
 
+@stored("dask.Grid")
 class Grid(_OfTasks):
     """The keys (name, *index) of a grid, whose tasks are made on demand."""
 

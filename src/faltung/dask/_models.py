@@ -13,6 +13,7 @@ from faltung.api.arrays import Array
 from faltung.dask._tasks import Local, Output, Runner
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network
+from faltung.pickles import stored
 from faltung.problem.checks import integer
 from faltung.problem.nest import Shape
 from faltung.problem.options import MAX_THREADS, Options, options
@@ -89,6 +90,7 @@ def _of_onnx(model: Any, threads: int) -> Model:
     return Model(runner, _fixed(shape) if shape else None, dtype, single, obstacle=obstacle)
 
 
+@stored("dask.Hybrid")
 class _Hybrid:
     """An ONNX model with parts on ONNX Runtime, which is set up again wherever it lands."""
 
@@ -102,9 +104,11 @@ class _Hybrid:
         model = self._schedules._model
         return self._schedules.run(model.outputs, dict.fromkeys(model.inputs, x))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        schedules = self._schedules
-        return _Hybrid, (schedules._model, schedules._options, schedules._setup)
+    def _stored(self) -> dict[str, Any]:
+        own = self._schedules
+        return {"model": own._model, "settings": own._options, "setup": own._setup}
+
+    _restore = __init__
 
 
 class _Hosted(Local):

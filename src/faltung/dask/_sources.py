@@ -19,11 +19,13 @@ from dask.task_spec import DataNode
 
 from faltung.api.arrays import Array, view
 from faltung.dask._layers import Tasks, layers_of
+from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
 _MOST_HASHED = 1 << 20  # bytes
 
 
+@stored("dask.Piece")
 class Piece(NamedTuple):
     """Along one axis, a slice of a numbered block goes to a slice of the tile."""
 
@@ -32,6 +34,7 @@ class Piece(NamedTuple):
     target: slice
 
 
+@stored("dask.Gathering")
 class Gathering(NamedTuple):
     """How to put a tile together from blocks, one for each combination of `pieces`."""
 
@@ -53,6 +56,7 @@ class Gathering(NamedTuple):
         return tile
 
 
+@stored("dask.Blocks")
 class Blocks(NamedTuple):
     """All that tasks need to know of a source. A store is a single block, whose key is its name."""
 

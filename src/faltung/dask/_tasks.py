@@ -20,9 +20,9 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from faltung.api.arrays import Array
 from faltung.dask._cuts import Cut, Share
-from faltung.dask._layers import Grid as _Grid
-from faltung.dask._layers import Tasks, as_array
+from faltung.dask._layers import Grid, Tasks, as_array
 from faltung.dask._sources import Blocks, Gathering, Piece, Source, meeting, pieces_of, within
+from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
 Runner = Callable[..., Sequence[Array]]
@@ -42,6 +42,7 @@ class Operand(NamedTuple):
     reads: Sequence[Sequence[range]]
 
 
+@stored("dask.Output")
 class Output(NamedTuple):
     """Only the sizes of axes that are left whole matter."""
 
@@ -67,7 +68,7 @@ def lazy_arrays(
     counts = tuple(len(cut.reads) for cut in cuts)
     layers = dict(graph.layers) | {
         model: Tasks({model: bringing}),
-        tiles: _Grid(tiles, counts, partial(_tile_task, model, reading, cuts, len(outputs))),
+        tiles: Grid(tiles, counts, partial(_tile_task, model, reading, cuts, len(outputs))),
     }
     read = {name for operand in operands for name in operand.source.layers}
     needs = dict(graph.dependencies) | {model: set(), tiles: {model, *read}}
@@ -78,13 +79,14 @@ def lazy_arrays(
         chunks = [by_axis.get(axis, (size,)) for axis, size in enumerate(shape)]
         dropped = int(drops_batch and chunks[:1] == [(1,)])
         task = partial(_chunk_task, tiles, number, shares, chunks, dropped, dtype)
-        grid = _Grid(name, tuple(map(len, chunks[dropped:])), task)
+        grid = Grid(name, tuple(map(len, chunks[dropped:])), task)
         whole = HighLevelGraph(layers | {name: grid}, needs | {name: {tiles}})
         meta = np.empty((0,) * (len(chunks) - dropped), dtype)
         arrays.append(as_array(whole, name, tuple(chunks[dropped:]), meta))
     return arrays
 
 
+@stored("dask.Crop")
 class _Crop(NamedTuple):
     """What a tile keeps along one axis of a result."""
 
@@ -104,6 +106,7 @@ def _shares(cuts: Sequence[Cut], output: int) -> list[Share | None]:
     return [cut.shares[output] if cut.shares else None for cut in cuts]
 
 
+@stored("dask.tile_task")
 def _tile_task(
     model: str,
     operands: Sequence[tuple[Blocks, Sequence[Sequence[range]]]],
@@ -129,6 +132,7 @@ def _tile_task(
     return Task(key, _run_tile, TaskRef(model), [plan for plan, _ in plans], crops, *blocks)
 
 
+@stored("dask.run_tile")
 def _run_tile(
     runner: Runner, gatherings: Sequence[Gathering], crops: Sequence[Sequence[_Crop]], *blocks: Any
 ) -> list[Array]:
@@ -157,6 +161,7 @@ def _weights(size: int, neighbours: Shape) -> Array:
     return bell(0) / sum(map(bell, neighbours))
 
 
+@stored("dask.chunk_task")
 def _chunk_task(
     tiles: str,
     output: int,
@@ -177,6 +182,7 @@ def _chunk_task(
     return Task(key, _add_up, output, Output(shape, dtype), dropped, axes, pieces, *parts)
 
 
+@stored("dask.add_up")
 def _add_up(
     output: int,
     chunk: Output,

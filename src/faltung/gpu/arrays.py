@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from faltung.gpu import devices
+from faltung.pickles import stored
 from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.geometry import Shape
 
@@ -143,6 +144,7 @@ class GpuArray:
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+@stored("gpu.array")
 def _unpickled(tensor: Tensor, device: str) -> GpuArray:
     """`torch.load` can move a tensor, whose address a kernel must then never see."""
     if devices.device_of(tensor) != device:

@@ -16,6 +16,7 @@ from faltung.graph.instance import Instance, Layout
 from faltung.graph.network import Network
 from faltung.graph.report import Profile, describe, profile
 from faltung.graph.sizes import Extent, are_known
+from faltung.pickles import stored
 from faltung.problem.checks import integer
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
@@ -25,6 +26,7 @@ from faltung.runtime.thread_limit import on_pytorchs_team
 _MOST_INSTANCES, _MOST_BYTES = 64, 64 << 20
 
 
+@stored("graph.CompiledGraph")
 class CompiledGraph:
     """Call it with an array for each input, in order or by name. Any number of threads may.
 
@@ -71,8 +73,10 @@ class CompiledGraph:
     def __repr__(self) -> str:
         return f"<CompiledGraph of {', '.join(self._names) or 'no inputs'}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledGraph, (self._network, self._options, self._single)
+    def _stored(self) -> dict[str, Any]:
+        return {"network": self._network, "options": self._options, "single": self._single}
+
+    _restore = __init__
 
     def _run(self, given: Sequence[Any]) -> list[Array]:
         inputs = list(map(readable, self._names, given))

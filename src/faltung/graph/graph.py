@@ -13,6 +13,7 @@ from faltung.graph.network import Network, needed
 from faltung.graph.ops.convolution import Convolution, Sliding
 from faltung.graph.ops.quantized import ByteOperands, Levels
 from faltung.graph.passes import optimise
+from faltung.pickles import stored
 from faltung.problem.activation import ActivationLike
 from faltung.problem.checks import is_sequence
 from faltung.problem.dtypes import BYTES, INT32, dtype_among
@@ -22,6 +23,7 @@ from faltung.problem.options import current_options
 from faltung.problem.quantization import Quantization
 
 
+@stored("graph.Graph")
 class Graph(Quantizing):
     """A network, built node by node. Each method infers its result's shape, or names the node.
 

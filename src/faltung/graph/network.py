@@ -14,9 +14,12 @@ from faltung.graph.placed import Placed
 from faltung.graph.sizes import are_known, checked_shape, nodes_behind, resolve
 from faltung.graph.weights import Weights
 from faltung.jit.target import host_target
+from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
 Nodes = dict[int, Node]  # by number, each after its inputs
+# Enough of a node to infer its shape: its op and inputs, whether the op has sizes, name and kind.
+_Inference = tuple[Op, tuple[int, ...], bool, str, str]
 _DEEPEST_NESTING = 100  # of concatenations in place, whose places are found by recursion
 
 
@@ -26,46 +29,22 @@ class Home(NamedTuple):
     position: int
 
 
-class _Rule(NamedTuple):
-    """Enough of a node to infer its shape."""
-
-    op: Op
-    inputs: tuple[int, ...]
-    has_sizes: bool
-    name: str
-    kind: str
-
-
+@stored("graph.Network")
 class Network:
     """A rewritten node has the shape of the one that had its number, so errors name those."""
 
     def __init__(
         self, written: Nodes, nodes: Nodes, inputs: Sequence[int], outputs: Sequence[int]
     ) -> None:
-        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
-        self.with_sizes = {index for index, node in nodes.items() if not are_known(node.op)}
-        self.constant_bytes = sum(n.value.nbytes for n in nodes.values() if n.value is not None)
-        self._settle()
-        self._fixed: dict[int, Any] = {}
-        self._rules: dict[int, _Rule] = {}
+        fixed: dict[int, Any] = {}
+        rules: dict[int, _Inference] = {}
         for index, node in (every := nodes | written).items():
             if are_known(node.shape) and (isinstance(node.op, Source) or _is_checked(node, every)):
-                self._fixed[index] = node.shape
+                fixed[index] = node.shape
             elif not isinstance(node.op, Source):
                 has_sizes = not are_known(node.op)
-                self._rules[index] = _Rule(
-                    node.op, node.inputs, has_sizes, node.name, node.kinds[0]
-                )
-        self._rules = dict(sorted(self._rules.items()))
-        self.homes, self.readers = self._find_homes(), dict(readers_of(nodes, outputs))
-        self._roots, self._last_reader = self._find_last_readers()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"weights": {}, "placed_constants": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._settle()
+                rules[index] = node.op, node.inputs, has_sizes, node.name, node.kinds[0]
+        self._restore(nodes, inputs, outputs, fixed, dict(sorted(rules.items())))
 
     def shapes(self, inputs: Sequence[Shape]) -> dict[int, Shape]:
         shapes = self._fixed | dict(zip(self.inputs, inputs, strict=True))
@@ -85,13 +64,29 @@ class Network:
         readers = [self._roots[other] for other in self.nodes[reader].inputs]
         return owns and self._last_reader[source] == reader and readers.count(source) == 1
 
-    def _settle(self) -> None:
-        """What holds in this process only: addresses, packed weights and the size of the cache."""
-        nodes = self.nodes.items()
-        self.weights = {i: Weights() for i, node in nodes if isinstance(node.op, Convolution)}
+    def _stored(self) -> dict[str, Any]:
+        public = {name: getattr(self, name) for name in ("nodes", "inputs", "outputs")}
+        return public | {"fixed": self._fixed, "rules": self._rules}
+
+    def _restore(
+        self,
+        nodes: Nodes,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        fixed: dict[int, Any],
+        rules: dict[int, _Inference],
+    ) -> None:
+        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
+        self._fixed, self._rules = fixed, rules
+        self.with_sizes = {index for index, node in nodes.items() if not are_known(node.op)}
+        self.homes, self.readers = self._find_homes(), dict(readers_of(nodes, outputs))
+        self._roots, self._last_reader = self._find_last_readers()
+        self.weights = {i: Weights() for i, n in nodes.items() if isinstance(n.op, Convolution)}
+        constants = {i: node for i, node in nodes.items() if node.value is not None}
         self.placed_constants = {  # a pickle's buffers may arrive unaligned
-            i: Placed.of(readable(n.name, n.value)) for i, n in nodes if n.value is not None
+            i: Placed.of(readable(node.name, node.value)) for i, node in constants.items()
         }
+        self.constant_bytes = sum(n.value.nbytes for n in nodes.values() if n.value is not None)
         self.is_large = self.constant_bytes > host_target().l3_bytes // 2  # so not kept in cache
 
     def _find_homes(self) -> dict[int, Home]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.graph.sizes import Extent, Extents
+from faltung.pickles import stored
 from faltung.problem.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Op(ABC):
         return None
 
 
+@stored("graph.Source")
 @dataclass(frozen=True, eq=False)
 class Source(Op):
     """An input of the graph, or a constant with its `value`."""
@@ -58,6 +60,7 @@ class Source(Op):
         return site.constant(self.value)
 
 
+@stored("graph.Node")
 @dataclass(frozen=True, eq=False)
 class Node:
     """`kinds` are the methods of `Graph` that made it: several, once others are fused in."""

@@ -11,9 +11,11 @@ from faltung.graph.network import Network
 from faltung.graph.node import Op, Source
 from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extents
+from faltung.pickles import stored
 from faltung.problem.text import plain
 
 
+@stored("graph.NodeReport")
 class NodeReport(NamedTuple):
     """`fused` lists the nodes that became this one, and `plan` says how it runs.
 
@@ -28,6 +30,7 @@ class NodeReport(NamedTuple):
     seconds: float = 0.0
 
 
+@stored("graph.Profile")
 @dataclass(frozen=True)
 class Profile:
     """The time of each node, in the order in which they run."""

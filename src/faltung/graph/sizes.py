@@ -8,6 +8,7 @@ from dataclasses import is_dataclass
 from math import prod
 from typing import Any
 
+from faltung.pickles import stored
 from faltung.problem.geometry import SIZE_LIMIT
 from faltung.problem.nest import Shape
 from faltung.problem.values import changed
@@ -17,6 +18,7 @@ def _operator(function: Callable[[Any, Any], Any], flipped: bool = False) -> Any
     return lambda self, other: derive(function, *(self, other)[:: -1 if flipped else 1])
 
 
+@stored("graph.Size")
 class Size:
     """The extent of an axis that varies between calls, or a number that is computed from such.
 

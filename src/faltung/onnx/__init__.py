@@ -17,6 +17,7 @@ from faltung.onnx._settings import (
     get_available_providers,
     get_device,
 )
+from faltung.pickles import name_publicly
 
 if TYPE_CHECKING:
     from faltung.onnx import backend
@@ -32,6 +33,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
 ]
+name_publicly(__name__, map(globals().get, __all__))
 
 
 if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.

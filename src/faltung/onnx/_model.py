@@ -17,6 +17,7 @@ from faltung.onnx._expansion import check_expansion, subgraphs
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
 from faltung.onnx._tensors import Folder, densified, embed, to_array
 from faltung.onnx._values import Info, declared
+from faltung.pickles import stored
 from faltung.system.files import read_bytes
 
 _MOST_BYTES = 2 << 30  # protobuf's limit
@@ -28,6 +29,7 @@ _LITERALS = {
 }
 
 
+@stored("onnx.Node")
 class Node(NamedTuple):
     """An input or output that is left out is "". `reads` includes what its subgraphs read."""
 
@@ -39,6 +41,7 @@ class Node(NamedTuple):
     proto: Any
 
 
+@stored("onnx.Model")
 @dataclass(frozen=True)
 class Model:
     name: str

@@ -12,12 +12,14 @@ from faltung.graph.compiled import CompiledGraph
 from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
 from faltung.onnx._partition import Part, Survey
+from faltung.pickles import stored
 from faltung.problem.text import plain
 
 NATIVE, HOST = "faltung", "onnxruntime"
 _WIDTH = 100
 
 
+@stored("onnx.PartReport")
 class PartReport(NamedTuple):
     """Nodes that run together on one `runtime`: "faltung", as `graph`, or "onnxruntime"."""
 
@@ -29,6 +31,7 @@ class PartReport(NamedTuple):
     graph: CompiledGraph | None
 
 
+@stored("onnx.Refusal")
 class Refusal(NamedTuple):
     """A node that faltung cannot run, and why."""
 
@@ -37,6 +40,7 @@ class Refusal(NamedTuple):
     reason: str
 
 
+@stored("onnx.Report")
 @dataclass(frozen=True)
 class Report:
     """The parts in the order in which they run. `folded` nodes were computed at import.

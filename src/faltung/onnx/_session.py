@@ -20,11 +20,13 @@ from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
 from faltung.onnx._signature import ModelMetadata, NodeArg
 from faltung.onnx._values import Info
 from faltung.onnx._whole import may_be_offered, own_session
+from faltung.pickles import stored
 from faltung.problem.checks import integer
-from faltung.problem.options import MAX_THREADS, current_options, options
+from faltung.problem.options import MAX_THREADS, Options, current_options, options
 from faltung.problem.values import lazy
 
 
+@stored("onnx.InferenceSession")
 class InferenceSession:
     """Runs an ONNX model from a path or bytes, as `onnxruntime.InferenceSession` does.
 
@@ -170,6 +172,30 @@ class InferenceSession:
                 return self._schedules.fallback.session.call(name, *arguments, **keywords)
 
             return method
+
+    def _stored(self) -> dict[str, Any]:
+        if self._host:
+            raise TypeError(
+                "a session that ONNX Runtime runs whole cannot be pickled: "
+                f"{self._report.handed_over[0]}"
+            )
+        own, given = self._schedules, self._settings
+        ours = given if isinstance(given, SessionOptions) else own._setup._stored()["_settings"]
+        derived = "_schedules", "_settings", "_output_arguments"
+        return {name: value for name, value in vars(self).items() if name not in derived} | {
+            "model": own._model,
+            "setup": own._setup,
+            "built_under": own._options,
+            "given": ours,
+        }
+
+    def _restore(
+        self, model: Model, setup: Setup | None, built_under: Options, given: Any, **others: Any
+    ) -> None:
+        """The model is divided again, for the machine that it lands on."""
+        vars(self).update(others, _settings=given)
+        with options(**built_under._asdict()):
+            self._schedules = Schedules(model, setup or Setup(given, {}, model))
 
     @property
     def _model(self) -> Model:

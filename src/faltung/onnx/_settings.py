@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from faltung.pickles import stored
 from faltung.problem.checks import integer
 
 _Calls = tuple[tuple[str, tuple[Any, ...]], ...]  # of ONNX Runtime's methods, with their arguments
 
 
+@stored("onnx.GraphOptimizationLevel")
 class GraphOptimizationLevel(IntEnum):
     """For the nodes that run on ONNX Runtime. faltung always fuses its own."""
 
@@ -22,6 +24,7 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
+@stored("onnx.ExecutionMode")
 class ExecutionMode(IntEnum):
     """Either is accepted. Nodes run one after another, each on all threads."""
 
@@ -29,6 +32,7 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+@stored("onnx.SessionOptions")
 @dataclass
 class SessionOptions:
     """As ONNX Runtime's, whose own class will do too. Its other attributes may be set as well.

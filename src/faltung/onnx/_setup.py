@@ -11,6 +11,7 @@ from faltung.onnx import _probes
 from faltung.onnx._model import Model
 from faltung.onnx._runtime import is_installed, onnxruntime
 from faltung.onnx._settings import SessionOptions
+from faltung.pickles import stored
 from faltung.problem.errors import UnsupportedError
 
 FOLDER = "session.model_external_initializers_file_folder_path"
@@ -61,6 +62,7 @@ def as_given(settings: Any, threads: int) -> Any:
     return options
 
 
+@stored("onnx.Setup")
 class Setup:
     """A snapshot of the settings, for the sessions that run what faltung does not.
 
@@ -119,7 +121,7 @@ class Setup:
             options.add_session_config_entry(_STOP_SPINNING, "1")
         return options
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _stored(self) -> dict[str, Any]:
         """ONNX Runtime's options neither pickle nor list their entries."""
         if isinstance(theirs := self._settings, SessionOptions):
             return vars(self)

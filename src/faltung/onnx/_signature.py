@@ -9,10 +9,12 @@ from faltung.onnx._inference import infer_outputs
 from faltung.onnx._messages import TensorProto, numpy_dtype
 from faltung.onnx._model import Model
 from faltung.onnx._values import Info, declaration, declared
+from faltung.pickles import stored
 
 _Shape = tuple[int | str | None, ...] | None
 
 
+@stored("onnx.NodeArg")
 class NodeArg(NamedTuple):
     """An input or output of a model. `type` reads as "tensor(float)"."""
 
@@ -21,6 +23,7 @@ class NodeArg(NamedTuple):
     shape: list[int | str | None]
 
 
+@stored("onnx.ModelMetadata")
 class ModelMetadata(NamedTuple):
     """What a model says of itself, under ONNX Runtime's names."""
 

@@ -10,6 +10,7 @@ from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.sizes import are_known
 from faltung.onnx._messages import numpy_dtype, package
+from faltung.pickles import stored
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 BYTES = np.dtype(np.uint8), np.dtype(np.int8)
@@ -17,6 +18,7 @@ INTEGERS = *BYTES, np.dtype(np.int32)  # those that a graph has
 MOST_PARAMETERS = 10  # the pads of a volume
 
 
+@stored("onnx.Info")
 class Info(NamedTuple):
     """The type of a value that is computed elsewhere. None is what is not known."""
 

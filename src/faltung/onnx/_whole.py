@@ -89,9 +89,6 @@ class Fallback:
         if reason and reason not in self.reasons:
             self.reasons = (*self.reasons, reason)[:_MOST_REMEMBERED]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fallback, (self._model, self._setup, self._threads)
-
 
 def _sizes_of(feed: Mapping[str, Any]) -> Hashable:
     return tuple(getattr(value, "shape", None) for value in feed.values())

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+from faltung.pickles import stored
 from faltung.planner.shortages import shortages
 from faltung.system.environment import read_variable
 from faltung.system.pool import result_pool, scratch_pool
@@ -19,6 +20,7 @@ _MOST_BYTES = 256 << 20
 _USUAL_PLAN_BYTES = 8192
 
 
+@stored("CacheInfo")
 class CacheInfo(NamedTuple):
     """Counts of the plan cache, and of the kernels that this process has compiled."""
 

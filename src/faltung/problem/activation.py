@@ -6,7 +6,10 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
+from faltung.pickles import stored
 
+
+@stored("LeakyReLU")
 @dataclass(frozen=True)
 class LeakyReLU:
     """y = x where x > 0, and slope * x elsewhere."""
@@ -19,6 +22,7 @@ class LeakyReLU:
             raise ValueError(f"slope must be finite, got {self.slope}")
 
 
+@stored("Clip")
 @dataclass(frozen=True)
 class Clip:
     """y = min(max(x, low), high). Either bound may be infinite."""
@@ -33,6 +37,7 @@ class Clip:
             raise ValueError(f"low must not exceed high, got low={self.low} and high={self.high}")
 
 
+@stored("Activation")
 @dataclass(frozen=True)
 class Activation:
     """The form that kernels see: the kind selects code, the parameters are run-time arguments."""

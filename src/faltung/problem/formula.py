@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from faltung.pickles import stored
 from faltung.problem.activation import Activation
 
 
+@stored("graph.Ref")
 @dataclass(frozen=True)
 class Ref:
     """One of the formula's operands, or the result of one of its terms."""
@@ -16,6 +18,7 @@ class Ref:
     index: int
 
 
+@stored("graph.Term")
 @dataclass(frozen=True)
 class Term:
     """`function` is a name or an activation. An argument is a `Ref` or a number."""

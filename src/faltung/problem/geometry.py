@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from faltung.pickles import stored
 from faltung.problem.checks import choice, integer, is_sequence
 from faltung.problem.values import changed
 
@@ -21,6 +22,7 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 SIZE_LIMIT = 1 << 56
 
 
+@stored("Geometry")
 @dataclass(frozen=True)
 class Geometry:
     """How weights (K, C/groups, *kernel) slide over an input of any size.

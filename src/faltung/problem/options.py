@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple, TypedDict, Unpack
 
+from faltung.pickles import stored
 from faltung.problem.checks import choice, flag, integer
 from faltung.system.cores import usable_cores
 from faltung.system.environment import parse_flag, read_variable
@@ -16,6 +17,7 @@ from faltung.system.environment import parse_flag, read_variable
 MAX_THREADS = 1024
 
 
+@stored("Options")
 class Options(NamedTuple):
     """Everything besides the problem that decides a plan."""
 

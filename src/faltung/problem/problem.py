@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import mul
 from typing import Any
 
+from faltung.pickles import stored
 from faltung.problem import layout
 from faltung.problem.activation import Activation, ActivationLike, resolve_activation
 from faltung.problem.checks import choice, device_name, flag, integer, integers
@@ -30,6 +31,7 @@ INPUTS = {"forward": ("x", "w"), "dgrad": ("dy", "w"), "wgrad": ("x", "dy")}
 _RESULTS = {"forward": "y", "dgrad": "x", "wgrad": "w"}
 
 
+@stored("Problem")
 @dataclass(frozen=True, init=False)
 class Problem:
     """y = activation(conv(x, w) + bias + residual), or a gradient of it, as a hashable value.

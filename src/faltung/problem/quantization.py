@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from faltung.pickles import stored
 from faltung.problem.activation import Activation
 from faltung.problem.checks import integer
 from faltung.problem.dtypes import BYTE_RANGES, BYTES, dtype_among
@@ -25,6 +26,7 @@ class Factor(IntEnum):
     CHANNELS = 16  # a factor for each output channel, and then its weights' zero point, as int32
 
 
+@stored("Encoding")
 @dataclass(frozen=True)
 class Encoding:
     """All of a quantisation but its scales, which a plan does not depend on.
@@ -72,6 +74,7 @@ class Encoding:
         return dtype_among("the dtype of residual, without a residual_scale,", dtype, [wide])
 
 
+@stored("Quantization")
 class Quantization:
     """The scales and zero points of a convolution of uint8 or int8 arrays.
 

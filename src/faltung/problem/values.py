@@ -30,9 +30,7 @@ def changed(value: T, **changes: object) -> T:
     kind = type(value)
     copy, old = object.__new__(kind), vars(value)
     names = _field_names(kind)  # type: ignore[arg-type]
-    vars(copy).update(
-        old if len(old) == len(names) else {n: getattr(value, n) for n in names}, **changes
-    )
+    vars(copy).update(old if len(old) == len(names) else {n: old[n] for n in names}, **changes)
     return copy
 
 

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from faltung.pickles import name_publicly
 from faltung.signal._functions import convolve, correlate, fftconvolve, oaconvolve
 
 __all__ = ["convolve", "correlate", "fftconvolve", "oaconvolve"]
+name_publicly(__name__, map(globals().get, __all__))
 
 _INSTEAD = {
     "convolve2d": "convolve",

@@ -7,6 +7,7 @@ if find_spec("torch") is None:
         'faltung.torch needs torch: pip install "faltung[torch]"', name="torch"
     )
 
+from faltung.pickles import name_publicly
 from faltung.torch._accelerate import accelerate, report, restore
 from faltung.torch._explain import Explanation, explain
 from faltung.torch._functional import (
@@ -33,3 +34,4 @@ __all__ = [
     "report",
     "restore",
 ]
+name_publicly(__name__, map(globals().get, __all__))

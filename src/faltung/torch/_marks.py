@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from faltung.pickles import stored
 from faltung.torch._convolve import serve
 from faltung.torch._frozen import Snapshot
 from faltung.torch._intercept import after_subclasses, intercepting, not_intercepting
@@ -23,6 +24,7 @@ from faltung.torch._untraced import is_capturing, uncompiled
 MARK = "_faltung"  # the attribute that holds it
 
 
+@stored("torch.Mark")
 class Mark:
     """Unless it `intercepts`, it suspends the interception of the modules around it."""
 
@@ -34,8 +36,10 @@ class Mark:
         self.is_on_trial = False  # a whole model, whose first call shows if anything is served
         nn.Module._compiled_call_impl = _DETOUR
 
-    def __reduce__(self) -> tuple[type[Mark], tuple[bool, bool]]:
-        return Mark, (self._intercepts, self._snapshot is not None)
+    def _stored(self) -> dict[str, Any]:
+        return {"intercepts": self._intercepts, "freeze": self._snapshot is not None}
+
+    _restore = __init__
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._intercepts:

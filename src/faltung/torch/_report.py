@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from faltung.pickles import stored
 
+
+@stored("torch.Report")
 @dataclass(frozen=True)
 class Report:
     """Modules by their names in `named_modules`, from the calls made so far.

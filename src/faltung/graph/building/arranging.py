@@ -11,6 +11,7 @@ from faltung.graph.building.core import Core, Tensor, checked_axis, checked_exte
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 from faltung.graph.sizes import are_known, derive
+from faltung.pickles import stored
 from faltung.problem.checks import choice, integer, is_sequence
 from faltung.problem.dtypes import BYTE_RANGES
 from faltung.problem.geometry import PADDING_MODES
@@ -134,6 +135,7 @@ class Arranging(Core):
             return self.reshape(x, (batch, channels, *(size * block for size in sizes)))
 
 
+@stored("graph.total")
 def _total(extent: int, sizes: Sequence[int]) -> int:
     if sum(sizes) != extent or min(sizes, default=-1) < 0:
         raise ValueError(f"sizes must add up to {extent}, got {sizes}")

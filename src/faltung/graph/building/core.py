@@ -15,6 +15,7 @@ from faltung.graph.node import Node, Op, Source, naming
 from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape, extent_of
+from faltung.pickles import stored
 from faltung.problem.checks import integer, is_sequence
 from faltung.problem.dtypes import BYTES, WIDE_FLOATS, dtype_among
 from faltung.problem.formula import Term, operand
@@ -30,6 +31,7 @@ def _operator(function: str, flipped: bool = False) -> Callable[..., Tensor]:
     return apply
 
 
+@stored("graph.Tensor")
 class Tensor:
     """The result of a node. It has no values and, once compiled, perhaps no memory.
 

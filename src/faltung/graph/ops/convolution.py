@@ -14,6 +14,7 @@ from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.quantized import ByteOperands
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, agreed, are_known
+from faltung.pickles import stored
 from faltung.problem import inference
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import FLOAT32
@@ -33,6 +34,7 @@ _STAND_IN = 5040  # for a spatial size that is not known yet; any usual stride d
 _MOST_LINEAR_AXES = 5
 
 
+@stored("graph.Sliding")
 @dataclass(frozen=True)
 class Sliding:
     """The keywords of the functions, as given."""
@@ -44,6 +46,7 @@ class Sliding:
     padding_mode: str = "zeros"
 
 
+@stored("graph.Convolution")
 @dataclass(frozen=True)
 class Convolution(Op):
     """activation(product(input_activation(x), w) + bias + residual). Absent inputs are left out.

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, are_known
+from faltung.pickles import stored
 from faltung.problem.formula import Term
 
 if TYPE_CHECKING:
     from faltung.graph.lowering import Site
 
 
+@stored("graph.Pad")
 @dataclass(frozen=True)
 class Pad(Op):
     """`mode` is "constant", or a convolution's padding mode other than "zeros"."""

@@ -15,6 +15,7 @@ from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.quantized import dequantize_array, quantize_array
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, broadcast
+from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula, Ref
 from faltung.problem.nest import Shape
@@ -38,6 +39,7 @@ _FEW_RESULTS, _MANY_TERMS = 256, 1 << 20
 _PIECE = 1 << 14  # of a long axis: it bounds a task's time
 
 
+@stored("graph.Map")
 @dataclass(frozen=True)
 class Map(Op):
     formula: Formula
@@ -60,6 +62,7 @@ class Map(Op):
             return np.asarray(_NUMPY[term.function](*arguments))
 
 
+@stored("graph.Reduce")
 @dataclass(frozen=True)
 class Reduce(Op):
     """It keeps the reduced axes, with an extent of 1. `after` is a formula of each result."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.api.arrays import Array
+from faltung.pickles import stored
 from faltung.problem.dtypes import BYTE_RANGES
 from faltung.problem.formula import Term
 from faltung.problem.quantization import Quantization
@@ -28,6 +29,7 @@ def dequantize_array(x: Any, scale: Any, zero: Any) -> Any:
     return (np.float32(x) - np.float32(zero)) * np.float32(scale)
 
 
+@stored("graph.Levels")
 class Levels(NamedTuple):
     """Each byte of a tensor stands for scale * (byte - zero)."""
 
@@ -46,6 +48,7 @@ class Levels(NamedTuple):
             return int(quantize_array(number, self.scale, self.zero, *BYTE_RANGES[self.dtype]))
 
 
+@stored("graph.ByteOperands")
 @dataclass(frozen=True, eq=False)
 class ByteOperands:
     """Of a convolution. The weights have one scale and zero point, or one for each output channel.

@@ -19,6 +19,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extent, Extents, are_known
 from faltung.jit.integers import Const, ceil_div
 from faltung.kernels.stencil import LOWEST_PLACE, AdaptiveWindow, Interpolation, Pooling, PoolWindow
+from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.geometry import Geometry
@@ -117,6 +118,7 @@ class _Pooled(Spatial):
         return Pooling(self.kind, own, due=prod(axis.taps for axis in every[axes.stop :])), ()
 
 
+@stored("graph.Pool")
 @dataclass(frozen=True)
 class Pool(_Pooled):
     """The window slides as the kernel of a one-channel convolution does.
@@ -175,6 +177,7 @@ class Pool(_Pooled):
         return self.window.padding_for((size,) * len(self.window.stride))[axis]
 
 
+@stored("graph.AdaptivePool")
 @dataclass(frozen=True)
 class AdaptivePool(_Pooled):
     sizes: Extents
@@ -186,6 +189,7 @@ class AdaptivePool(_Pooled):
         return AdaptiveWindow(size, outputs)
 
 
+@stored("graph.Resize")
 @dataclass(frozen=True)
 class Resize(Spatial):
     """Scales, if given, place the outputs; sizes, if given, count them."""

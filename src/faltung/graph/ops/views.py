@@ -12,12 +12,14 @@ from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
 from faltung.graph.sizes import Extents, agreed, are_known, broadcast
+from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
 if TYPE_CHECKING:
     from faltung.graph.lowering import Site
 
 
+@stored("graph.Reshape")
 @dataclass(frozen=True)
 class Reshape(Op):
     shape: Extents
@@ -54,6 +56,7 @@ class Reshape(Op):
         return arrays[0].reshape(self.shape)
 
 
+@stored("graph.Transpose")
 @dataclass(frozen=True)
 class Transpose(Op):
     axes: Shape
@@ -71,6 +74,7 @@ class Transpose(Op):
         return arrays[0].transpose(self.axes)
 
 
+@stored("graph.Slice")
 @dataclass(frozen=True)
 class Slice(Op):
     axis: int
@@ -93,6 +97,7 @@ class Slice(Op):
         return range(extent)[slice(*self.bounds)]
 
 
+@stored("graph.Broadcast")
 @dataclass(frozen=True)
 class Broadcast(Op):
     shape: Extents
@@ -110,6 +115,7 @@ class Broadcast(Op):
         return np.broadcast_to(arrays[0], self.infer(arrays[0].shape))  # type: ignore[arg-type]
 
 
+@stored("graph.Concat")
 @dataclass(frozen=True)
 class Concat(Op):
     """The nodes before it are told to write their results where it needs them."""

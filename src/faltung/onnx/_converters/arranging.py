@@ -15,6 +15,7 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
 from faltung.onnx._converters.call import ON_ARRAYS, ON_TENSORS, Call, converts, require
 from faltung.onnx._values import FLOATS, INTEGERS, settled
+from faltung.pickles import stored
 
 _TO_THE_END = 2**63 - 1
 _MOST_GATHERED = 16  # slices that are concatenated
@@ -73,6 +74,7 @@ def reshape(graph: Any, node: Call, x: Any) -> Any:
     return graph.reshape(x, shape)
 
 
+@stored("onnx.reshaped")
 def _reshaped(axis: int, wanted: Sequence[int], given: Sequence[int], keeps_zero: bool) -> int:
     shape = [n if n or keeps_zero or a >= len(given) else given[a] for a, n in enumerate(wanted)]
     return shape[axis] if shape[axis] != -1 else prod(given) // -prod(shape)
@@ -150,6 +152,7 @@ def split(graph: Any, node: Call, x: Any) -> Any:
     return [graph.slice(x, axis, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
+@stored("onnx.last_part")
 def _last_part(sizes: Sequence[int], extent: int) -> int:
     require(sum(sizes) == extent and min(sizes) >= 0, f"parts {sizes} do not add up to {extent}")
     return sizes[-1]
@@ -176,6 +179,7 @@ def gather(graph: Any, node: Call, x: Any) -> Any:
     return graph.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
+@stored("onnx.index")
 def _index(index: int, extent: int) -> int:
     require(-extent <= index < extent, f"index {index} is out of range for a size of {extent}")
     return index % extent

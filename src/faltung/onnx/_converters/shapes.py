@@ -16,11 +16,13 @@ from faltung.onnx._converters.call import ON_ARRAYS, Call, converts, require
 from faltung.onnx._converters.pointwise import cast_target
 from faltung.onnx._tensors import to_array
 from faltung.onnx._values import Info, Symbolic, is_plain, settled
+from faltung.pickles import stored
 
 _INT64 = np.dtype(np.int64)
 _MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes
 
 
+@stored("onnx.divide")
 def _divide(a: Array, b: Array) -> Any:
     """Integers are rounded towards zero."""
     if a.dtype.kind == "f":

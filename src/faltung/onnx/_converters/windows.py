@@ -12,6 +12,7 @@ from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.call import Call, converts, require
 from faltung.onnx._converters.convolutions import SAME, require_agreement, require_centred, sliding
 from faltung.onnx._values import BYTES, FLOATS
+from faltung.pickles import stored
 
 _PADDING_MODES = {
     "constant": "constant",
@@ -138,15 +139,18 @@ def _resize_targets(node: Call, shape: Any) -> dict[int, tuple[Any, Any]]:
     }
 
 
+@stored("onnx.scaled")
 def _scaled(size: int, scale: float, added: float = 0.0) -> int:
     """In float32, as other runtimes have it: 10 times 0.7 must not become 6."""
     return floor(float(np.float32(size) * np.float32(scale)) + added)
 
 
+@stored("onnx.ratio")
 def _ratio(new: int, old: int) -> float:
     return float(np.float32(new) / np.float32(old))
 
 
+@stored("onnx.unless_copied")
 def _unless_copied(scale: float, sizes: Any, old: Any) -> float:
     """ONNX Runtime copies an input whose shape stays, whatever the scales."""
     return 1.0 if sizes == old else scale
@@ -178,6 +182,7 @@ def pad(graph: Graph, node: Call) -> Any:
     return graph.pad(x, pairs, mode, value) if any(pair != (0, 0) for pair in pairs) else x
 
 
+@stored("onnx.cropped_end")
 def _cropped_end(size: int, begin: int, end: int) -> int:
     require(size + min(begin, 0) + min(end, 0) >= 0, f"pads {begin, end} crop more than {size}")
     return size + min(end, 0)
