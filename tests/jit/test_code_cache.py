@@ -92,6 +92,11 @@ def test_a_full_disk_costs_one_warning(tmp_path):
     assert CodeCache(tmp_path).usage() == (0, 0)
 
 
+def test_a_user_without_a_home_costs_one_warning():
+    homeless = "import os, pwd; os.environ.pop('HOME', None); pwd.getpwuid = {}.__getitem__"
+    assert convolve("", homeless, XDG_CACHE_HOME="") == (True, 1)
+
+
 def test_keys_follow_the_source_and_end_when_it_changes_under_a_process(tmp_path):
     package = Path(faltung.__file__).parent
     shutil.copytree(package, tmp_path / "faltung", ignore=shutil.ignore_patterns("__pycache__"))
@@ -110,6 +115,10 @@ def test_keys_follow_the_source_and_end_when_it_changes_under_a_process(tmp_path
     assert copys_key() == routine_key(runner.run, (), host_target())
     assert copys_key(f"print('#', file=open({str(source)!r}, 'a'), flush=True)") == "None"
     assert copys_key() not in ("None", routine_key(runner.run, (), host_target()))
+
+
+def test_keys_cover_every_file_of_the_package():
+    assert set(map(Path, identity._sources())) == set(Path(faltung.__file__).parent.rglob("*.py"))
 
 
 def test_keys_tell_apart_all_that_code_depends_on(monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import faltung
-from faltung.system.pool import result_memory, result_pool
+from faltung.system.pool import BufferPool, result_memory, result_pool
 
 MIB = 1 << 20
 X, W = np.ones((1, 1, MIB // 2), "f"), np.ones((1, 1, 1), "f")
@@ -68,3 +68,17 @@ def test_cache_clear_frees_idle_memory_only():
     faltung.cache_clear()
     assert idle_bytes() == 0
     assert (kept == 1).all()
+
+
+def test_scratch_takes_any_buffer_that_is_large_enough_and_replaces_one_that_is_not():
+    pool = BufferPool("scratch", most_bytes=1000, most_buffers=2)
+    pool.give_back(first := pool.take(100))
+    assert pool.take(0) is first
+    pool.give_back(first)
+    pool.give_back(larger := pool.take(101))
+    pool.give_back(pool.take(1001))
+    assert (larger.size, pool._idle) == (101, [])
+    held = [pool.take(10) for _ in range(3)]
+    for buffer in held:
+        pool.give_back(buffer)
+    assert pool._idle == held[1:]

@@ -3,7 +3,6 @@
 import os
 import platform
 from importlib import metadata
-from pathlib import Path
 
 import typer
 
@@ -17,7 +16,7 @@ from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
 from faltung.planner.tuning import machine_name
 from faltung.problem.options import current_options
-from faltung.system.cores import usable_cores
+from faltung.system.cores import cpu_model, usable_cores
 from faltung.system.folders import cache_folder
 
 _PACKAGES = ("faltung", "numpy", "llvmlite", "triton", "dask", "onnx", *PACKAGES)
@@ -54,7 +53,7 @@ def _facts() -> Json:
         "versions": versions | {"python": platform.python_version()},
         "system": platform.platform(),
         "cpu": {
-            "model": _cpu_model(),
+            "model": cpu_model(),
             "name": target.cpu,
             "isa": target.isa,
             "registers": target.registers,
@@ -82,15 +81,6 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "(not installed)" if package == "faltung" else None
-
-
-def _cpu_model() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
 
 
 def _assignments(values: Json) -> str:

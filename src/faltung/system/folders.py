@@ -13,6 +13,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
+_NOWHERE = Path(os.devnull, "faltung")  # it can be neither found nor made
 _reported: dict[Path, object] = {}
 
 
@@ -53,9 +54,9 @@ def _try_lock(descriptor: int) -> bool:
 
 @lru_cache(maxsize=1)
 def _resolve(chosen: str) -> Path:
-    # Path's own methods raise where there is no home folder, or the working one has been removed.
-    chosen = os.path.expanduser(chosen.strip() or user_cache_dir("faltung", appauthor=False))  # noqa: PTH111
     try:
-        return Path(chosen).absolute()
-    except OSError:
-        return Path(chosen)
+        folder = Path(chosen.strip() or user_cache_dir("faltung", appauthor=False))
+        return folder.expanduser().absolute()
+    except (RuntimeError, OSError) as error:  # there is no home folder, or no working one
+        report_trouble(_NOWHERE, f"keeping nothing on disk; set FALTUNG_CACHE_DIR: {error}")
+        return _NOWHERE

@@ -57,7 +57,7 @@ def mapped(size: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     try:
         memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE or mmap.PAGESIZE, mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot map {size} bytes to measure in: {error}") from error
+        raise MemoryError(f"cannot map {size} bytes: {error}") from error
     if hasattr(mmap, "MADV_HUGEPAGE") and size >= 4 << 20:  # as NumPy asks for its own arrays
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
