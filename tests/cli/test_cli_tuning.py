@@ -81,8 +81,8 @@ def test_tuning_serves_the_calls_that_users_make(monkeypatch):
     assert len(report["layers"]) == len(tuning_database.records()) == 3
 
     origins = []
-    monkeypatch.setattr("faltung.api.call.is_verbose", lambda: True)
-    monkeypatch.setattr("faltung.api.call.log_plan", lambda *line: origins.append(line[-1]))
+    monkeypatch.setattr("faltung.api.dispatch.is_verbose", lambda: True)
+    monkeypatch.setattr("faltung.api.dispatch.log_plan", lambda *line: origins.append(line[-1]))
     faltung.cache_clear()
     x, w = channels_last(np.ones((1, 16, 9, 9), np.float32)), np.ones((8, 16, 1, 1), np.float32)
     dy = faltung.Conv(w, w[:, 0, 0, 0], activation="relu")(x)

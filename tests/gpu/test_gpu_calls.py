@@ -385,7 +385,8 @@ def test_a_workspace_that_cannot_be_had_is_done_without(gpu, monkeypatch):
 
 
 def test_calls_are_logged_with_their_device(gpu, monkeypatch, caplog):
-    monkeypatch.setattr("faltung.api.call.is_verbose", lambda: True)
+    for module in ("call", "dispatch"):
+        monkeypatch.setattr(f"faltung.api.{module}.is_verbose", lambda: True)
     with caplog.at_level("INFO", "faltung"):
         CASE.but(dtype="bfloat16").call(**CASE.but(dtype="bfloat16").tensors())
     assert [line.split()[1] for line in caplog.messages] == ["plan", "call"]
