@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -10,6 +11,13 @@ import pytest
 pytest.register_assert_rewrite("support")
 # Set before the test modules are imported, since some of them plan as they are collected.
 CACHE_FOLDER = os.environ["FALTUNG_CACHE_DIR"] = tempfile.mkdtemp(prefix="faltung-tests-")
+# A run compiles each kernel once: its workers and their scripts share the first process's code.
+CODE = Path(CACHE_FOLDER, "code")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    CODE.symlink_to(os.environ["FALTUNG_TESTS_CODE"])
+else:
+    CODE.mkdir(0o700)
+    os.environ["FALTUNG_TESTS_CODE"] = str(CODE)
 
 from support import harness  # noqa: E402
 from support.harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
@@ -49,19 +57,28 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in left_out]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported lives to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_unconfigure():
     shutil.rmtree(CACHE_FOLDER, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
-def _nothing_is_left_on_disk():
-    """Each test starts without tuning, and what it means to compile is not found on disk."""
+def _no_tuning_is_left():
     yield
     tuning_database.reload()
-    if any(Path(CACHE_FOLDER).glob("tuning.*")):
+    for path in Path(CACHE_FOLDER).glob("tuning.*"):
+        path.unlink()
         plan_cache.forget()
-    shutil.rmtree(CACHE_FOLDER)
-    Path(CACHE_FOLDER).mkdir(0o700)
 
 
 @pytest.fixture(autouse=True)
