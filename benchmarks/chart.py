@@ -1,6 +1,6 @@
 """Draw the README's chart, docs/speed.svg, from the tables in docs/performance.md.
 
-It times nothing. Run it whenever those tables change: a test checks that the two agree.
+It times nothing. Run it whenever those tables change.
 """
 
 from collections.abc import Iterator

@@ -288,3 +288,9 @@ def test_the_workspace_does_not_grow_with_image_or_batch(algorithm, gradient):
     with faltung.options(algorithm=algorithm, threads=2):
         large, *larger = (faltung.plan(case.but(x_shape=s).dense).workspace_bytes for s in shapes)
     assert max(larger) <= 2 * large + (256 << 10)  # blocks and shares vary a little
+
+
+def test_many_phases_give_the_right_gradient():
+    dy, w = normal((1, 8, 2, 2)), normal((8, 3, 6, 6), 1)
+    expected = np.einsum("nkij,kcrs->ncirjs", dy.astype(float), w).reshape(1, 3, 12, 12)
+    assert_close(faltung.conv_dgrad(dy, w, expected.shape, stride=6), expected)

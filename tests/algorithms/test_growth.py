@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 from soak.giants import ending_in
-from support.harness import ALGORITHM_NAMES, Case, assert_close, normal
+from support.harness import ALGORITHM_NAMES, Case, assert_close, channels_last, normal
 
 import faltung
 from faltung.algorithms.base import LARGEST_WORKSPACE
@@ -116,3 +116,41 @@ def test_gradients_insert_no_zeros(gradient, name):
     products = sum(part.multiplications for part in parts if part.kind != "fill")
     assert products <= 1.02 * math.prod(case.w_shape) * math.prod(case.y_shape[2:])
     assert {part.groups for part in parts} == {case.dense.groups}
+
+
+def test_a_kernel_that_is_longer_than_any_transform():
+    x, w = normal((1, 1, 150_000)), normal((1, 1, 70_000), 1)
+    spectra = (np.fft.rfft(a.astype(float), 1 << 18) for a in (x, w[..., ::-1]))
+    expected = np.fft.irfft(np.multiply(*spectra))[..., 69_999:150_000]
+    with faltung.options(algorithm="fft"):
+        assert_close(faltung.conv(x, w), expected)
+
+
+@pytest.mark.parametrize("direction", ["forward", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "geometry"),
+    [
+        ((1, 8, 2 * 10**6), (8, 8, 10**6), {"padding": "same"}),
+        ((1, 8, 4, 4), (8, 8, 10**6, 3), {"padding": (10**6 // 2, 1)}),
+        ((1, 8, 40, 20), (8, 8, 9, 9), {"stride": (1, 10**9)}),
+        ((1, 8, 20, 20), (8, 8, 5, 5), {"dilation": (1, 10**9), "padding": "same"}),
+    ],
+)
+def test_planning_takes_no_step_for_each_tap(x_shape, w_shape, geometry, direction):
+    problem, calls = faltung.Problem(x_shape, w_shape, **geometry, direction=direction), [0]
+
+    def count(*_):
+        calls[0] += 1
+        assert calls[0] < 10**6
+
+    sys.setprofile(count)
+    try:
+        faltung.plan(problem)
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_weight_gradient_does_not_fetch_the_rows_that_its_stride_skips():
+    x, dy = channels_last(normal((1, 16, 4, 2048))), channels_last(normal((1, 16, 3, 2048), 1))
+    dw = faltung.conv_wgrad(x, dy, (16, 16, 1, 1), stride=(10**9, 1), padding=(10**9, 0))
+    assert_close(dw[:, :, 0, 0], dy[0, :, 1].astype(float) @ x[0, :, 0].T)

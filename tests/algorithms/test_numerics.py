@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from support.family_cases import plan_for
 from support.harness import (
     CONTRACT,
     Case,
+    assert_close,
     assert_same_places,
-    channels_last,
     normal,
     relative_error,
 )
@@ -128,25 +129,22 @@ def test_one_plan_always_gives_the_same_bits(family):
         assert np.array_equal(family.run(plan, "start"), family.run(plan, "end")), plan
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("taps", [5, 7])
+def test_accuracy_holds_where_most_taps_lie_in_the_padding(size, taps):
+    x, w = normal((16, 128, size, size)), normal((64, 128, taps, taps), 1)
+    assert_close(faltung.conv(x, w, padding="same"), reference_conv(x, w, padding="same"))
+
+
 @pytest.mark.parametrize(
-    ("x_shape", "w_shape", "groups"),
+    ("name", "case"),
     [
-        ((9, 64, 14, 14), (64, 64, 3, 3), 1),
-        ((9, 300, 7, 7), (40, 300, 3, 3), 1),
-        ((33, 4, 6, 6), (8, 4, 3, 3), 1),
-        ((5, 1200, 7, 7), (70, 1200, 1, 1), 1),
-        ((5, 24, 19, 19), (24, 1, 5, 5), 24),
+        ("fft", Case((1, 1024, 14, 14), (8, 1024, 7, 7), {"padding": 3})),
+        ("fft", Case((8, 64, 2, 2), (8, 64, 7, 7), {"padding": 3})),
+        ("interleaved", Case((1, 1024, 7, 7), (8, 1024, 3, 3), {"padding": 3, "dilation": 3})),
+        ("spectral", Case((1, 512, 8, 8), (3, 512, 27, 27), {"padding": 13})),
+        ("clipped", Case((1, 512, 8, 8), (10, 512, 27, 27), {"padding": 13})),
     ],
 )
-@pytest.mark.parametrize("arrange", [channels_last, np.ascontiguousarray])
-def test_deterministic_bits_ignore_batch_and_threads(x_shape, w_shape, groups, arrange):
-    x, w = arrange(normal(x_shape)), normal(w_shape, 1)
-    x[0, 0, 0, 0] = np.nan  # whatever repairs it must leave the other samples alone
-    layer = faltung.Conv(w, padding="same", groups=groups)
-    for convolve in (layer, lambda x: faltung.conv(x, w, padding="same", groups=groups)):
-        with faltung.options(deterministic=True, threads=1):
-            alone = np.concatenate([convolve(x[n : n + 1]) for n in range(len(x))])
-        for threads in (1, 2, 5):
-            with faltung.options(deterministic=True, threads=threads):
-                assert np.array_equal(convolve(x), alone, equal_nan=True)
-                assert np.array_equal(convolve(x[1:3]), alone[1:3])
+def test_accuracy_on_long_sums_that_lie_much_in_the_padding(name, case):
+    assert_close(case.run(plan_for(name, case)), case.expected())

@@ -137,12 +137,13 @@ def test_pasted_without_quotes(pasted, tmp_path):
     assert (report["options"]["threads"], layer["error"]) == (1, None)
 
 
-def test_regret_stores_nothing():
+def test_regret_compares_fresh_times_and_stores_nothing(monkeypatch):
+    monkeypatch.setattr("faltung.bench.regret.is_same", lambda *_: False)
+    monkeypatch.setattr(cases, "time_interleaved", lambda *_: {"model": 3e-3, "measured": 2e-3})
     report = bench_json("-", "--regret", "--layer", "pointwise", "--direction", "all")
     assert list(report["totals"]) == ["forward", "dgrad", "wgrad"]
-    for layer in report["layers"]:
-        assert layer["regret"] == 0 if layer["same"] else layer["regret"] >= 0
-    assert row(bench("-", "--regret", "--layer", "pointwise"), "total").rstrip().endswith("%")
+    assert [layer["regret"] for layer in report["layers"]] == pytest.approx([0.5] * 3)
+    assert row(bench("-", "--regret", "--layer", "pointwise"), "total").rstrip().endswith("50.0%")
     assert not tuning_database.records()
 
 

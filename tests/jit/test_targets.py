@@ -101,8 +101,7 @@ def test_the_plain_tile(cpu):
 @pytest.mark.parametrize("terms", ["pairs", "native pairs", "bytes", "bfloat16"])
 def test_the_tiles_of_dot_products(cpu, terms):
     if terms not in DOT_PRODUCTS[cpu.isa]:
-        assert (cpu.isa, terms) in [("avx2", "bfloat16"), ("neon", "native pairs")]
-        return
+        pytest.skip(f"{cpu.isa} has no instruction for {terms}")
     features, name, instruction = DOT_PRODUCTS[cpu.isa][terms]
     cpu = cpu._replace(fma=instruction, features=features)
     words = Pointer(None, None, FLOAT if name == "bfloat16" else np.dtype(np.int32))

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from support.graph_harness import compile_graph, vectors_of
-from support.ulps import EXACT, SPECIAL, WIDE, arguments, assert_accurate, errors, stated_errors
+from support.ulps import BOUNDS, EXACT, SPECIAL, WIDE, arguments, assert_accurate, errors
 
 from faltung.jit.compiler import compile_function
 from faltung.jit.target import host_target
@@ -50,7 +50,7 @@ def test_powers(dtype):
     special = np.reshape(np.meshgrid(SPECIAL, SPECIAL), (2, -1))
     x, y = np.concatenate([[x, y], special], axis=1).astype(dtype)
     power = compile_graph(lambda g, x, y: x**y, (None,), (None,), dtype=dtype)
-    assert errors(power(x, y), x.astype(WIDE) ** y).max() <= stated_errors()["pow"]
+    assert errors(power(x, y), x.astype(WIDE) ** y).max() <= BOUNDS["pow"]
 
     whole = [(Fraction(b, 4), n) for b in range(-99, 100) for n in range(40)]
     cases = [(b, n, b**n) for b, n in whole if abs(b**n).numerator < 2 ** (info.nmant + 1)]

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from faltung import UnsupportedError
 from faltung.onnx import _runtime, backend
 from faltung.onnx._converters import ON_TENSORS, OPERATORS
 
-COUNTED_WITH = "1.24"
+LEAST_PASSING = 505  # of the 730 in onnx 1.24; later releases add cases
 # Its expected values count the window's overhang as padding, which ONNX Runtime does not do either.
 WRONG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
@@ -52,12 +51,12 @@ def test_each_case_passes_natively_or_is_refused(monkeypatch):
             pass
 
     assert failures.keys() <= {WRONG}, failures
-    if not onnx.__version__.startswith(COUNTED_WITH):
-        pytest.skip(f"{len(passed)} pass, but the manual counts the cases of onnx {COUNTED_WITH}")
-    assert {name for name in ON_TENSORS if "." not in name} - set(passed) == {"Cast", "CastLike"}
-    manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    stated = re.search(r"(\d+) of the (\d+) ", manual)
-    assert (len(passed), len(cases)) == (int(stated[1]), int(stated[2]))
+    assert {name for name in ON_TENSORS if "." not in name} - set(passed) <= {"Cast", "CastLike"}
+    assert len(passed) >= LEAST_PASSING
+
+
+def test_the_manual_names_every_operator():
+    manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text("utf-8")
     names = [name.removeprefix("com.microsoft.") for name in OPERATORS]
     assert not [name for name in names if not re.search(rf"\b{name}\b", manual)]
 

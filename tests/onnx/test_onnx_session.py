@@ -136,7 +136,9 @@ def test_a_download_cache_links_both_files(external, tmp_path):
     for name in ("m.onnx", "m.data"):
         (tmp_path / "snapshot").mkdir(exist_ok=True)
         (tmp_path / "snapshot" / name).symlink_to(external.with_name(name))
-    InferenceSession(tmp_path / "snapshot" / "m.onnx").run(None, {"x": X})
+    linked = InferenceSession(tmp_path / "snapshot" / "m.onnx").run(None, {"x": X})
+    for ours, theirs in zip(linked, reference(str(external)).run(None, {"x": X}), strict=True):
+        np.testing.assert_allclose(ours, theirs, 2e-5, 2e-5)
 
 
 def test_a_model_that_is_cut_short_or_none(model, tmp_path):

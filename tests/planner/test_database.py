@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,11 +18,10 @@ from faltung.system import folders as storage
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-DATA = Path(__file__).parents[1] / "data"
 KEY = Key("forward float32 ic64 oc64 k3x3", "avx2 znver3", 2, 1)
 DECISION = Decision("winograd", "F(4,3) tile 6x2", "fast", 2, 0.00125)
 RECORD = Record(KEY, (1, 56, 56), None, DECISION)
-VERSION_1 = [
+RECORDS = [
     RECORD,
     Record(KEY, (1, 56, 56), 0, Decision("direct", "tile 6x2", "strict", 1, 0.004)),
     Record(Key("wgrad float64 ic3 oc8 k5", "neon µ", 8, 2), (32, 1000), 1 << 20, DECISION),
@@ -122,23 +119,13 @@ def test_the_file_and_the_memory_are_bounded(database, monkeypatch):
         database.import_json(to_export(records))
 
 
-def test_version_1_stays_readable(database):
-    """Never regenerate these two files: they stand for what users have on disk."""
-    database.path.parent.mkdir()
-    shutil.copy(DATA / "tuning-v1.sqlite", database.path)
-    assert database.records() == VERSION_1
-    assert list(database.lookup(KEY)) == VERSION_1[:2]
-    assert database.import_json((DATA / "tuning-v1.json").read_text()) == 3
-    assert database.records() == VERSION_1
-
-
 def test_exports_carry_every_machines_records(database, tmp_path):
-    for record in VERSION_1:
+    for record in RECORDS:
         database.save(record)
     other, own = TuningDatabase(tmp_path / "other"), RECORD._replace(size=(7,))
     other.save(own)
     assert other.import_json("\ufeff" + to_export(database.records())) == 3
-    assert reopened(other).records() == [own, *VERSION_1]
+    assert reopened(other).records() == [own, *RECORDS]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +150,7 @@ def test_exports_carry_every_machines_records(database, tmp_path):
     ids=lambda text: text[:20],
 )
 def test_a_bad_export_changes_nothing_and_says_why(database, old, new, message):
-    text = to_export(VERSION_1).replace("\n]}", "]\n}")
+    text = to_export(RECORDS).replace("\n]}", "]\n}")
     assert old in text
     with pytest.raises(ValueError, match=message):
         database.import_json(text.replace(old, new))

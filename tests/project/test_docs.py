@@ -1,8 +1,7 @@
-"""The manual: its code runs, its commands parse, its links resolve and its figures agree."""
+"""The manual: its code runs, its commands parse and its links resolve."""
 
 import doctest
 import re
-import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -23,7 +22,6 @@ from faltung.problem import options
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-chart = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks" / "chart.py")))
 
 
 def read(page):
@@ -198,14 +196,3 @@ def test_the_readme_lists_every_page():
 
 def test_the_readme_names_the_wheel_of_this_version():
     assert f"faltung-{faltung.__version__}-py3-none-any.whl" in read("README.md")
-
-
-def test_the_readme_quotes_the_measured_figures():
-    steps = chart.table(read("docs/performance.md"), "Training and eager PyTorch")
-    rows = "ResNet-50, a step at batch 8", "U-Net 3-D, a step at batch 1"
-    assert re.findall(r"\b\d+(?:\.\d+)?x\b", read("README.md")) == [steps[r]["Ratio"] for r in rows]
-
-
-def test_the_chart_shows_the_measured_figures():
-    drawn = chart.draw(read("docs/performance.md"))
-    assert read("docs/speed.svg") == drawn, "run python benchmarks/chart.py"

@@ -444,3 +444,26 @@ def test_plain_sse():
                 case.check(case.plans([layout == "channels_last"]))
     """
     run_python(script, FALTUNG_MAX_ISA="sse")
+
+
+def test_a_late_worker_leaves_the_next_steps_workspace_alone():
+    run_python("""
+        import ctypes, signal
+        import numpy as np
+        import faltung
+
+        random = np.random.default_rng(0)
+        w = random.standard_normal((96, 32, 5, 5), np.float32)
+        dy = random.standard_normal((1, 96, 13, 13), np.float32)
+        faltung.configure(threads=2, algorithm="direct")
+        gradient = lambda: faltung.conv_dgrad(dy, w, (1, 32, 40, 40), stride=3, padding=1)
+        expected = gradient()
+        # Only the worker takes the signal, and it sleeps wherever that finds it.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGALRM, libc.usleep)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        signal.setitimer(signal.ITIMER_REAL, 1.3e-4, 1.3e-4)
+        same = all(np.array_equal(gradient(), expected) for _ in range(2000))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert same
+    """)

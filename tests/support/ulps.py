@@ -1,8 +1,6 @@
 """Exact functions, arguments of every exponent, and errors in units of the last place."""
 
 import math
-import re
-from pathlib import Path
 
 import mpmath
 import numpy as np
@@ -55,13 +53,17 @@ EXACT = {
     "mish": lambda x: x * np.tanh(_softplus(x)),
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
 }
-
-
-def stated_errors():
-    """The bounds in the manual's table, by function."""
-    page = (Path(__file__).parents[2] / "docs" / "functions.md").read_text("utf-8")
-    rows = re.findall(r"^\| (`.*?) \| ([\d.]+)", page, re.MULTILINE)
-    return {name: float(bound) for names, bound in rows for name in re.findall(r"`(\w+)`", names)}
+# The largest errors, as docs/functions.md promises them.
+BOUNDS = {
+    "sqrt": 0.5,
+    "pow": 1,
+    **dict.fromkeys(["exp", "log", "erf"], 1.5),
+    "log1p": 2,
+    **dict.fromkeys(["expm1", "elu", "sigmoid", "hardswish", "softplus"], 3),
+    **dict.fromkeys(["tanh", "silu", "gelu_tanh"], 4),
+    "mish": 5,
+    "gelu": 10,
+}
 
 
 def arguments(dtype, count=1000):
@@ -100,4 +102,4 @@ def function_errors(name, x, result):
 def assert_accurate(name, x, result, bound=None):
     units = function_errors(name, x, result)
     worst = units.argmax()
-    assert units[worst] <= (bound or stated_errors()[name]), (name, x[worst], result[worst])
+    assert units[worst] <= (bound or BOUNDS[name]), (name, x[worst], result[worst])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.compile_harness import (  # noqa: F401
+from support.dynamo_harness import (  # noqa: F401
     Block,
     any_gain_pays,
     assert_native,

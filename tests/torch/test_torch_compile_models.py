@@ -5,7 +5,7 @@ import pytest
 import skimage
 import torch
 import transformers
-from support.compile_harness import assert_native, check, compiled, fresh_dynamo, randomised  # noqa: F401
+from support.dynamo_harness import assert_native, check, compiled, fresh_dynamo, randomised  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.compile_harness import assert_native, check, compiled, fresh_dynamo  # noqa: F401
+from support.dynamo_harness import assert_native, check, compiled, fresh_dynamo  # noqa: F401
 from support.ulps import arguments, assert_accurate
 from torch.nn import functional as F
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.compile_harness import assert_same, check, compiled, fresh_dynamo, randomised  # noqa: F401
+from support.dynamo_harness import assert_same, check, compiled, fresh_dynamo, randomised  # noqa: F401
 from torch import nn
 from torch.optim import SGD, Adam
 

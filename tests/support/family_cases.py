@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import pytest
 
 import faltung
 from faltung.api.call import Call
@@ -173,3 +174,29 @@ def check_mask(case, plan, seed):
     with np.errstate(invalid="ignore"):
         expected = case.expected()
     np.testing.assert_allclose(case.run(plan), expected, 1e-3, 1e-3, err_msg=f"{plan} on {case}")
+
+
+# For each family, a layer whose kernels most tests share, and so compile once.
+LAYERS = {
+    "fft": Case((2, 9, 14, 19), (10, 9, 7, 7), {"padding": 3}),
+    "interleaved": Case((2, 9, 13, 16), (10, 9, 3, 3), {"padding": 3, "dilation": 3}),
+    "split": Case((2, 9, 41), (10, 9, 13), {"padding": 6}),
+    "spectral": Case((2, 2, 40, 70), (3, 2, 9, 11), {"padding": 4}),
+    "clipped": Case((2, 9, 5, 6), (10, 9, 7, 7), {"padding": 3}),
+    "planar": Case((2, 3, 17, 21), (2, 3, 3, 5), {"padding": 2, "stride": 2}),
+    "bundles": Case((2, 10, 9, 11), (10, 2, 3, 3), {"padding": 1, "groups": 5}),
+    "sliding": Case((2, 16, 6, 29), (16, 1, 3, 17), {"padding": (1, 8), "groups": 16}),
+    "dots": Case((2, 16, 9, 11), (1, 16, 3, 3), {"padding": 1}),
+    "gemm": Case((2, 3, 19, 23), (10, 3, 4, 4), {"padding": 1, "stride": 5}),
+}
+
+
+each_family = pytest.mark.parametrize("name", CORNERS)
+
+
+def plan_for(name, case, packed=True, target=None, seed=0):
+    corner = CORNERS[name]
+    plan = corner.plan(case, np.random.default_rng(seed), packed, target)
+    assert plan.algorithm == corner.algorithm
+    assert plan.configuration.startswith(corner.family)
+    return plan
