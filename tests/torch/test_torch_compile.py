@@ -27,7 +27,7 @@ import faltung
 import faltung.onnx
 import faltung.signal
 import faltung.torch
-from faltung.torch._compile.program import Program
+from faltung.torch._compile.bound_graph import BoundGraph
 
 
 @pytest.fixture
@@ -270,8 +270,8 @@ def test_transforms(model, x):
 
 
 def test_options_and_threads_are_read_at_each_call(model, x, monkeypatch):
-    seen, compile_ = [], Program._compile
-    monkeypatch.setattr(Program, "_compile", lambda p, o: seen.append(o) or compile_(p, o))
+    seen, compile_ = [], BoundGraph._compile
+    monkeypatch.setattr(BoundGraph, "_compile", lambda p, o: seen.append(o) or compile_(p, o))
     monkeypatch.setattr("faltung.torch._options.threads_were_chosen", lambda _: False)
     fast = compiled(model, freeze=True)
     fast(x)

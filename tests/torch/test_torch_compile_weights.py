@@ -18,7 +18,7 @@ from support.dynamo_harness import (  # noqa: F401
 )
 from torch import nn
 
-from faltung.torch._compile.program import Program
+from faltung.torch._compile.bound_graph import BoundGraph
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_frozen_model_still_sees_new_tensors_layers_and_modes(x, change, monke
 def test_snapshots_belong_to_their_models_and_go_with_them(x):
     def snapshots():
         gc.collect()
-        return sum(type(each) is Program for each in gc.get_objects())
+        return sum(type(each) is BoundGraph for each in gc.get_objects())
 
     models = [randomised(Block()) for _ in range(3)]
     for index in range(3):
@@ -132,4 +132,4 @@ def test_state_is_not_frozen(in_place, monkeypatch):
     for call in range(4):
         assert check(fast, model, torch.randn(1, 8, 5)).regions
         if call == 1:
-            monkeypatch.delattr(Program, "__init__")
+            monkeypatch.delattr(BoundGraph, "__init__")

@@ -11,7 +11,7 @@ from torch.optim import SGD, Adam
 import faltung
 from faltung.api.call import Call
 from faltung.torch import accelerate, restore
-from faltung.torch._compile.program import Program
+from faltung.torch._compile.bound_graph import BoundGraph
 
 ROUTES = {"accelerate": accelerate, "compile": compiled}
 each_route = pytest.mark.parametrize("route", ROUTES)
@@ -34,14 +34,14 @@ def x():
 @pytest.fixture
 def snapshots(monkeypatch):
     """An entry for each time that a layer packs its weights, or a region copies its own."""
-    taken, pack, build = [], Call.pack, Program.__init__
+    taken, pack, build = [], Call.pack, BoundGraph.__init__
     monkeypatch.setattr(Call, "pack", lambda *args: taken.append(None) or pack(*args))
 
-    def counted(program, blueprint, constants):
+    def counted(graph, blueprint, constants):
         taken.extend([None] * bool(constants))
-        build(program, blueprint, constants)
+        build(graph, blueprint, constants)
 
-    monkeypatch.setattr(Program, "__init__", counted)
+    monkeypatch.setattr(BoundGraph, "__init__", counted)
     return taken
 
 

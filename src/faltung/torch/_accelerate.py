@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
 from faltung.torch._marks import MARK, Mark, mark_of, warn_of_no_gain
+from faltung.torch._private import ConvolutionLayer, is_compiled
 from faltung.torch._report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,7 +53,7 @@ def report(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         mark = mark_of(module)
         if mark is None:
-            if isinstance(module, _ConvNd):
+            if isinstance(module, ConvolutionLayer):
                 fallbacks[name] = "it is not accelerated"
             elif _is_scripted_convolution(module):
                 fallbacks[name] = "it is TorchScript"
@@ -61,17 +61,17 @@ def report(model: nn.Module) -> Report:
             fallbacks[name] = mark.fallback
         elif mark.served:
             served.append(name)
-        elif isinstance(module, _ConvNd):
+        elif isinstance(module, ConvolutionLayer):
             idle.append(name)
     return Report(tuple(served), fallbacks, tuple(idle))
 
 
 def _nothing_to_take(model: nn.Module) -> str | None:
     """Why, if that is plain before the model has run."""
-    if hasattr(model, "_orig_mod") or vars(model).get("_compiled_call_impl"):
+    if is_compiled(model):
         return 'it is compiled, so it uses faltung only with backend="faltung"'
     modules = list(model.modules())
-    if any(isinstance(module, _ConvNd) for module in modules):
+    if any(isinstance(module, ConvolutionLayer) for module in modules):
         return None
     if isinstance(model, torch.jit.ScriptModule) or any(map(_is_scripted_convolution, modules)):
         return "it is traced or scripted, and TorchScript calls PyTorch's own convolutions"
@@ -83,7 +83,7 @@ def _may_convolve(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return False
     origin = getattr(module.forward, "__module__", None) or ""
-    return isinstance(module, _ConvNd) or not origin.startswith("torch.nn.")
+    return isinstance(module, ConvolutionLayer) or not origin.startswith("torch.nn.")
 
 
 def _is_scripted_convolution(module: nn.Module) -> bool:

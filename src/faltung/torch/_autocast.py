@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from faltung.torch._private import is_any_autocast_on
+
 
 def autocast_dtype(image: Tensor) -> torch.dtype | None:
     """What autocast makes of a convolution of this image, if it is on for its device."""
-    if not torch._C._is_any_autocast_enabled() or image.dtype is torch.float64:
+    if not is_any_autocast_on() or image.dtype is torch.float64:
         return None
     kind = image.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -7,12 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from faltung.torch import _operator
 from faltung.torch._batching import run_mapped
 from faltung.torch._engine import compute, sum_channels
 from faltung.torch._job import OPERANDS, Job
+from faltung.torch._private import (
+    below_autograd,
+    forward_mode_enabled,
+    is_mapping_or_differentiating,
+    is_transforming,
+    unseen_by_subclasses,
+    will_execute,
+)
 from faltung.torch._tensors import are_plain
 from faltung.torch._untraced import untraced
 
@@ -21,7 +28,7 @@ def run(first: Tensor, second: Tensor, bias: Tensor | None, job: Job) -> Tensor:
     """Take the cheapest route that serves these tensors."""
     if is_unobserved(first, second, bias):
         return compute(first, second, bias, job)
-    if _is_mapping_or_differentiating() or are_plain(first, second, bias):
+    if is_mapping_or_differentiating() or are_plain(first, second, bias):
         return Convolution.apply(first, second, bias, job)
     return _operator.dispatch(first, second, bias, job)
 
@@ -30,9 +37,7 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
     """Whether nothing differentiates, maps or traces an operation on these tensors."""
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return False
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return False
-    return are_plain(*tensors)
+    return not is_transforming() and are_plain(*tensors)
 
 
 class Convolution(torch.autograd.Function):  # type: ignore[misc]
@@ -42,7 +47,7 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
     def forward(first: Tensor, second: Tensor, bias: Tensor | None, job: Job) -> Tensor:
         if are_plain(first, second, bias):
             return compute(first, second, bias, job)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return _operator.dispatch(first, second, bias, job)
 
     @staticmethod
@@ -65,7 +70,7 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
             first, second = (known[operand] for operand in OPERANDS[role])
             return run(first, second, None, job.gradient(role, known[role].shape))
 
-        with torch._C.DisableTorchFunctionSubclass():  # PyTorch's own backward is unseen too
+        with unseen_by_subclasses():  # PyTorch's own backward is unseen too
             return (
                 gradient(roles[0]) if _is_wanted(ctx, 0) else None,
                 gradient(roles[1]) if _is_wanted(ctx, 1) else None,
@@ -81,7 +86,7 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
         pairs = [(d_first, second), (first, d_second)]
         terms = [run(a, b, None, job) for a, b in pairs if a is not None and b is not None]
         # PyTorch turns forward mode off here, which would hide the sum from an enclosing jvp.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_mode_enabled(True):
             if d_bias is not None:
                 spread = d_bias.reshape(-1, *[1] * len(job.stride)).expand(job.shape)
                 terms.append(spread if terms else spread.clone())
@@ -93,22 +98,9 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
         return run_mapped(run, info.batch_size, tensors, list(axes), job)
 
 
-def _is_mapping_or_differentiating() -> bool:
-    """True within any transform of `torch.func` but `functionalize`, which takes operators only."""
-    if not torch._C._are_functorch_transforms_active():
-        return False
-    functorch = torch._C._functorch
-    return bool(functorch.peek_interpreter_stack().key() != functorch.TransformType.Functionalize)
-
-
 def _is_wanted(ctx: Any, index: int) -> bool:
     """An input may require a gradient that this pass, such as `grad(y, x)`, does not ask for."""
-    if not ctx.needs_input_grad[index]:
-        return False
-    try:
-        return bool(torch._C._will_engine_execute_node(ctx.next_functions[index][0]))
-    except RuntimeError:  # how it answers for a leaf that `grad` does ask for
-        return True
+    return bool(ctx.needs_input_grad[index]) and will_execute(ctx.next_functions[index][0])
 
 
 def _bias_gradient(grad: Tensor, job: Job) -> Tensor:

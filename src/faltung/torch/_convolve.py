@@ -17,14 +17,6 @@ from faltung.torch._job import Job
 from faltung.torch._request import NotServedError, Settings, hand_back, job_for
 
 
-def convolve(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
-    if not torch.compiler.is_dynamo_compiling():
-        return serve_or_hand_back(image, weight, bias, *settings)
-    from faltung.torch._dynamo import opaque  # loading Dynamo takes a second
-
-    return opaque(image, weight, bias, *settings)
-
-
 def serve_or_hand_back(image: Tensor, weight: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
     settings = Settings(*fields)
     if _is_exporting_onnx():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import chain
-
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +14,7 @@ from faltung.torch._autograd import is_unobserved
 from faltung.torch._convolve import cast_and_run
 from faltung.torch._engine import compute, operand
 from faltung.torch._job import Job
+from faltung.torch._private import own_tensors
 from faltung.torch._stamp import Stamp
 
 
@@ -68,7 +67,7 @@ class _Weight:
 
 
 def _name_in(module: nn.Module, tensor: Tensor) -> str | None:
-    for name, own in chain(module._parameters.items(), module._buffers.items()):
+    for name, own in own_tensors(module):
         if own is tensor:
             return str(name)
     return None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from faltung.problem.geometry import PerAxis
-from faltung.torch._convolve import convolve
+from faltung.torch._convolve import serve_or_hand_back
 from faltung.torch._request import Settings
 
 
@@ -19,7 +20,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As PyTorch's, for an input (N, C, L) and a weight (K, C/groups, k)."""
-    return convolve(input, weight, bias, Settings(1, False, stride, padding, dilation, groups))
+    return _convolve(input, weight, bias, Settings(1, False, stride, padding, dilation, groups))
 
 
 def conv2d(
@@ -32,7 +33,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """As PyTorch's, for an input (N, C, H, W) and a weight (K, C/groups, kH, kW)."""
-    return convolve(input, weight, bias, Settings(2, False, stride, padding, dilation, groups))
+    return _convolve(input, weight, bias, Settings(2, False, stride, padding, dilation, groups))
 
 
 def conv3d(
@@ -45,7 +46,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """As PyTorch's, for an input (N, C, D, H, W) and a weight (K, C/groups, kD, kH, kW)."""
-    return convolve(input, weight, bias, Settings(3, False, stride, padding, dilation, groups))
+    return _convolve(input, weight, bias, Settings(3, False, stride, padding, dilation, groups))
 
 
 def conv_transpose1d(
@@ -60,7 +61,7 @@ def conv_transpose1d(
 ) -> Tensor:
     """As PyTorch's, for an input (N, C, L) and a weight (C, K/groups, k)."""
     settings = Settings(1, True, stride, padding, dilation, groups, output_padding)
-    return convolve(input, weight, bias, settings)
+    return _convolve(input, weight, bias, settings)
 
 
 def conv_transpose2d(
@@ -75,7 +76,7 @@ def conv_transpose2d(
 ) -> Tensor:
     """As PyTorch's, for an input (N, C, H, W) and a weight (C, K/groups, kH, kW)."""
     settings = Settings(2, True, stride, padding, dilation, groups, output_padding)
-    return convolve(input, weight, bias, settings)
+    return _convolve(input, weight, bias, settings)
 
 
 def conv_transpose3d(
@@ -90,4 +91,12 @@ def conv_transpose3d(
 ) -> Tensor:
     """As PyTorch's, for an input (N, C, D, H, W) and a weight (C, K/groups, kD, kH, kW)."""
     settings = Settings(3, True, stride, padding, dilation, groups, output_padding)
-    return convolve(input, weight, bias, settings)
+    return _convolve(input, weight, bias, settings)
+
+
+def _convolve(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+    if not torch.compiler.is_dynamo_compiling():
+        return serve_or_hand_back(image, weight, bias, *settings)
+    from faltung.torch._dynamo import opaque  # loading Dynamo takes a second
+
+    return opaque(image, weight, bias, *settings)

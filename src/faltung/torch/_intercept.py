@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
+from faltung.torch._private import current_function_mode, pop_function_mode, push_function_mode
 from faltung.torch._request import ORDINARY, TENSOR_TYPES, TRANSPOSED, Settings, hand_back
 
 Arguments = tuple[Tensor, Tensor, Tensor | None, Settings]
@@ -19,7 +20,7 @@ _PLAIN_TYPES = TENSOR_TYPES | {type(None)}
 
 def intercepting(handler: Handler, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a function, and let the handler compute its convolutions on this thread."""
-    mode = _get_current_function_mode()
+    mode = current_function_mode()
     if type(mode) is not _Interceptor:
         with _Interceptor(handler):
             return function(*args, **kwargs)
@@ -33,13 +34,13 @@ def intercepting(handler: Handler, function: Callable[..., Any], args: Any, kwar
 
 def not_intercepting(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a function as if no enclosing call were intercepting."""
-    if type(_get_current_function_mode()) is not _Interceptor:
+    if type(current_function_mode()) is not _Interceptor:
         return function(*args, **kwargs)
-    mode = _pop_mode()
+    mode = pop_function_mode()
     try:
         return function(*args, **kwargs)
     finally:
-        _push_mode(mode)
+        push_function_mode(mode)
 
 
 def after_subclasses(

@@ -17,6 +17,7 @@ from faltung.pickles import stored
 from faltung.torch._convolve import serve
 from faltung.torch._frozen import Snapshot
 from faltung.torch._intercept import after_subclasses, intercepting, not_intercepting
+from faltung.torch._private import ordinary_call, set_default_compiled_call
 from faltung.torch._request import NotServedError, Settings, hand_back, job_for
 from faltung.torch._stock import stock_settings
 from faltung.torch._untraced import is_capturing, uncompiled
@@ -34,7 +35,7 @@ class Mark:
         self.served = False
         self.fallback: str | None = None
         self.is_on_trial = False  # a whole model, whose first call shows if anything is served
-        nn.Module._compiled_call_impl = _DETOUR
+        set_default_compiled_call(_DETOUR)
 
     def _stored(self) -> dict[str, Any]:
         return {"intercepts": self._intercepts, "freeze": self._snapshot is not None}
@@ -43,11 +44,12 @@ class Mark:
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._intercepts:
-            result = not_intercepting(module._call_impl, args, kwargs)
+            result = not_intercepting(ordinary_call(module), args, kwargs)
         elif len(args) == 1 and not kwargs and (settings := stock_settings(module)):
             result = not_intercepting(self._call_layer, (module, *args, settings), kwargs)
         else:
-            result = intercepting(partial(self._convolve, module), module._call_impl, args, kwargs)
+            handler = partial(self._convolve, module)
+            result = intercepting(handler, ordinary_call(module), args, kwargs)
         if self.is_on_trial:
             self.is_on_trial = False
             _warn_unless_served(module)
@@ -78,7 +80,7 @@ class Mark:
 
 
 class _Detour:
-    """The default of `Module._compiled_call_impl`, which a module calls if it is not None.
+    """The default of every module's compiled call, which a module calls if it is not None.
 
     It is None, as in PyTorch, without a mark and while a graph is captured, which should hold
     ordinary nodes. `Module.compile` overrides it on the instance.

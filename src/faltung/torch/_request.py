@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from faltung.gpu import devices
 from faltung.problem.checks import integer
@@ -21,6 +19,7 @@ from faltung.problem.options import Options
 from faltung.torch._autocast import autocast_dtype
 from faltung.torch._job import Job
 from faltung.torch._options import options_in_force, options_on_gpu
+from faltung.torch._private import FakeTensor, FunctionalTensor, is_script_tracing
 from faltung.torch._tensors import DTYPES, GPU_DTYPES, is_plain
 
 TENSOR_TYPES = {Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor}
@@ -56,7 +55,7 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
 
     Any subclass among them has had its turn, and now stands for its data alone.
     """
-    if torch._C._is_tracing():
+    if is_script_tracing():
         raise NotServedError("TorchScript is tracing")
     gpu = devices.device_of(image) if _is_data(image) else None
     if gpu and (missing := devices.missing_extra()):

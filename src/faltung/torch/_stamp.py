@@ -10,17 +10,16 @@ import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from faltung.torch._private import version_of
 from faltung.torch._tensors import is_plain
 from faltung.torch._untraced import untraced
 
 _SAMPLE_BYTES = 64
-_version = attrgetter("_version")
 _stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
 
 
@@ -52,7 +51,7 @@ class Stamp:
 
     def _state_of(self, tensors: Sequence[Tensor]) -> tuple[list[Any], ...]:
         layouts = [(tensors[i].shape, tensors[i].stride()) for i in self._filters]
-        return list(map(_version, tensors)), layouts
+        return list(map(version_of, tensors)), layouts
 
 
 def _sample(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:

@@ -8,28 +8,17 @@ from torch import Tensor
 
 from faltung.api.arrays import Array
 from faltung.problem.dtypes import FLOATS, numpy_dtype
+from faltung.torch._private import dispatch_keys, dispatch_mode_count, plain_keys
 
 DTYPES = {getattr(torch, name): numpy_dtype(name) for name in FLOATS}
 GRAPH_DTYPES = torch.float32, torch.float64
 GPU_DTYPES = torch.float32, torch.float16, torch.bfloat16
-
-
-def _plain_keys(backend: str) -> set[int]:
-    """Of a tensor that was made in inference mode, and of an ordinary one."""
-    keys = torch._C.DispatchKey
-    dense, autocast, autograd = (
-        getattr(keys, kind + backend) for kind in ("", "Autocast", "Autograd")
-    )
-    inference = torch._C.DispatchKeySet(dense).add(autocast)
-    return {inference.raw_repr(), inference.add(keys.ADInplaceOrView).add(autograd).raw_repr()}
-
-
-_PLAIN_KEYS = _plain_keys("CPU") | _plain_keys("CUDA")
+_PLAIN_KEYS = plain_keys("CPU") | plain_keys("CUDA")
 
 
 def is_plain(tensor: Tensor) -> bool:
     """False for a tensor that is fake, batched, wrapped or lazily negated."""
-    return torch._C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
+    return dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
@@ -37,7 +26,7 @@ def are_plain(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and not is_plain(tensor):
             return False
-    return not torch._C._len_torch_dispatch_stack()
+    return not dispatch_mode_count()
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -10,21 +10,18 @@ from __future__ import annotations
 import torch
 
 from faltung.api.entries import Function, mark_entries
-
-_frames = torch._C._dynamo.eval_frame
-_SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+from faltung.torch._private import frame_callback, is_script_tracing, skip_frames
 
 
 def untraced(function: Function) -> Function:
     """Dynamo compiles neither this function's frame nor any below it."""
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP))
-    vars(function)["_torchdynamo_disable"] = True  # nor does it inline it
+    skip_frames(function, also_below=True)
     return function
 
 
 def uncompiled(function: Function) -> Function:
     """Dynamo passes over this frame, but stays on, so that `is_capturing` can tell from there."""
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(_SKIP, _DEFAULT))
+    skip_frames(function, also_below=False)
     return function
 
 
@@ -32,9 +29,7 @@ def uncompiled(function: Function) -> Function:
 def is_capturing() -> bool:
     """Whether a compiler, an exporter or TorchScript is making a graph of what is called now."""
     return bool(
-        torch.compiler.is_compiling()
-        or _frames.get_eval_frame_callback() is not None
-        or torch._C._is_tracing()
+        torch.compiler.is_compiling() or frame_callback() is not None or is_script_tracing()
     )
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node, map_arg
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
 from faltung.torch._compile.converters import CONVERTERS
-from faltung.torch._compile.examples import Form
+from faltung.torch._compile.examples import TensorForm
 from faltung.torch._tensors import DTYPES
 
 
@@ -18,14 +18,14 @@ def operation_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def declare(graph: Graph, name: str, form: Form | None) -> Any:
+def declare(graph: Graph, name: str, form: TensorForm | None) -> Any:
     """An input. An integer enters as the length of a vector that is never read."""
     if form is None:
         return graph.input(name, [None]).shape[0]
     return graph.input(name, form.shape, DTYPES[form.dtype])
 
 
-def convert(graph: Graph, node: Node, values: Mapping[Node, Any], form: Form | None) -> Any:
+def convert(graph: Graph, node: Node, values: Mapping[Node, Any], form: TensorForm | None) -> Any:
     """Add a node whose arguments have `values`, and hold the result to the form PyTorch expects."""
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     with graph._adding(operation_name(node), node.name):
@@ -33,7 +33,7 @@ def convert(graph: Graph, node: Node, values: Mapping[Node, Any], form: Form | N
         return result if form is None else _conformed(graph, result, form)
 
 
-def _conformed(graph: Graph, result: Any, form: Form) -> Tensor:
+def _conformed(graph: Graph, result: Any, form: TensorForm) -> Tensor:
     if not isinstance(result, Tensor) or result.ndim != len(form.shape):
         raise ValueError(f"PyTorch's result has shape {form.shape}, and faltung's is {result}")
     pairs = list(zip(result.shape, form.shape, strict=True))

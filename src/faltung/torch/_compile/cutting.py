@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx import Node
 
+from faltung.torch._compile.bound_graph import Blueprint
 from faltung.torch._compile.examples import example, form_of, is_alias
-from faltung.torch._compile.program import Blueprint
 from faltung.torch._compile.region import Region
 from faltung.torch._compile.writes import is_write
 

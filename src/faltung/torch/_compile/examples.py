@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
 from faltung.problem.nest import Shape
+from faltung.torch._private import FakeTensor, storage_identity
 from faltung.torch._request import memory_order
 from faltung.torch._tensors import GRAPH_DTYPES
 
 _ORIGINALS = "_faltung_originals"  # on a graph: the storages that others stand for
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     """A tensor at every size that Dynamo's guards admit. None is an extent that varies."""
 
     shape: tuple[int | None, ...]
@@ -39,7 +39,7 @@ def storages_of(node: Node) -> set[int]:
     """Nodes that share one are views of each other."""
     dense = (t for t in tensors_of(node) if type(t) is FakeTensor and t.layout is torch.strided)
     originals = vars(node.graph).get(_ORIGINALS, {})
-    return {originals.get(own := tensor.untyped_storage()._cdata, own) for tensor in dense}
+    return {originals.get(own := storage_identity(tensor), own) for tensor in dense}
 
 
 def note_hidden_aliases(graph: Graph) -> None:
@@ -70,13 +70,13 @@ def typical_shape(tensor: Tensor) -> Shape:
     return tuple(map(typical, tensor.shape))
 
 
-def form_of(value: Any) -> Form | None:
+def form_of(value: Any) -> TensorForm | None:
     """None for all but a tensor."""
     if not isinstance(value, Tensor):
         return None
     shape = tuple(n if isinstance(n, int) else n.node.maybe_as_int() for n in value.shape)
     strides = tuple(map(typical, value.stride()))
-    return Form(shape, value.dtype, memory_order(typical_shape(value), strides))
+    return TensorForm(shape, value.dtype, memory_order(typical_shape(value), strides))
 
 
 def records_gradient(tensor: Tensor) -> bool:

@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.source import LocalSource
-from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import Node
 
 from faltung.problem.checks import flag
@@ -25,6 +22,7 @@ from faltung.torch._compile.examples import (
 from faltung.torch._compile.redirecting import redirect_convolutions
 from faltung.torch._compile.support import find_objections, is_item, operations_of, tidy
 from faltung.torch._explain import recording
+from faltung.torch._private import comes_from_a_buffer, real_forward, retrace_with_values
 
 
 def backend(
@@ -57,8 +55,7 @@ def backend(
 
 
 def _recorded(module: fx.GraphModule, fallbacks: list[tuple[str, str]]) -> Callable[..., Any]:
-    fx._lazy_graph_module._LazyGraphModule.force_recompile(module)
-    forward = module.forward
+    forward = real_forward(module)
 
     def run(*arguments: Any) -> Any:
         if (explanation := recording.get()) is not None:
@@ -86,24 +83,19 @@ def _specialise_floats(graph: fx.Graph) -> None:
     """
     if any(records_gradient(tensor) for node in graph.nodes for tensor in tensors_of(node)):
         return
-    names = []
-    for node in graph.find_nodes(op="call_method", target="item"):
-        value, argument = example(node), node.args[0].meta.get("grapharg")
-        if isinstance(value, torch.SymFloat) and argument and argument.pass_arg_as_tensor:
-            origin = getattr(argument.source, "base", argument.source)
-            names += [] if isinstance(origin, LocalSource) else [str(value.node._expr)]
-    if new := [name for name in names if not TensorifyState.should_specialize(name)]:
-        for name in new:
-            TensorifyState.specialize(name)
-        raise TensorifyScalarRestartAnalysis
+    items = graph.find_nodes(op="call_method", target="item")
+    retrace_with_values(
+        (node.args[0], value)
+        for node in items
+        if isinstance(value := example(node), torch.SymFloat)
+    )
 
 
 def _weights(module: fx.GraphModule, example_inputs: Sequence[Any]) -> set[Node]:
     """The parameters and buffers that the graph reads."""
     graph, weights = module.graph, set()
     for node, value in zip(graph.find_nodes(op="placeholder"), example_inputs, strict=True):
-        source = getattr(getattr(node, "_dynamo_source", None), "name", "")
-        is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in source
+        is_buffer = isinstance(value, torch.Tensor) and comes_from_a_buffer(node)
         if is_buffer or isinstance(value, nn.Parameter):
             weights.add(node)
     for node in graph.find_nodes(op="get_attr"):

@@ -1,4 +1,4 @@
-"""A region's programs: one for each set of frozen weights, made again when those change."""
+"""A region's graphs: one for each set of frozen weights, made again when those change."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from faltung.problem.options import current_options
 from faltung.problem.values import lazy
-from faltung.torch._compile.program import Blueprint, Program, check_forms
+from faltung.torch._compile.bound_graph import Blueprint, BoundGraph, check_forms
 from faltung.torch._stamp import Stamp
 
 # A snapshot costs as much as many calls. Once so many in a row have lasted for only a few calls, as
@@ -27,7 +27,7 @@ class _Snapshot:
     positions: list[int]
     identities: list[int]
     calls: int = 0
-    program: Program | None = None
+    graph: BoundGraph | None = None
 
 
 class Snapshots:
@@ -40,7 +40,7 @@ class Snapshots:
         self._latest: dict[int, Any] = {}  # by position, a weak reference to the weight's storage
         self._short_lives = 0
 
-    def program_for(self, arguments: Sequence[Any]) -> Program:
+    def graph_for(self, arguments: Sequence[Any]) -> BoundGraph:
         """Raises `NotServedError`."""
         if not (positions := self._positions):
             return self._unfrozen
@@ -49,18 +49,18 @@ class Snapshots:
         if not (snapshot and snapshot.stamp.holds(weights)):
             snapshot = self._renew(arguments)
         snapshot.calls += 1
-        if snapshot.program is None:
-            if not self._is_worth_a_program(snapshot):
+        if snapshot.graph is None:
+            if not self._is_worth_a_graph(snapshot):
                 return self._unfrozen
             constants = {position: arguments[position] for position in snapshot.positions}
-            snapshot.program = Program(self._blueprint, constants)
-        return snapshot.program
+            snapshot.graph = BoundGraph(self._blueprint, constants)
+        return snapshot.graph
 
     @lazy
-    def _unfrozen(self) -> Program:
-        return Program(self._blueprint, {})
+    def _unfrozen(self) -> BoundGraph:
+        return BoundGraph(self._blueprint, {})
 
-    def _is_worth_a_program(self, snapshot: _Snapshot) -> bool:
+    def _is_worth_a_graph(self, snapshot: _Snapshot) -> bool:
         """Folding changes the bits, so under `deterministic` it cannot depend on earlier calls."""
         is_settled = self._short_lives < _MOST_SHORT_LIVES or snapshot.calls >= _FEW_CALLS
         return bool(snapshot.positions) and (is_settled or current_options().deterministic)

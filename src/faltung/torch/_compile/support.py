@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 from torch.fx import Node
 
@@ -22,6 +21,7 @@ from faltung.torch._compile.examples import (
     tensors_of,
 )
 from faltung.torch._compile.writes import hide_writes, is_write, reshaped_storages
+from faltung.torch._private import log_api_usage
 
 
 def operations_of(graph: fx.Graph) -> list[Node]:
@@ -42,7 +42,7 @@ def tidy(graph: fx.Graph) -> None:
         if node.op in ("placeholder", "get_attr") and node > first:
             first.prepend(node)
     for node in list(graph.nodes):
-        if not node.users and (is_item(node) or node.target is torch._C._log_api_usage_once):
+        if not node.users and (is_item(node) or node.target is log_api_usage):
             graph.erase_node(node)
         elif is_item(node) and node.prev is not node.args[0]:
             node.args[0].append(node)

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from faltung.torch._compile.converters import CONVERTERS
 from faltung.torch._compile.examples import example, is_alias, storages_of, typical, typical_shape
+from faltung.torch._private import SET_DATA
 
 
 def is_write(node: Node) -> bool:
@@ -54,7 +55,7 @@ def reshaped_storages(graph: Graph) -> set[int]:
 def _changes_metadata(node: Node) -> bool:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     name = name.partition(".")[0]
-    if name in ("setattr", "_set_data"):
+    if name in ("setattr", SET_DATA):
         return True
     packet = getattr(torch.ops.aten, name, None) if name[-1:] == "_" and name[0] != "_" else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []

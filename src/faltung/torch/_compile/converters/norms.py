@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 from torch.nn import functional
 
 from faltung.graph.graph import Graph
+from faltung.torch import _private
 from faltung.torch._compile.converters.reductions import norm
 from faltung.torch._compile.converters.table import converts, listed, require
 
@@ -89,7 +89,7 @@ def _normalize(graph: Graph, input: Any, p: float = 2, dim: Any = 1, eps: float 
     return input / graph.maximum(norm(graph, input, p, dim, keepdim=True), eps)
 
 
-@converts(torch._weight_norm)
+@converts(_private.weight_norm)
 def _weight_norm(graph: Graph, v: Any, g: Any, dim: int = 0) -> Any:
     """Here -1 is no axis: it asks for the norm of the whole."""
     require(dim >= -1 and v.ndim > 1, "the axis is negative, or the only one")

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from faltung.graph.graph import Graph
+from faltung.torch._private import native_functional
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ def converts(*targets: Any, may_alias: bool = False) -> Callable[[Function], Fun
 
 def _spellings(name: str, may_alias: bool) -> list[Any]:
     names = [name] if may_alias else [name, f"{name}_"]  # `squeeze_` changes a shape, not values
-    modules = torch, functional, torch._C._nn
+    modules = torch, functional, native_functional
     functions = [getattr(module, n, None) for n in names for module in modules]
     return [*names, *filter(callable, functions)]
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._C._dynamo.guards import TensorGuards
 from torch.fx import Node
 
 from faltung.graph.compiled import CompiledGraph
@@ -17,8 +16,9 @@ from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import Options, options
 from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.torch._compile.building import convert, declare
-from faltung.torch._compile.examples import Form
+from faltung.torch._compile.examples import TensorForm
 from faltung.torch._options import options_in_force
+from faltung.torch._private import layout_check
 from faltung.torch._request import NotServedError
 from faltung.torch._tensors import aligned, are_plain, array
 
@@ -37,15 +37,15 @@ class Blueprint(NamedTuple):
 
 
 class _Ready(NamedTuple):
-    """An instance, and the calls that it serves. The guards check layouts and types in C++."""
+    """An instance, and the calls that it serves."""
 
-    guards: Any
+    takes_tensors: Callable[..., bool]
     numbers: Sequence[int]
     options: Options
     instance: Instance
 
 
-class Program:
+class BoundGraph:
     """It copies the `constants`, checked arguments by position. Raises `NotServedError`."""
 
     def __init__(self, blueprint: Blueprint, constants: Mapping[int, Tensor]) -> None:
@@ -53,8 +53,8 @@ class Program:
         live = [position for position in range(len(forms)) if position not in constants]
         self._tensors = [position for position in live if forms[position]]
         self._numbers = [position for position in live if not forms[position]]
-        self._forms: list[Form] = [forms[position] for position in self._tensors]
-        self._results: list[Form] = [blueprint.forms[node] for node in blueprint.outputs]
+        self._forms: list[TensorForm] = [forms[position] for position in self._tensors]
+        self._results: list[TensorForm] = [blueprint.forms[node] for node in blueprint.outputs]
         self._compiled: dict[Options, CompiledGraph] = {}
         self._ready: _Ready | None = None
         self._graph = graph = Graph()
@@ -88,7 +88,7 @@ class Program:
             ready
             and ready.options == current
             and ready.numbers == numbers
-            and ready.guards.check(*tensors)
+            and ready.takes_tensors(*tensors)
         ):
             ready = self._ready = self._prepare(tensors, numbers, current)
         results = [
@@ -110,8 +110,7 @@ class Program:
             raise
         except ValueError as error:
             raise NotServedError(str(error)) from error
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return _Ready(guards, numbers, current, instance)
+        return _Ready(layout_check(tensors), numbers, current, instance)
 
     def _compile(self, current: Options) -> CompiledGraph:
         with options(**current._asdict()):
@@ -122,7 +121,7 @@ class Program:
         return compiled
 
 
-def check_forms(tensors: Sequence[Tensor], forms: Sequence[Form]) -> None:
+def check_forms(tensors: Sequence[Tensor], forms: Sequence[TensorForm]) -> None:
     """Dynamo skips its guards on a module's tensors until the module is assigned to."""
     if not are_plain(*tensors):
         raise NotServedError("a tensor is not plain memory on the CPU")
