@@ -20,7 +20,7 @@ OURS, HOST = "faltung", "onnxruntime"
 @pytest.fixture(autouse=True)
 def _any_convolution_pays(monkeypatch, request):
     if "small" not in request.node.name:
-        monkeypatch.setattr("faltung.onnx._partition.convolution_gain", lambda *_, **__: 1.0)
+        monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
 
 
 def block(b, x):
@@ -41,7 +41,7 @@ def test_parts_alternate_and_share_one_host_session():
         sandwich(b), {"x": b.normal(1, 8, 6, 6)}, {"x": b.normal(2, 8, 9, 6)}, native=False
     )
     assert runtimes(session) == [HOST, OURS, HOST, OURS, HOST]
-    assert len({id(part.session) for part in session._schedules.latest._parts[::2]}) == 1
+    assert len({id(part.session) for part in session._partitions.latest._parts[::2]}) == 1
     report = session.report()
     assert "Conv + Relu" in str(report.graphs[0])
     assert "2 Sin, 1 Cos, 1 Atan: faltung lacks this operator" in str(report)
@@ -65,7 +65,7 @@ def test_settings_are_spelled_as_in_onnx_runtime_and_reach_it(ort):
 
     session = InferenceSession(sandwich(Builder()), settings, ort.get_available_providers())
 
-    theirs = session._schedules.latest._parts[0].session.opened.get_session_options()
+    theirs = session._partitions.latest._parts[0].session.opened.get_session_options()
     assert theirs.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     assert not theirs.enable_cpu_mem_arena
     assert theirs.get_session_config_entry("session.intra_op.allow_spinning") == "0"
@@ -177,7 +177,7 @@ import os, signal, sys, threading, numpy as np, faltung.onnx
 session = faltung.onnx.InferenceSession(sys.argv[1], faltung.onnx.SessionOptions(2))
 feed = {"x": np.ones((1, 8, 64, 6), "float32")}
 wanted = session.run(None, feed)[0]
-theirs, inside, ended = session._schedules.latest._parts[0].session.opened, threading.Event(), []
+theirs, inside, ended = session._partitions.latest._parts[0].session.opened, threading.Event(), []
 
 def slowly(*arguments):
     inside.set()
@@ -213,8 +213,8 @@ def test_regions_can_run_in_their_order(seed):
         Operation(
             tuple(random.integers(max(position - 6, 0), position, 2).tolist()) if position else (),
             random.random() < 0.85,
-            random.choice([0, 0, 0.01, -0.002]),
-            random.random() * 1e-4,
+            random.choice([0, 0, 5e7, -1e7]),
+            random.random() * 5e5,
         )
         for position in range(300)
     ]
@@ -228,9 +228,9 @@ def test_regions_can_run_in_their_order(seed):
 
 
 def test_a_region_ends_where_the_host_is_better():
-    gains = [None, 0, 0.01, 0, -0.001, 0, None]
+    gains = [None, 0, 5e7, 0, -5e6, 0, None]
     chain = [
-        Operation((index - 1,) * bool(index), gain is not None, gain or 0, 1e-5)
+        Operation((index - 1,) * bool(index), gain is not None, gain or 0, 5e4)
         for index, gain in enumerate(gains)
     ]
     assert find_regions(chain) == [[1, 2, 3]]

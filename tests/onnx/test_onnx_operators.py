@@ -8,7 +8,7 @@ from support.onnx_models import Builder, compare
 from support.ulps import arguments, assert_accurate
 
 from faltung.graph.ops.coordinates import COORDINATES, ROUNDINGS
-from faltung.onnx import InferenceSession, _schedule
+from faltung.onnx import InferenceSession, _partitions
 
 CONVOLUTIONS = [
     ((6, 4, 3, 3), {"pads": [1, 0, 2, 1]}),
@@ -196,15 +196,15 @@ def test_lengths_that_are_inputs_share_one_graph():
     y = b.Slice(b.input("x", [9]), b.input("start", [1], "int64"), b.input("stop", [1], "int64"))
     x, bounds = b.normal(9), [(1, 4), (-3, 2**63 - 1), (-(2**63), -8), (5, 2)]
     feeds = [{"x": x, "start": np.array([i]), "stop": np.array([j])} for i, j in bounds]
-    assert not compare(b.model(y), *feeds)._schedules.parameters
+    assert not compare(b.model(y), *feeds)._partitions.parameters
 
 
 def test_axes_that_are_inputs_get_a_graph_each(monkeypatch):
-    monkeypatch.setattr(_schedule, "_MOST_SPECIALISED", 2)
+    monkeypatch.setattr(_partitions, "_MOST_SPECIALISED", 2)
     b = Builder()
     y = b.ReduceSum(b.input("x", [2, 3, 4]), b.input("axes", [1], "int64"))
     feeds = [{"x": b.normal(2, 3, 4), "axes": np.array([axis])} for axis in (0, 1, -1, 0)]
-    assert len(compare(b.model(y), *feeds)._schedules._specialised) == 2
+    assert len(compare(b.model(y), *feeds)._partitions._specialised) == 2
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_an_entry_reaches_the_parts_even_in_a_tile(ort):
     (wanted,) = onnxruntime.InferenceSession(model, theirs).run(None, {"x": x})
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], wanted)
     np.testing.assert_array_equal(faltung.dask.apply(session, x, tile=2, overlap=0), wanted)
-    copied = pickle.loads(pickle.dumps(session._schedules._setup))
+    copied = pickle.loads(pickle.dumps(session._partitions._setup))
     assert copied.options(1).get_session_config_entry(key) == "1"
 
 

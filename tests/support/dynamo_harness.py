@@ -19,7 +19,7 @@ def fresh_dynamo():
 @pytest.fixture
 def any_gain_pays(monkeypatch):
     """Small layers make regions beside PyTorch too."""
-    monkeypatch.setattr("faltung.torch._compile.choosing.convolution_gain", lambda *_: 1.0)
+    monkeypatch.setattr("faltung.torch._compile.choosing.convolution_gain", lambda *_: 1e10)
 
 
 def compiled(model, freeze=False, **keywords):

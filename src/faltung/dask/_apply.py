@@ -12,7 +12,7 @@ from dask.array.core import PerformanceWarning
 
 from faltung.dask._cuts import Exact, Growth, blended, whole
 from faltung.dask._models import Model, as_model
-from faltung.dask._sources import Source
+from faltung.dask._sources import TileSource
 from faltung.dask._tasks import Operand, lazy_arrays
 from faltung.graph.analysis.reach import NotLocalError, Reach
 from faltung.pickles import stored
@@ -29,7 +29,7 @@ _USUAL_ALIGNMENTS = 2, 4, 8, 16, 32, 64, 128
 
 @stored("dask.Tiling")
 @dataclass(frozen=True)
-class Tiling:
+class TilingReport:
     """How `apply` cuts a volume. Tuples have an entry for each spatial axis.
 
     tiles: how many there are in all.
@@ -82,7 +82,7 @@ def apply(
     Returns a Dask array, or a tuple of them where the model has several outputs. It lacks N if x
     does. `tiling` tells how the work is cut.
     """
-    job = _Job(as_model(model, threads), Source("x", x), tile, overlap, data_format)
+    job = _Job(as_model(model, threads), TileSource("x", x), tile, overlap, data_format)
     if (report := job.report()).extra_work > _MUCH_EXTRA_WORK:
         message = f"{report}; a larger `tile` would waste less"
         warnings.warn(message, PerformanceWarning, stacklevel=2)
@@ -96,16 +96,18 @@ def tiling(
     tile: PerAxis | None = None,
     overlap: PerAxis | None = None,
     data_format: str = "channels_first",
-) -> Tiling:
+) -> TilingReport:
     """The halo, the alignment and the extra work of `apply` with these arguments.
 
     x is (N, C, *spatial), as there. Its values are not read.
     """
-    return _Job(as_model(model, 1), Source("x", x), tile, overlap, data_format).report()
+    return _Job(as_model(model, 1), TileSource("x", x), tile, overlap, data_format).report()
 
 
 class _Job:
-    def __init__(self, model: Model, x: Source, tile: Any, overlap: Any, data_format: str) -> None:
+    def __init__(
+        self, model: Model, x: TileSource, tile: Any, overlap: Any, data_format: str
+    ) -> None:
         self._model, self._x = model, x
         self._declared = declared = model.shape or (None,) * len(x.shape)
         self._spatial = self._fit_axes(choice("data_format", data_format, layout.DATA_FORMATS))
@@ -133,10 +135,10 @@ class _Job:
         )
         return arrays[0] if model.single else tuple(arrays)
 
-    def report(self) -> Tiling:
+    def report(self) -> TilingReport:
         read, size = prod(sum(map(len, cut.reads)) for cut in self._cuts), prod(self._x.shape)
         found = [self._exact.get(axis) for axis in self._spatial]
-        return Tiling(
+        return TilingReport(
             tiles=prod(len(cut.reads) for cut in self._cuts),
             tile=tuple(max(map(len, self._cuts[axis].reads)) for axis in self._spatial),
             halo=tuple(each.halo if each else None for each in found),

@@ -9,7 +9,7 @@ import dask.array
 from faltung.api.arrays import Array, readable
 from faltung.dask._cuts import Cut, sliding, whole
 from faltung.dask._models import runner_of
-from faltung.dask._sources import Source
+from faltung.dask._sources import TileSource
 from faltung.dask._tasks import Operand, Output, lazy_arrays
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.graph import Graph
@@ -45,7 +45,7 @@ def conv(
 
     Returns a Dask array (N, K, *spatial). Its chunks are those of x, divided by the stride.
     """
-    image, w = Source("x", x), readable("w", w)
+    image, w = TileSource("x", x), readable("w", w)
     float_dtype("the dtype of w", w.dtype)
     choice("data_format", data_format, layout.DATA_FORMATS)
     check_ranks("x", image.shape, w.shape)
@@ -58,7 +58,7 @@ def conv(
     cuts = _cuts(image, geometry, axes, shape)
     operands = [Operand(image, image.blocks(w.dtype, padding_mode), [cut.reads for cut in cuts])]
     if residual is not None:
-        operands.append(_residual(Source("residual", residual), operands[0], cuts, shape))
+        operands.append(_residual(TileSource("residual", residual), operands[0], cuts, shape))
     graph = _unpadded(w, bias, geometry, activation, axes, len(operands))
     outputs = [Output(shape, w.dtype)]
     (y,) = lazy_arrays(
@@ -67,7 +67,7 @@ def conv(
     return y
 
 
-def _cuts(image: Source, geometry: Geometry, axes: Shape, shape: Shape) -> list[Cut]:
+def _cuts(image: TileSource, geometry: Geometry, axes: Shape, shape: Shape) -> list[Cut]:
     batch, channels, *spatial = axes
     cuts = {
         batch: sliding(batch, image.edges(batch), shape[batch]),
@@ -80,7 +80,7 @@ def _cuts(image: Source, geometry: Geometry, axes: Shape, shape: Shape) -> list[
     return [cuts[axis] for axis in sorted(cuts)]
 
 
-def _residual(residual: Source, image: Operand, cuts: list[Cut], shape: Shape) -> Operand:
+def _residual(residual: TileSource, image: Operand, cuts: list[Cut], shape: Shape) -> Operand:
     """Its tiles are broadcast by the kernel, so axes of one element stay so."""
     given, wanted = residual.shape, shape[len(image.source.absent) :]
     pairs = zip(reversed(given), reversed(wanted), strict=False)

@@ -84,9 +84,9 @@ def _of_onnx(model: Any, threads: int) -> Model:
         obstacle = f"node {node!r} ({operator}) runs on ONNX Runtime ({reason})"
     runner: Runner = _Hosted(session)
     if not session._host:
-        schedules = session._schedules
-        settings = _on_threads(schedules._options, threads)
-        runner = _Hybrid(schedules._model, settings, schedules._setup)
+        partitions = session._partitions
+        settings = _on_threads(partitions._options, threads)
+        runner = _Hybrid(partitions._model, settings, partitions._setup)
     return Model(runner, _fixed(shape) if shape else None, dtype, single, obstacle=obstacle)
 
 
@@ -95,17 +95,17 @@ class _Hybrid:
     """An ONNX model with parts on ONNX Runtime, which is set up again wherever it lands."""
 
     def __init__(self, model: Any, settings: Options, setup: Any = None) -> None:
-        from faltung.onnx._schedule import Schedules
+        from faltung.onnx._partitions import Partitions
 
         with options(**settings._asdict()):
-            self._schedules = Schedules(model, setup)
+            self._partitions = Partitions(model, setup)
 
     def __call__(self, x: Array) -> list[Array]:
-        model = self._schedules._model
-        return self._schedules.run(model.outputs, dict.fromkeys(model.inputs, x))
+        model = self._partitions._model
+        return self._partitions.run(model.outputs, dict.fromkeys(model.inputs, x))
 
     def _stored(self) -> dict[str, Any]:
-        own = self._schedules
+        own = self._partitions
         return {"model": own._model, "settings": own._options, "setup": own._setup}
 
     _restore = __init__

@@ -81,8 +81,8 @@ class Blocks(NamedTuple):
         return Gathering(tuple(map(len, wanted)), self.dtype, self.absent, pieces), keys
 
 
-class Source:
-    """An argument, seen with a size of 1 in each axis that it lacks."""
+class TileSource:
+    """An argument that tiles are read from, seen with a size of 1 in each axis that it lacks."""
 
     def __init__(self, name: str, value: Any) -> None:
         if is_dask_collection(value):

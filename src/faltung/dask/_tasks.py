@@ -21,7 +21,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from faltung.api.arrays import Array
 from faltung.dask._cuts import Cut, Share
 from faltung.dask._layers import Grid, Tasks, as_array
-from faltung.dask._sources import Blocks, Gathering, Piece, Source, meeting, pieces_of, within
+from faltung.dask._sources import Blocks, Gathering, Piece, TileSource, meeting, pieces_of, within
 from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
@@ -37,7 +37,7 @@ class Local:
 class Operand(NamedTuple):
     """`reads` has, for each axis, what each tile along it reads."""
 
-    source: Source
+    source: TileSource
     blocks: Blocks
     reads: Sequence[Sequence[range]]
 

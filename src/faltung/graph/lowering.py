@@ -9,19 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
 from faltung.api.arrays import Array
 from faltung.api.packings import pack_weights
 from faltung.graph.analysis.batches import Stretch, stretches
 from faltung.graph.network import Network
 from faltung.graph.node import named
 from faltung.graph.placed import ARENA, Buffer, Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import resolve
-from faltung.jit.steps import Stage, Step, compile_program
 from faltung.jit.target import host_target
 from faltung.planner.executable import Executable
 from faltung.planner.planner import Planner
-from faltung.problem.formula import COPY, Formula
 from faltung.problem.geometry import SIZE_LIMIT
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Nest, Shape
@@ -83,22 +81,23 @@ class Lowering:
 
     def has_a_place(self, index: int) -> bool:
         """Whether a node must write where `reserve` says."""
-        return index in self.reserved or index in self.network.homes
+        return index in self.reserved or index in self.network.concat_slots
 
     def reserve(self, index: int, order: Shape) -> Placed:
         """Where a node writes: in an output, in its part of a concatenation, or in the arena."""
         if index not in self.reserved:
-            if home := self.network.homes.get(index):
-                before = self.network.nodes[home.concat].inputs[: home.position]
-                start = sum(self.shapes[other][home.axis] for other in before)
-                taken = range(start, start + self.shapes[index][home.axis])
-                self.reserved[index] = self.reserve(home.concat, order).sliced(home.axis, taken)
+            if slot := self.network.concat_slots.get(index):
+                before = self.network.nodes[slot.concat].inputs[: slot.position]
+                start = sum(self.shapes[other][slot.axis] for other in before)
+                taken = range(start, start + self.shapes[index][slot.axis])
+                self.reserved[index] = self.reserve(slot.concat, order).sliced(slot.axis, taken)
             else:
                 self.reserved[index] = self._site(index).temporary(self.shapes[index], order)
         return self.reserved[index]
 
     def _site(self, index: int) -> Site:
-        return Site(self, index, self.shapes[index], self.network.nodes[index].dtype)
+        dtype = self.network.nodes[index].dtype
+        return _NodeSite(self.shapes[index], dtype, self.options, self, index)
 
 
 class _Round(Lowering):
@@ -128,16 +127,11 @@ class _Round(Lowering):
 
 
 @dataclass
-class Site:
-    """What an operation lowers itself with."""
-
+class _NodeSite(Site):
     lowering: Lowering
     index: int
-    shape: Shape
-    dtype: np.dtype[Any]
 
     def result(self, order: Shape, reusable: Iterable[int] = ()) -> Placed:
-        """It may be the memory of one of the `reusable` inputs, if nothing reads that again."""
         lowering, network = self.lowering, self.lowering.network
         if not lowering.has_a_place(self.index):
             for position in reusable:
@@ -151,7 +145,6 @@ class Site:
         return lowering.reserve(self.index, order)
 
     def temporary(self, shape: Shape, order: Shape, dtype: np.dtype[Any] | None = None) -> Placed:
-        """By default, it has the dtype of the node."""
         dtype = self.dtype if dtype is None else dtype
         if prod(shape) >= SIZE_LIMIT:
             raise ValueError(f"shape {shape} is too large for 64-bit offsets")
@@ -159,35 +152,9 @@ class Site:
         self.lowering.buffers.append(buffer)
         return Placed(buffer, dtype, shape, strides_in_order(shape, order))
 
-    def constant(self, array: Array) -> Placed:
-        return Placed.of(array)
-
     def table(self, array: Array) -> Placed:
-        """A constant that serves only this size of call."""
         self.lowering.tables.append(array)
         return Placed.of(array)
-
-    def reshaped(self, x: Placed, shape: Shape) -> Placed:
-        view = x.reshaped(shape) or self.copy(
-            x, self.temporary(x.shape, (*range(len(x.shape)),), x.dtype)
-        ).reshaped(shape)
-        assert view is not None
-        return view
-
-    def copy(self, source: Placed, target: Placed) -> Placed:
-        self.map(COPY, [source], target)
-        return target
-
-    def map(self, formula: Formula, operands: Sequence[Placed], target: Placed) -> None:
-        arrays = [target, *operands]
-        if elements := prod(target.shape):
-            dtypes, strides = [each.dtype for each in arrays], [each.strides for each in arrays]
-            self.sweep(map_step(dtypes, formula, target.shape, strides), arrays, elements)
-
-    def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
-        options = self.lowering.options
-        stage = Stage([step], min(options.threads, 1 + elements // TASK_ELEMENTS))
-        self._add(compile_program([stage], host_target()), operands)
 
     def convolve(
         self,
@@ -195,9 +162,8 @@ class Site:
         operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None],
         table: Array | None,
     ) -> None:
-        """Constant weights are packed now. `table` is that of a quantisation."""
         x, w, *rest = operands
-        options, weights = self.lowering.options, self.lowering.network.weights[self.index]
+        options, weights = self.options, self.lowering.network.weights[self.index]
         # A view of a constant will not do: it may move with the size of the call.
         source = self.lowering.network.nodes[self.index].inputs[1]
         packed = source in self.lowering.network.placed_constants and nest.kind != "wgrad"
@@ -216,16 +182,15 @@ class Site:
             raw = w.buffer.start + w.offset * w.dtype.itemsize
             w = self.constant(weights.packings.get(packing, pack_weights, executable, raw, table))
         rest.append(None if table is None else self.constant(table))
-        self._add(executable.program, [x, w, *rest], executable)
+        self.launch(executable.program, [x, w, *rest], executable)
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Networks repeat their layers, so most of what one needs has been made for another."""
         value: T | None = self.lowering.memos.get(key)
         if value is None:
             value = self.lowering.memos[key] = make()
         return value
 
-    def _add(
+    def launch(
         self,
         program: Program,
         operands: Sequence[Placed | None],

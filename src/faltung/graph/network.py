@@ -23,7 +23,9 @@ _Inference = tuple[Op, tuple[int, ...], bool, str, str]
 _DEEPEST_NESTING = 100  # of concatenations in place, whose places are found by recursion
 
 
-class Home(NamedTuple):
+class ConcatSlot(NamedTuple):
+    """The part of a concatenation that a node writes its result into, to save a copy."""
+
     concat: int
     axis: int
     position: int
@@ -60,7 +62,9 @@ class Network:
     def may_overwrite(self, reader: int, source: int) -> bool:
         """Whether `source` has memory of its own, which only this one operand reads again."""
         node = self.nodes[source]
-        owns = not (isinstance(node.op, Source | Concat) or node.op.is_view or source in self.homes)
+        owns = not (
+            isinstance(node.op, Source | Concat) or node.op.is_view or source in self.concat_slots
+        )
         readers = [self._roots[other] for other in self.nodes[reader].inputs]
         return owns and self._last_reader[source] == reader and readers.count(source) == 1
 
@@ -79,7 +83,8 @@ class Network:
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self._fixed, self._rules = fixed, rules
         self.with_sizes = {index for index, node in nodes.items() if not are_known(node.op)}
-        self.homes, self.readers = self._find_homes(), dict(readers_of(nodes, outputs))
+        self.concat_slots = self._find_concat_slots()
+        self.readers = dict(readers_of(nodes, outputs))
         self._roots, self._last_reader = self._find_last_readers()
         self.weights = {i: Weights() for i, n in nodes.items() if isinstance(n.op, Convolution)}
         constants = {i: node for i, node in nodes.items() if node.value is not None}
@@ -89,17 +94,17 @@ class Network:
         self.constant_bytes = sum(n.value.nbytes for n in nodes.values() if n.value is not None)
         self.is_large = self.constant_bytes > host_target().l3_bytes // 2  # so not kept in cache
 
-    def _find_homes(self) -> dict[int, Home]:
-        homes: dict[int, Home] = {}
+    def _find_concat_slots(self) -> dict[int, ConcatSlot]:
+        concat_slots: dict[int, ConcatSlot] = {}
         depths: dict[int, int] = {}  # of concatenations within each
         for index, node in self.nodes.items():
             for position, source in enumerate(node.inputs):
                 op, depth = self.nodes[source].op, depths.get(source, 0)
                 is_written = not (op.is_view or isinstance(op, Source))
                 if isinstance(node.op, Concat) and is_written and depth < _DEEPEST_NESTING:
-                    homes.setdefault(source, Home(index, node.op.axis, position))
+                    concat_slots.setdefault(source, ConcatSlot(index, node.op.axis, position))
                     depths[index] = max(depths.get(index, 0), depth + 1)
-        return homes
+        return concat_slots
 
     def _find_last_readers(self) -> tuple[dict[int, int], dict[int, int | None]]:
         roots: dict[int, int] = {}

@@ -6,18 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from faltung.api.arrays import Array
+from faltung.graph.placed import Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import Extent, Extents
 from faltung.pickles import stored
 from faltung.problem.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from faltung.graph.lowering import Site
-    from faltung.graph.placed import Placed
 
 Inferred = Sequence[Extent | None]  # None for a size that is new, and unknown so far
 

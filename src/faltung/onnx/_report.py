@@ -11,7 +11,7 @@ from typing import NamedTuple
 from faltung.graph.compiled import CompiledGraph
 from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
-from faltung.onnx._partition import Part, Survey
+from faltung.onnx._partitioner import Part, Partitioner
 from faltung.pickles import stored
 from faltung.problem.text import plain
 
@@ -80,12 +80,15 @@ class Report:
         return "\n".join(lines)
 
 
-def make_report(survey: Survey, parts: Sequence[Part]) -> Report:
-    refused: Iterable[tuple[int, str]] = sorted(survey.refusals.items())
+def make_report(partitioner: Partitioner, parts: Sequence[Part]) -> Report:
+    refused: Iterable[tuple[int, str]] = sorted(partitioner.refusals.items())
     return Report(
         tuple(map(_part_report, parts)),
-        tuple(Refusal(survey.nodes[i].name, survey.nodes[i].operator, why) for i, why in refused),
-        survey.folded,
+        tuple(
+            Refusal(partitioner.nodes[i].name, partitioner.nodes[i].operator, why)
+            for i, why in refused
+        ),
+        partitioner.folded,
     )
 
 

@@ -12,9 +12,9 @@ from faltung.onnx import _probes, _runtime, _signature
 from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._feeds import checked_feed
 from faltung.onnx._model import Model, as_source, load
+from faltung.onnx._partitions import Partitions
 from faltung.onnx._report import Report, whole_report
 from faltung.onnx._runtime import HostSession
-from faltung.onnx._schedule import Schedules
 from faltung.onnx._settings import SessionOptions, get_available_providers
 from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
 from faltung.onnx._signature import ModelMetadata, NodeArg
@@ -56,7 +56,7 @@ class InferenceSession:
                 model = load(source, config_entry(settings, FOLDER))
                 setup = Setup(settings, kwargs, model)
                 model.fix_sizes(setup.fixed_sizes(model))
-                self._schedules = Schedules(model, setup)
+                self._partitions = Partitions(model, setup)
             except Exception as error:
                 if not may_be_offered(source, error):
                     raise
@@ -99,17 +99,17 @@ class InferenceSession:
             if model.overridable and _probes.feeds_inputs(run_options):
                 reason = "run_options has active adapters"
         if reason:
-            return self._schedules.fallback.run(names, values, run_options, reason)
-        return self._schedules.run(names, values, run_options)
+            return self._partitions.fallback.run(names, values, run_options, reason)
+        return self._partitions.run(names, values, run_options)
 
     def report(self) -> Report:
         """What runs where. Print it, or read its `parts`, `graphs` and `unsupported`."""
         if self._host:
             return self._report
-        latest, reasons = self._schedules.latest, self._schedules.fallback.reasons
+        latest, reasons = self._partitions.latest, self._partitions.fallback.reasons
         if latest is None and not reasons:
             raise RuntimeError(
-                f"run the model first: its graph depends on {self._schedules.parameters}"
+                f"run the model first: its graph depends on {self._partitions.parameters}"
             )
         return replace(latest.report if latest else Report((), (), 0), handed_over=reasons)
 
@@ -119,9 +119,9 @@ class InferenceSession:
         if self._host:
             return []
         values, reason = checked_feed(self._model, input_feed)
-        if reason or self._schedules.fallback.has_rescued(values):
+        if reason or self._partitions.fallback.has_rescued(values):
             return []
-        return self._schedules.find(values).profile(values, repeats)
+        return self._partitions.find(values).profile(values, repeats)
 
     def get_inputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each. A size that varies is a name or None."""
@@ -168,8 +168,8 @@ class InferenceSession:
                 if self._host:
                     return self._host.call(name, *arguments, **keywords)
                 if name.startswith("run"):
-                    self._schedules.fallback.note(f"{name} is called")
-                return self._schedules.fallback.session.call(name, *arguments, **keywords)
+                    self._partitions.fallback.note(f"{name} is called")
+                return self._partitions.fallback.session.call(name, *arguments, **keywords)
 
             return method
 
@@ -179,9 +179,9 @@ class InferenceSession:
                 "a session that ONNX Runtime runs whole cannot be pickled: "
                 f"{self._report.handed_over[0]}"
             )
-        own, given = self._schedules, self._settings
+        own, given = self._partitions, self._settings
         ours = given if isinstance(given, SessionOptions) else own._setup._stored()["_settings"]
-        derived = "_schedules", "_settings", "_output_arguments"
+        derived = "_partitions", "_settings", "_output_arguments"
         return {name: value for name, value in vars(self).items() if name not in derived} | {
             "model": own._model,
             "setup": own._setup,
@@ -195,11 +195,11 @@ class InferenceSession:
         """The model is divided again, for the machine that it lands on."""
         vars(self).update(others, _settings=given)
         with options(**built_under._asdict()):
-            self._schedules = Schedules(model, setup or Setup(given, {}, model))
+            self._partitions = Partitions(model, setup or Setup(given, {}, model))
 
     @property
     def _model(self) -> Model:
-        return self._schedules._model
+        return self._partitions._model
 
     @property
     def _inputs(self) -> dict[str, Info]:
@@ -209,9 +209,9 @@ class InferenceSession:
 
     @lazy
     def _output_arguments(self) -> list[NodeArg]:
-        latest = self._schedules.latest
+        latest = self._partitions.latest
         if latest and not latest.report.is_native and _signature.eludes_onnx(self._model):
-            return _arguments(self._schedules.fallback.open().opened.get_outputs())
+            return _arguments(self._partitions.fallback.open().opened.get_outputs())
         return _signature.outputs(self._model, latest.outputs if latest else {})
 
 

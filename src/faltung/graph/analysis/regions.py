@@ -2,6 +2,7 @@
 
 Supported operations are grouped by the number of changes of runtime before them. Each connected
 group is cut down to its most profitable stretch, and kept if that clearly pays for its cuts.
+Gains and costs are cycles of the planner's cost model, summed over all cores.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-_CUT_SECONDS = 200e-6  # two calls from Python, and two teams of threads to wake
-_MARGIN = 2.0  # gains are rough, and a region that loses is worse than one that is missed
-_TIE_SECONDS = 1e-9
+from faltung.algorithms.costs import SCATTERED, price
 
-# A host on two cores.
-_FLOPS = 150e9
-_BYTES_A_SECOND = 10e9
+_CUT_CYCLES = 940e3  # two calls from Python, and two teams of threads to wake
+_MARGIN = 2.0  # gains are rough, and a region that loses is worse than one that is missed
+_TIE_CYCLES = 1.0
+
+# Of the CPU that the prices were fitted on, so that a model is cut alike on every machine.
+_VECTOR_BYTES, _PRODUCTS_A_CYCLE = 32, 16
 _NOMINAL_PIXELS = {1: 256, 2: 28 * 28, 3: 16**3}  # by the number of spatial axes
 _NOMINAL_BYTES = 256 << 10
 
@@ -25,8 +27,8 @@ _NOMINAL_BYTES = 256 << 10
 class Operation(NamedTuple):
     inputs: tuple[int, ...]  # positions of earlier operations
     supported: bool
-    gain: float  # seconds saved by running it in faltung; negative where the host is better
-    boundary_cost: float  # seconds, if its result has to cross between the runtimes
+    gain: float  # cycles saved by running it in faltung; negative where the host is better
+    boundary_cost: float  # cycles, if its result has to cross between the runtimes
 
 
 def find_regions(operations: Sequence[Operation]) -> list[list[int]]:
@@ -54,7 +56,7 @@ def find_regions(operations: Sequence[Operation]) -> list[list[int]]:
         length, profit = _best_length(_profits_backward(operations, readers, group[:end]))
         stretch = group[end - length : end]
         gain = sum(operations[position].gain for position in stretch)
-        if gain > _MARGIN * (gain - profit + _CUT_SECONDS):
+        if gain > _MARGIN * (gain - profit + _CUT_CYCLES):
             regions[stages[group[0]]] += stretch
     return [sorted(regions[stage]) for stage in sorted(regions)]
 
@@ -66,22 +68,25 @@ def convolution_gain(
     pixels: int | None = None,
     transposed: bool = False,
 ) -> float:
-    """Seconds saved on a convolution with so many output pixels in its whole batch."""
+    """Cycles saved on a convolution with so many output pixels in its whole batch."""
     kernel = w_shape[2:]
     if pixels is None:
         pixels = _NOMINAL_PIXELS.get(len(kernel), 1) * (prod(stride) if transposed else 1)
-    seconds = 2 * prod(w_shape) * pixels / (prod(stride) if transposed else 1) / _FLOPS
+    products = prod(w_shape) * pixels / (prod(stride) if transposed else 1)
+    cycles = price({"fma_cycle": products / _PRODUCTS_A_CYCLE})
     if min(w_shape[0] // groups, w_shape[1]) < 8:  # hosts are far below their peak on these
-        return 2 * seconds
+        return 2 * cycles
     if prod(kernel) == 1:
-        return 0.05 * seconds
+        return 0.05 * cycles
     suits_winograd = not transposed and prod(stride) == 1 and min(kernel) >= 3
-    return (0.5 if suits_winograd and len(kernel) > 1 else 0.25) * seconds
+    return (0.5 if suits_winograd and len(kernel) > 1 else 0.25) * cycles
 
 
 def crossing_cost(nbytes: int | None) -> float:
-    """Seconds to hand over a result of this size, which usually changes its memory order."""
-    return (_NOMINAL_BYTES if nbytes is None else nbytes) / _BYTES_A_SECOND
+    """Cycles to hand over a result of this size, which usually changes its memory order."""
+    nbytes = _NOMINAL_BYTES if nbytes is None else nbytes
+    moved = 2 * SCATTERED * nbytes  # read and written
+    return price({"transpose": nbytes / _VECTOR_BYTES, "l3_byte": moved, "memory_byte": moved})
 
 
 def _stages(operations: Sequence[Operation]) -> list[int]:
@@ -151,6 +156,6 @@ def _best_length(profits: Iterator[float]) -> tuple[int, float]:
     """Of equals the longest, since what surrounds a convolution is fused into it."""
     best = 0, -float("inf")
     for length, profit in enumerate(profits, 1):
-        if profit >= best[1] - _TIE_SECONDS:
+        if profit >= best[1] - _TIE_CYCLES:
             best = length, profit
     return best

@@ -6,13 +6,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.quantized import ByteOperands
 from faltung.graph.placed import Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, are_known
 from faltung.pickles import stored
 from faltung.problem import inference
@@ -26,9 +27,6 @@ from faltung.problem.nest import Nest, Shape, make_nest
 from faltung.problem.precision import in_bytes
 from faltung.problem.quantization import magnitude
 from faltung.problem.values import changed
-
-if TYPE_CHECKING:
-    from faltung.graph.lowering import Site
 
 _STAND_IN = 5040  # for a spatial size that is not known yet; any usual stride divides it
 _MOST_LINEAR_AXES = 5

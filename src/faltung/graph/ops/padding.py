@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, are_known
 from faltung.pickles import stored
 from faltung.problem.formula import Term
-
-if TYPE_CHECKING:
-    from faltung.graph.lowering import Site
 
 
 @stored("graph.Pad")

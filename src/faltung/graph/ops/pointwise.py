@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +14,12 @@ from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.quantized import dequantize_array, quantize_array
 from faltung.graph.placed import Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, broadcast
 from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula, Ref
 from faltung.problem.nest import Shape
-
-if TYPE_CHECKING:
-    from faltung.graph.lowering import Site
 
 _NUMPY: dict[object, Callable[..., Any]] = {
     "add": np.add,
@@ -85,7 +83,7 @@ class Reduce(Op):
         result = site.result(_leader(operands).order)
         divisor = prod(shape[axis] for axis in self.axes) if self.kind == "mean" else 1
         op = replace(self, kind="sum" if self.kind == "mean" else self.kind)
-        if site.lowering.options.deterministic:
+        if site.options.deterministic:
             op._through_rows(site, operands, result, divisor)
         else:
             op._in_stages(site, operands, result, divisor)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import floor, inf, prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.coordinates import ARITHMETICS, Axis
 from faltung.graph.placed import Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import Extent, Extents, are_known
 from faltung.jit.integers import Const, ceil_div
 from faltung.kernels.stencil import LOWEST_PLACE, AdaptiveWindow, Interpolation, Pooling, PoolWindow
@@ -24,9 +25,6 @@ from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.geometry import Geometry
 from faltung.problem.nest import Shape
-
-if TYPE_CHECKING:
-    from faltung.graph.lowering import Site
 
 Method = tuple[Pooling | Interpolation, Sequence[Placed]]  # with its tables
 WIDTHS = {"nearest": 1, "linear": 2, "cubic": 4}

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
+from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, are_known, broadcast
 from faltung.pickles import stored
 from faltung.problem.nest import Shape
-
-if TYPE_CHECKING:
-    from faltung.graph.lowering import Site
 
 
 @stored("graph.Reshape")

@@ -18,7 +18,7 @@ from faltung.onnx._converters import (  # noqa: F401
     shapes,
     windows,
 )
-from faltung.onnx._converters.call import ON_ARRAYS, ON_TENSORS, Call
+from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView
 from faltung.onnx._model import Node
 from faltung.onnx._values import Value
 
@@ -34,8 +34,8 @@ def convert(
     if rule := ON_ARRAYS.get(node.operator):
         try:
             with np.errstate(all="ignore"):
-                call = Call(graph, node, inputs, wanted, opset)
-                return call.finish(rule(call))
+                view = NodeView(graph, node, inputs, wanted, opset)
+                return view.finish(rule(view))
         except _REFUSALS as refusal:
             reason = str(refusal)
     if node.operator not in ON_TENSORS:
@@ -43,13 +43,13 @@ def convert(
     is_constant = all(each is None or isinstance(each, np.ndarray) for each in inputs)
     if is_constant and node.operator in quantized.DEQUANTIZERS:  # weights must stay bytes
         is_constant = all(np.size(each) == 1 for each in inputs[:1])  # type: ignore[arg-type]
-    call = Call(Graph() if is_constant else graph, node, inputs, wanted, opset)
-    with call.graph._adding(node.operator, node.name):
+    view = NodeView(Graph() if is_constant else graph, node, inputs, wanted, opset)
+    with view.graph._adding(node.operator, node.name):
         try:
-            results = call.finish(ON_TENSORS[node.operator](call.graph, call))
+            results = view.finish(ON_TENSORS[node.operator](view.graph, view))
         except _REFUSALS as refusal:
             return str(refusal)
-    return [_evaluated(call.graph, each) for each in results] if is_constant else results
+    return [_evaluated(view.graph, each) for each in results] if is_constant else results
 
 
 def _evaluated(graph: Graph, value: Any) -> Any:

@@ -13,13 +13,13 @@ import numpy as np
 from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
-from faltung.onnx._converters.call import ON_ARRAYS, ON_TENSORS, Call, converts, require
+from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView, converts, require
 from faltung.onnx._values import FLOATS, INTEGERS, settled
 from faltung.pickles import stored
 
 _TO_THE_END = 2**63 - 1
 _MOST_GATHERED = 16  # slices that are concatenated
-Converter = Callable[[Any, Call, Any], Any]
+Converter = Callable[[Any, NodeView, Any], Any]
 
 
 class _Arrays:
@@ -36,7 +36,7 @@ class _Arrays:
         return x[(slice(None),) * axis + (slice(*bounds),)]
 
 
-def _tensor(node: Call, position: int) -> Any:
+def _tensor(node: NodeView, position: int) -> Any:
     return node.tensor(position, FLOATS + INTEGERS)
 
 
@@ -44,7 +44,7 @@ def _arranges(operator: str) -> Callable[[Converter], Converter]:
     """The converter takes a graph or `_Arrays`, the node, and its first input."""
 
     def register(converter: Converter) -> Converter:
-        def on_arrays(node: Call) -> Any:
+        def on_arrays(node: NodeView) -> Any:
             result = converter(_Arrays, node, node.array(0))
             parts = result if type(result) is list else [result]
             return [settled(part, node.value(0).dtype) for part in parts]
@@ -57,12 +57,12 @@ def _arranges(operator: str) -> Callable[[Converter], Converter]:
 
 
 @_arranges("Identity")
-def identity(graph: Any, node: Call, x: Any) -> Any:
+def identity(graph: Any, node: NodeView, x: Any) -> Any:
     return x
 
 
 @_arranges("Reshape")
-def reshape(graph: Any, node: Call, x: Any) -> Any:
+def reshape(graph: Any, node: NodeView, x: Any) -> Any:
     wanted, keeps_zero = tuple(node.sizes(1)), node.attribute("allowzero", 0)
     shape = []
     for axis, size in enumerate(wanted):
@@ -81,7 +81,7 @@ def _reshaped(axis: int, wanted: Sequence[int], given: Sequence[int], keeps_zero
 
 
 @_arranges("Flatten")
-def flatten(graph: Any, node: Call, x: Any) -> Any:
+def flatten(graph: Any, node: NodeView, x: Any) -> Any:
     axis = node.attribute("axis", 1)
     require(abs(axis) <= x.ndim, f"axis {axis} is out of range")
     parts = x.shape[:axis], x.shape[axis:]
@@ -89,7 +89,7 @@ def flatten(graph: Any, node: Call, x: Any) -> Any:
 
 
 @_arranges("Squeeze")
-def squeeze(graph: Any, node: Call, x: Any) -> Any:
+def squeeze(graph: Any, node: NodeView, x: Any) -> Any:
     if not (axes := node.axes(1, x.ndim)):
         require(are_known(x.shape), "the axes to drop depend on the size")
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -97,7 +97,7 @@ def squeeze(graph: Any, node: Call, x: Any) -> Any:
 
 
 @_arranges("Unsqueeze")
-def unsqueeze(graph: Any, node: Call, x: Any) -> Any:
+def unsqueeze(graph: Any, node: NodeView, x: Any) -> Any:
     axes, sizes = node.numbers(1, "axes"), iter(x.shape)
     rank = x.ndim + len(axes)
     new = {range(rank)[axis] for axis in axes}
@@ -106,30 +106,30 @@ def unsqueeze(graph: Any, node: Call, x: Any) -> Any:
 
 
 @_arranges("Transpose")
-def transpose(graph: Any, node: Call, x: Any) -> Any:
+def transpose(graph: Any, node: NodeView, x: Any) -> Any:
     return graph.transpose(x, node.attribute("perm") or list(range(x.ndim))[::-1])
 
 
 @_arranges("Expand")
-def expand(graph: Any, node: Call, x: Any) -> Any:
+def expand(graph: Any, node: NodeView, x: Any) -> Any:
     return graph.expand(x, node.sizes(1))
 
 
 @_arranges("Tile")
-def tile(graph: Any, node: Call, x: Any) -> Any:
+def tile(graph: Any, node: NodeView, x: Any) -> Any:
     pairs = list(zip(node.sizes(1), x.shape, strict=True))
     spread = graph.reshape(x, [n for size in x.shape for n in (1, size)])
     return graph.reshape(graph.expand(spread, list(chain(*pairs))), [a * b for a, b in pairs])
 
 
 @_arranges("Concat")
-def concat(graph: Any, node: Call, x: Any) -> Any:
+def concat(graph: Any, node: NodeView, x: Any) -> Any:
     read = node.array if graph is _Arrays else partial(_tensor, node)
     return graph.concat([x, *map(read, range(1, len(node.inputs)))], node.axis(x.ndim))
 
 
 @_arranges("Slice")
-def slice_(graph: Any, node: Call, x: Any) -> Any:
+def slice_(graph: Any, node: NodeView, x: Any) -> Any:
     starts, stops = node.sizes(1), node.sizes(2)
     axes, steps = node.axes(3, x.ndim) or range(len(starts)), node.sizes(4) or [1] * len(starts)
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
@@ -141,7 +141,7 @@ def slice_(graph: Any, node: Call, x: Any) -> Any:
 
 
 @_arranges("Split")
-def split(graph: Any, node: Call, x: Any) -> Any:
+def split(graph: Any, node: NodeView, x: Any) -> Any:
     axis, count = node.axis(x.ndim, 0), node.attribute("num_outputs", len(node.wanted))
     extent = x.shape[axis]
     if sizes := node.sizes(1, "split"):
@@ -159,7 +159,7 @@ def _last_part(sizes: Sequence[int], extent: int) -> int:
 
 
 @_arranges("Gather")
-def gather(graph: Any, node: Call, x: Any) -> Any:
+def gather(graph: Any, node: NodeView, x: Any) -> Any:
     axis, indices = node.axis(x.ndim, 0), node.array(1)
     if graph is _Arrays:
         return (
@@ -186,13 +186,13 @@ def _index(index: int, extent: int) -> int:
 
 
 @converts("DepthToSpace")
-def depth_to_space(graph: Graph, node: Call) -> Any:
+def depth_to_space(graph: Graph, node: NodeView) -> Any:
     x, block = _tensor(node, 0), node.attribute("blocksize")
     return graph.depth_to_space(x, block, node.attribute("mode", "DCR"))
 
 
 @converts("SpaceToDepth")
-def space_to_depth(graph: Graph, node: Call) -> Any:
+def space_to_depth(graph: Graph, node: NodeView) -> Any:
     x, block = _tensor(node, 0), node.attribute("blocksize")
     batch, channels, height, width = x.shape
     rows, columns = height // block, width // block

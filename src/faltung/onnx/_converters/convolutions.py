@@ -7,13 +7,13 @@ from typing import Any
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
 from faltung.onnx import _runtime
-from faltung.onnx._converters.call import Call, converts, require
+from faltung.onnx._converters.node_view import NodeView, converts, require
 
 SAME = "same", "same_lower"
 _NAMED_PADDINGS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
-def sliding(node: Call, rank: int) -> dict[str, Any]:
+def sliding(node: NodeView, rank: int) -> dict[str, Any]:
     """Stride, dilation and padding on so many spatial axes, as convolutions and pools have them."""
     pads, auto_pad = (
         node.attribute("pads") or [0] * 2 * rank,
@@ -41,27 +41,27 @@ def require_centred(window: dict[str, Any], sizes: Any, kernel: Any) -> None:
             require_agreement(is_centred or step < 3, "SAME with so long a stride")
 
 
-def forward_geometry(node: Call, x: Any, w: Any) -> dict[str, Any]:
+def forward_geometry(node: NodeView, x: Any, w: Any) -> dict[str, Any]:
     geometry = _geometry(node, w)
     if max(geometry["dilation"]) == 1:  # ONNX Runtime has no dilated SAME to differ from
         require_centred(geometry, x.shape[2:], w.shape[2:])
     return geometry
 
 
-def _geometry(node: Call, w: Any) -> dict[str, Any]:
+def _geometry(node: NodeView, w: Any) -> dict[str, Any]:
     kernel = tuple(node.attribute("kernel_shape") or w.shape[2:])
     require(kernel == w.shape[2:], f"kernel_shape is {kernel}, but the weights are {w.shape}")
     return sliding(node, w.ndim - 2) | {"groups": node.attribute("group", 1)}
 
 
 @converts("Conv")
-def conv(graph: Graph, node: Call) -> Any:
+def conv(graph: Graph, node: NodeView) -> Any:
     x, w = node.tensor(0), node.tensor(1)
     return graph.conv(x, w, node.optional(2), **forward_geometry(node, x, w))
 
 
 @converts("ConvTranspose")
-def conv_transpose(graph: Graph, node: Call) -> Any:
+def conv_transpose(graph: Graph, node: NodeView) -> Any:
     x, w = node.tensor(0), node.tensor(1)
     geometry, rank = _geometry(node, w), w.ndim - 2
     extra = list(node.attribute("output_padding") or [0] * rank)
@@ -81,7 +81,7 @@ def conv_transpose(graph: Graph, node: Call) -> Any:
 
 
 @converts("Gemm")
-def gemm(graph: Graph, node: Call) -> Any:
+def gemm(graph: Graph, node: NodeView) -> Any:
     a, b, c = node.tensor(0), node.tensor(1), node.optional(2)
     require(b.ndim == 2, "the second factor is not one matrix")
     if node.attribute("transA") and a.ndim > 1:
@@ -95,7 +95,7 @@ def gemm(graph: Graph, node: Call) -> Any:
 
 
 @converts("MatMul")
-def matmul(graph: Graph, node: Call) -> Any:
+def matmul(graph: Graph, node: NodeView) -> Any:
     a, b = node.tensor(0), node.tensor(1)
     require(b.ndim == 2, "the second factor is not one matrix")
     return graph.linear(a, graph.transpose(b, (1, 0)))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
-from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
 from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import FLOATS, INTEGERS
 from faltung.problem.activation import GELU_TANH, MISH, Clip, LeakyReLU, softplus
@@ -29,7 +29,7 @@ def _gelu(graph: Graph, x: Any, approximate: str) -> Any:
 def _formula(operator: str, formula: Callable[..., Any], **defaults: Any) -> None:
     """formula(graph, *inputs, **attributes)."""
 
-    def convert(graph: Graph, node: Call) -> Any:
+    def convert(graph: Graph, node: NodeView) -> Any:
         attributes = {name: node.attribute(name, default) for name, default in defaults.items()}
         return formula(graph, *node.tensors(), **attributes)
 
@@ -72,7 +72,7 @@ _formula("Mish", partial(Graph.activation, activation=MISH))
 
 
 @converts("Pow")
-def power(graph: Graph, node: Call) -> Any:
+def power(graph: Graph, node: NodeView) -> Any:
     """The exponent may have another type."""
     x, exponent = node.tensor(0), node.value(1)
     if isinstance(exponent, np.ndarray):
@@ -81,7 +81,7 @@ def power(graph: Graph, node: Call) -> Any:
 
 
 @converts("Clip")
-def clip(graph: Graph, node: Call) -> Any:
+def clip(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     if all(each is None or isinstance(each, np.ndarray) for each in node.inputs[1:]):
         (low,), (high,) = node.numbers(1) or [-inf], node.numbers(2) or [inf]
@@ -91,14 +91,14 @@ def clip(graph: Graph, node: Call) -> Any:
 
 
 @converts("Dropout")
-def dropout(graph: Graph, node: Call) -> Any:
+def dropout(graph: Graph, node: NodeView) -> Any:
     node.attribute("seed"), node.attribute("ratio")
     is_training = any(node.numbers(2) or ())
     require(not is_training or node.numbers(1) == [0], "it is in training mode")
     return node.tensor(0)
 
 
-def cast_target(node: Call) -> np.dtype[Any]:
+def cast_target(node: NodeView) -> np.dtype[Any]:
     """Of Cast or CastLike. Their other attributes concern 8-bit floats."""
     node.attribute("saturate"), node.attribute("round_mode")
     dtype: np.dtype[Any] = node.value(1).dtype if node.has(1) else numpy_dtype(node.attribute("to"))
@@ -108,7 +108,7 @@ def cast_target(node: Call) -> np.dtype[Any]:
 
 @converts("Cast")
 @converts("CastLike")
-def cast(graph: Graph, node: Call) -> Any:
+def cast(graph: Graph, node: NodeView) -> Any:
     x, dtype = node.tensor(0, FLOATS + INTEGERS), cast_target(node)
     if x.dtype in INTEGERS and dtype == np.float32:
         return graph.dequantize(x, 1.0)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
-from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
 from faltung.onnx._converters.convolutions import forward_geometry
+from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
 from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import BYTES, INTEGERS
 from faltung.problem.dtypes import FLOAT32, INT32
@@ -20,7 +20,9 @@ from faltung.problem.dtypes import FLOAT32, INT32
 DEQUANTIZERS = "DequantizeLinear", "com.microsoft.DequantizeLinear"
 
 
-def _scale_and_zero(node: Call, first: int, dtypes: Sequence[Any] = INTEGERS) -> tuple[Any, Any]:
+def _scale_and_zero(
+    node: NodeView, first: int, dtypes: Sequence[Any] = INTEGERS
+) -> tuple[Any, Any]:
     """Constants stay arrays, whose values the graph checks."""
 
     def read(position: int, allowed: Sequence[Any]) -> Any:
@@ -32,25 +34,25 @@ def _scale_and_zero(node: Call, first: int, dtypes: Sequence[Any] = INTEGERS) ->
     return read(first, [FLOAT32]), read(first + 1, dtypes) if node.has(first + 1) else 0
 
 
-def _dequantized(graph: Graph, node: Call, first: int, axis: int = 1) -> Any:
+def _dequantized(graph: Graph, node: NodeView, first: int, axis: int = 1) -> Any:
     """From three inputs: integers, their scale and their zero point."""
     x = node.tensor(first, INTEGERS)
     return graph.dequantize(x, *_scale_and_zero(node, first + 1, [x.dtype]), axis=axis)
 
 
-def _axis(node: Call) -> int:
+def _axis(node: NodeView) -> int:
     require(not node.attribute("block_size"), "block_size is not supported")
     return int(node.attribute("axis", 1))
 
 
-def _stated_dtype(node: Call, attribute: str) -> np.dtype[Any] | None:
+def _stated_dtype(node: NodeView, attribute: str) -> np.dtype[Any] | None:
     code = node.attribute(attribute)
     return numpy_dtype(code) if code else None
 
 
 @converts("QuantizeLinear")
 @converts("com.microsoft.QuantizeLinear")
-def quantize(graph: Graph, node: Call) -> Any:
+def quantize(graph: Graph, node: NodeView) -> Any:
     node.attribute("saturate")  # of 8-bit floats
     precision, dtype = _stated_dtype(node, "precision"), _stated_dtype(node, "output_dtype")
     require(precision is None or precision == FLOAT32, f"it divides in {precision}")
@@ -60,21 +62,21 @@ def quantize(graph: Graph, node: Call) -> Any:
 
 @converts("DequantizeLinear")
 @converts("com.microsoft.DequantizeLinear")
-def dequantize(graph: Graph, node: Call) -> Any:
+def dequantize(graph: Graph, node: NodeView) -> Any:
     dtype = _stated_dtype(node, "output_dtype")
     require(dtype is None or dtype == FLOAT32, f"its result is {dtype}")
     return _dequantized(graph, node, 0, _axis(node))
 
 
 @converts("ConvInteger")
-def conv_integer(graph: Graph, node: Call) -> Any:
+def conv_integer(graph: Graph, node: NodeView) -> Any:
     x, w = node.tensor(0, BYTES), node.tensor(1, BYTES)
     x_zero, w_zero = (node.numbers(position) or 0 for position in (2, 3))
     return graph.conv_integer(x, w, x_zero, w_zero, **forward_geometry(node, x, w))
 
 
 def _through(
-    operator: str, graph: Graph, node: Call, operands: Sequence[Any], result: int | None
+    operator: str, graph: Graph, node: NodeView, operands: Sequence[Any], result: int | None
 ) -> Any:
     """A float operator with the node's attributes. `result` is the position of its scale."""
     require(not node.attribute("channels_last"), "channels_last is not supported")
@@ -87,7 +89,7 @@ def _through(
     return graph.quantize(y, *_scale_and_zero(node, result, BYTES), dtype, axis=-2)
 
 
-def _bias(graph: Graph, node: Call, position: int, alpha: float = 1.0) -> Any:
+def _bias(graph: Graph, node: NodeView, position: int, alpha: float = 1.0) -> Any:
     """It is in units of the product of the two factors' scales."""
     if not node.has(position):
         return None
@@ -97,20 +99,20 @@ def _bias(graph: Graph, node: Call, position: int, alpha: float = 1.0) -> Any:
 
 @converts("QLinearConv")
 @converts("com.microsoft.QLinearConv")
-def conv(graph: Graph, node: Call) -> Any:
+def conv(graph: Graph, node: NodeView) -> Any:
     x, w = _dequantized(graph, node, 0), _dequantized(graph, node, 3, axis=0)
     return _through("Conv", graph, node, [x, w, _bias(graph, node, 8)], 6)
 
 
 @converts("QLinearMatMul")
-def matmul(graph: Graph, node: Call) -> Any:
+def matmul(graph: Graph, node: NodeView) -> Any:
     """The first factor and the result may have a scale for each row, the second for each column."""
     a, b = _dequantized(graph, node, 0, axis=-2), _dequantized(graph, node, 3, axis=-1)
     return _through("MatMul", graph, node, [a, b], 6)
 
 
 @converts("com.microsoft.QGemm")
-def gemm(graph: Graph, node: Call) -> Any:
+def gemm(graph: Graph, node: NodeView) -> Any:
     columns, alpha = 0 if node.peek("transB") else 1, node.peek("alpha", 1.0)
     a, b = _dequantized(graph, node, 0), _dequantized(graph, node, 3, columns)
     operands = [a, b, _bias(graph, node, 6, alpha)]
@@ -118,18 +120,18 @@ def gemm(graph: Graph, node: Call) -> Any:
 
 
 @converts("com.microsoft.QLinearConcat")
-def concat(graph: Graph, node: Call) -> Any:
+def concat(graph: Graph, node: NodeView) -> Any:
     parts = [_dequantized(graph, node, first) for first in range(2, len(node.inputs), 3)]
     return _through("Concat", graph, node, parts, 0)
 
 
 @converts("com.microsoft.QLinearSoftmax")
-def softmax(graph: Graph, node: Call) -> Any:
+def softmax(graph: Graph, node: NodeView) -> Any:
     node.opset = node.attribute("opset", node.opset)
     return _operator_on(1, "Softmax", graph, node)
 
 
-def _operator_on(count: int, operator: str, graph: Graph, node: Call) -> Any:
+def _operator_on(count: int, operator: str, graph: Graph, node: NodeView) -> Any:
     operands = [_dequantized(graph, node, 3 * position) for position in range(count)]
     return _through(operator, graph, node, operands, 3 * count)
 

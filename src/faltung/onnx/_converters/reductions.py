@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from faltung.graph.graph import Graph
-from faltung.onnx._converters.call import ON_TENSORS, Call, converts, require
+from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
 from faltung.problem.activation import Clip
 
 
@@ -34,7 +34,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _reduce(formula: Callable[..., Any], graph: Graph, node: Call) -> Any:
+def _reduce(formula: Callable[..., Any], graph: Graph, node: NodeView) -> Any:
     x, keeps_all = node.tensor(0), node.attribute("noop_with_empty_axes")
     axes = node.axes(1, x.ndim) or ([] if keeps_all else list(range(x.ndim)))
     y = formula(graph, x, lambda kind, t: getattr(graph, kind)(t, axes, True) if axes else t)
@@ -46,19 +46,19 @@ def _reduce(formula: Callable[..., Any], graph: Graph, node: Call) -> Any:
 ON_TENSORS.update({name: partial(_reduce, formula) for name, formula in _REDUCTIONS.items()})
 
 
-def _softmax_axes(node: Call, rank: int) -> list[int]:
+def _softmax_axes(node: NodeView, rank: int) -> list[int]:
     """Before opset 13, it runs over all axes from the given one on."""
     return [node.axis(rank, -1)] if node.opset >= 13 else list(range(node.axis(rank, 1), rank))
 
 
 @converts("Softmax")
-def softmax(graph: Graph, node: Call) -> Any:
+def softmax(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     return graph.softmax(x, _softmax_axes(node, x.ndim))
 
 
 @converts("LogSoftmax")
-def log_softmax(graph: Graph, node: Call) -> Any:
+def log_softmax(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     axes = _softmax_axes(node, x.ndim)
     shifted = x - graph.max(x, axes, keepdims=True)
@@ -68,13 +68,13 @@ def log_softmax(graph: Graph, node: Call) -> Any:
     return shifted - graph.log1p((large - 1) + small)
 
 
-def _epsilon(node: Call) -> float:
+def _epsilon(node: NodeView) -> float:
     node.attribute("stash_type")  # statistics have the type of x, which is float32 at least
     return float(node.attribute("epsilon", 1e-5))
 
 
 @converts("BatchNormalization")
-def batch_norm(graph: Graph, node: Call) -> Any:
+def batch_norm(graph: Graph, node: NodeView) -> Any:
     node.attribute("momentum")
     require(not node.attribute("training_mode") and len(node.wanted) == 1, "it is in training mode")
     x, weight, bias, mean, variance = node.tensors()
@@ -82,13 +82,13 @@ def batch_norm(graph: Graph, node: Call) -> Any:
 
 
 @converts("InstanceNormalization")
-def instance_norm(graph: Graph, node: Call) -> Any:
+def instance_norm(graph: Graph, node: NodeView) -> Any:
     x, weight, bias = node.tensors()
     return graph.instance_norm(x, weight, bias, _epsilon(node))
 
 
 @converts("GroupNormalization")
-def group_norm(graph: Graph, node: Call) -> Any:
+def group_norm(graph: Graph, node: NodeView) -> Any:
     (x, weight, bias), groups = node.tensors(), node.attribute("num_groups")
     if node.opset < 21:  # which has a weight and a bias for each group
         shape = groups, x.shape[1] // groups
@@ -100,7 +100,7 @@ def group_norm(graph: Graph, node: Call) -> Any:
 
 
 @converts("LayerNormalization")
-def layer_norm(graph: Graph, node: Call) -> Any:
+def layer_norm(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     axes, epsilon = range(node.axis(x.ndim, -1), x.ndim), _epsilon(node)
     y = graph.layer_norm(x, axes, node.tensor(1), node.optional(2), epsilon)
@@ -111,14 +111,14 @@ def layer_norm(graph: Graph, node: Call) -> Any:
 
 
 @converts("RMSNormalization")
-def rms_norm(graph: Graph, node: Call) -> Any:
+def rms_norm(graph: Graph, node: NodeView) -> Any:
     x, weight = node.tensors()
     square = graph.mean(x * x, range(node.axis(x.ndim, -1), x.ndim), keepdims=True)
     return x * (1 / graph.sqrt(square + _epsilon(node))) * weight
 
 
 @converts("LpNormalization")
-def lp_norm(graph: Graph, node: Call) -> Any:
+def lp_norm(graph: Graph, node: NodeView) -> Any:
     x, p = node.tensor(0), node.attribute("p", 2)
     require(p in (1, 2), f"p is {p}")
     axis = node.axis(x.ndim, -1)
@@ -129,7 +129,7 @@ def lp_norm(graph: Graph, node: Call) -> Any:
 
 
 @converts("MeanVarianceNormalization")
-def standardise(graph: Graph, node: Call) -> Any:
+def standardise(graph: Graph, node: NodeView) -> Any:
     x, axes = node.tensor(0), node.attribute("axes", [0, 2, 3])
     centred = x - graph.mean(x, axes or None, keepdims=True)
     deviation = graph.sqrt(graph.mean(centred * centred, axes or None, keepdims=True))

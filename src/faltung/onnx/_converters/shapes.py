@@ -12,7 +12,7 @@ import numpy as np
 from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
-from faltung.onnx._converters.call import ON_ARRAYS, Call, converts, require
+from faltung.onnx._converters.node_view import ON_ARRAYS, NodeView, converts, require
 from faltung.onnx._converters.pointwise import cast_target
 from faltung.onnx._tensors import to_array
 from faltung.onnx._values import Info, Symbolic, is_plain, settled
@@ -58,7 +58,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _elementwise(function: Callable[..., Any], node: Call, count: int | None = None) -> Any:
+def _elementwise(function: Callable[..., Any], node: NodeView, count: int | None = None) -> Any:
     positions = range(len(node.inputs))[:count]
     arrays, dtypes = [node.array(i) for i in positions], [node.value(i).dtype for i in positions]
     if not any(isinstance(node.value(i), Symbolic) for i in positions):
@@ -79,13 +79,13 @@ ON_ARRAYS.update({name: partial(_elementwise, function) for name, function in _F
 
 
 @converts("Mod", ON_ARRAYS)
-def modulo(node: Call) -> Any:
+def modulo(node: NodeView) -> Any:
     return _elementwise(np.fmod if node.attribute("fmod") else np.mod, node)
 
 
 @converts("Cast", ON_ARRAYS)
 @converts("CastLike", ON_ARRAYS)
-def cast(node: Call) -> Any:
+def cast(node: NodeView) -> Any:
     dtype, entries = cast_target(node), node.array(0)
     require(is_plain(dtype), f"it casts to {dtype}")
     if node.value(0).dtype == dtype:
@@ -93,25 +93,25 @@ def cast(node: Call) -> Any:
     return _elementwise(lambda x: x.astype(dtype), node, count=1)
 
 
-def _extents(node: Call) -> Any:
+def _extents(node: NodeView) -> Any:
     value = node.value(0)
     require(not isinstance(value, Info) or value.is_fixed, "its input is not in faltung")
     return value.shape
 
 
 @converts("Shape", ON_ARRAYS)
-def shape(node: Call) -> Any:
+def shape(node: NodeView) -> Any:
     extents = _extents(node)[node.attribute("start") : node.attribute("end")]
     return settled(np.array(extents, object), _INT64)
 
 
 @converts("Size", ON_ARRAYS)
-def size(node: Call) -> Any:
+def size(node: NodeView) -> Any:
     return settled(np.array(prod(_extents(node)), object), _INT64)
 
 
 @converts("ReduceProd", ON_ARRAYS)
-def product(node: Call) -> Any:
+def product(node: NodeView) -> Any:
     entries, dtype = node.array(0), node.value(0).dtype
     require(entries.ndim == 1 and node.axes(1, 1) in (None, [0]), "its input is not a shape")
     total = np.array(prod(entries.tolist()), object)
@@ -120,26 +120,26 @@ def product(node: Call) -> Any:
 
 
 @converts("Range", ON_ARRAYS)
-def range_(node: Call) -> Any:
+def range_(node: NodeView) -> Any:
     (start,), (limit,), (delta,) = map(node.numbers, range(3))
     dtype = node.value(0).dtype
     require(dtype.itemsize >= 4 or dtype.kind != "f", f"it counts in {dtype}")
     return (start + np.arange(max(-((start - limit) // delta), 0)) * delta).astype(dtype)
 
 
-def _filling(node: Call) -> Array:
+def _filling(node: NodeView) -> Array:
     tensor = node.attribute("value")
     value: Array = np.zeros((), np.float32) if tensor is None else to_array(tensor, None)
     return value.reshape(())
 
 
 @converts("ConstantOfShape", ON_ARRAYS)
-def filled_array(node: Call) -> Any:
+def filled_array(node: NodeView) -> Any:
     sizes = node.sizes(0)
     require(are_known(*sizes), "the shape varies")
     return np.broadcast_to(_filling(node), sizes)
 
 
 @converts("ConstantOfShape")
-def filled_tensor(graph: Graph, node: Call) -> Any:
+def filled_tensor(graph: Graph, node: NodeView) -> Any:
     return graph.expand(_filling(node), node.sizes(0))

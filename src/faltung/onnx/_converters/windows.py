@@ -9,8 +9,8 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
-from faltung.onnx._converters.call import Call, converts, require
 from faltung.onnx._converters.convolutions import SAME, require_agreement, require_centred, sliding
+from faltung.onnx._converters.node_view import NodeView, converts, require
 from faltung.onnx._values import BYTES, FLOATS
 from faltung.pickles import stored
 
@@ -22,7 +22,7 @@ _PADDING_MODES = {
 }
 
 
-def _pool(graph: Graph, node: Call, kind: str, x: Any, counts_padding: bool = False) -> Any:
+def _pool(graph: Graph, node: NodeView, kind: str, x: Any, counts_padding: bool = False) -> Any:
     window, ceil_mode = sliding(node, x.ndim - 2), node.attribute("ceil_mode", 0)
     kernel, padding = node.attribute("kernel_shape"), window["padding"]
     require(not ceil_mode or padding != "valid", "runtimes differ on VALID with ceil_mode")
@@ -41,42 +41,42 @@ def _pool(graph: Graph, node: Call, kind: str, x: Any, counts_padding: bool = Fa
 
 
 @converts("MaxPool")
-def max_pool(graph: Graph, node: Call) -> Any:
+def max_pool(graph: Graph, node: NodeView) -> Any:
     node.attribute("storage_order")  # of the indices
     return _pool(graph, node, "max", node.tensor(0, FLOATS + BYTES))
 
 
 @converts("AveragePool")
-def average_pool(graph: Graph, node: Call) -> Any:
+def average_pool(graph: Graph, node: NodeView) -> Any:
     return _pool(graph, node, "mean", node.tensor(0), node.attribute("count_include_pad", 0))
 
 
 @converts("LpPool")
-def lp_pool(graph: Graph, node: Call) -> Any:
+def lp_pool(graph: Graph, node: NodeView) -> Any:
     x, p = node.tensor(0), node.attribute("p", 2)
     return _pool(graph, node, "sum", abs(x) ** p) ** (1 / p)
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(graph: Graph, node: Call) -> Any:
+def global_average_pool(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     return graph.mean(x, range(2, x.ndim), keepdims=True)
 
 
 @converts("GlobalMaxPool")
-def global_max_pool(graph: Graph, node: Call) -> Any:
+def global_max_pool(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     return graph.max(x, range(2, x.ndim), keepdims=True)
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(graph: Graph, node: Call) -> Any:
+def global_lp_pool(graph: Graph, node: NodeView) -> Any:
     x, p = node.tensor(0), node.attribute("p", 2)
     return graph.sum(abs(x) ** p, range(2, x.ndim), keepdims=True) ** (1 / p)
 
 
 @converts("LRN")
-def local_response_norm(graph: Graph, node: Call) -> Any:
+def local_response_norm(graph: Graph, node: NodeView) -> Any:
     """A pool along the channels."""
     x, size = node.tensor(0), node.attribute("size")
     batch, channels, *sizes = x.shape
@@ -88,7 +88,7 @@ def local_response_norm(graph: Graph, node: Call) -> Any:
 
 
 @converts("Resize")
-def resize(graph: Graph, node: Call) -> Any:
+def resize(graph: Graph, node: NodeView) -> Any:
     x, mode = node.tensor(0, FLOATS + BYTES), node.attribute("mode", "nearest")
     method = {
         "mode": mode,
@@ -116,7 +116,7 @@ def resize(graph: Graph, node: Call) -> Any:
     return x
 
 
-def _resize_targets(node: Call, shape: Any) -> dict[int, tuple[Any, Any]]:
+def _resize_targets(node: NodeView, shape: Any) -> dict[int, tuple[Any, Any]]:
     """The new size and the scale of each axis that may change. The scale may be None."""
     axes = node.axes(len(node.inputs), len(shape)) or range(len(shape))  # never an input
     scales, sizes = node.sizes(2), node.sizes(3)
@@ -165,7 +165,7 @@ def _resized(graph: Graph, x: Any, targets: list[tuple[Any, Any]], method: dict[
 
 
 @converts("Pad")
-def pad(graph: Graph, node: Call) -> Any:
+def pad(graph: Graph, node: NodeView) -> Any:
     x, pads, mode = (
         node.tensor(0, FLOATS + BYTES),
         node.sizes(1),

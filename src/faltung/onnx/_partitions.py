@@ -13,7 +13,7 @@ from faltung.graph.report import Profile
 from faltung.onnx._converters import OPERATORS
 from faltung.onnx._model import Model
 from faltung.onnx._native import NativePart
-from faltung.onnx._partition import Survey
+from faltung.onnx._partitioner import Partitioner
 from faltung.onnx._report import make_report
 from faltung.onnx._settings import SessionOptions
 from faltung.onnx._setup import Setup
@@ -27,19 +27,19 @@ _MOST_SPECIALISED = 8  # each has its own packed weights
 _FLOAT_PARAMETERS = {"Resize": [2], "Pad": [2], "Dropout": [1], "Range": [0, 1, 2]}  # by position
 
 
-class Schedule:
+class Partition:
     outputs: Mapping[str, Info] = {}  # as far as faltung knows them
     rests_on_hints = False
 
-    def __init__(self, survey: Survey, setup: Setup) -> None:
-        self._parts = survey.parts(setup)
-        self.report = make_report(survey, self._parts)
-        outputs = survey.model.outputs
-        self.outputs = {name: survey.info(name) for name in outputs}
-        self.rests_on_hints = survey.trusts_hints and len(self._parts) > 1
+    def __init__(self, partitioner: Partitioner, setup: Setup) -> None:
+        self._parts = partitioner.parts(setup)
+        self.report = make_report(partitioner, self._parts)
+        outputs = partitioner.model.outputs
+        self.outputs = {name: partitioner.info(name) for name in outputs}
+        self.rests_on_hints = partitioner.trusts_hints and len(self._parts) > 1
         computed = {name for part in self._parts for name in part.outputs}
         self._copied = {
-            name: survey.constants.get(name) for name in outputs if name not in computed
+            name: partitioner.constants.get(name) for name in outputs if name not in computed
         }
         last = {name: number for number, part in enumerate(self._parts) for name in part.inputs}
         self._spent = [
@@ -66,7 +66,7 @@ class Schedule:
         return profiles
 
 
-class Schedules:
+class Partitions:
     """Usually one. Where only axes or scales that are inputs stand between a model and running
     natively, there is one for each of their recent values.
     """
@@ -74,11 +74,11 @@ class Schedules:
     def __init__(self, model: Model, setup: Setup | None) -> None:
         self._model, self._options = model, current_options()
         self._setup = setup = setup or self._setup
-        self._specialised: dict[Hashable, Schedule] = {}
+        self._specialised: dict[Hashable, Partition] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
-        survey = Survey(model, {})
-        self.parameters = _parameters(model) if survey.refusals else []
-        self._general = self.latest = None if self.parameters else Schedule(survey, setup)
+        partitioner = Partitioner(model, {})
+        self.parameters = _parameters(model) if partitioner.refusals else []
+        self._general = self.latest = None if self.parameters else Partition(partitioner, setup)
 
     @lazy
     def fallback(self) -> Fallback:
@@ -103,19 +103,19 @@ class Schedules:
             return self.fallback.rescue(error, names, feed, run_options)
         return [values[name] for name in names]
 
-    def find(self, values: Mapping[str, Array]) -> Schedule:
+    def find(self, values: Mapping[str, Array]) -> Partition:
         if self._general:
             return self._general
         key = tuple(values[name].tobytes() for name in self.parameters)
-        self.latest = schedule = self._specialised.get(key) or self._make(key, values)
-        return schedule
+        self.latest = partition = self._specialised.get(key) or self._make(key, values)
+        return partition
 
     def _values(self, feed: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
-        schedule, values = self.find(feed), dict(feed)
+        partition, values = self.find(feed), dict(feed)
         try:
-            schedule.run(values, run_options)
+            partition.run(values, run_options)
         except ValueError:
-            if not schedule.rests_on_hints:
+            if not partition.rests_on_hints:
                 raise
             with self._building():
                 cautious, values = self._cautious, dict(feed)
@@ -124,8 +124,8 @@ class Schedules:
         return values
 
     @lazy
-    def _cautious(self) -> Schedule:
-        return Schedule(Survey(self._model, {}, Survey(self._model, {})), self._setup)
+    def _cautious(self) -> Partition:
+        return Partition(Partitioner(self._model, {}, Partitioner(self._model, {})), self._setup)
 
     @contextmanager
     def _building(self) -> Iterator[None]:
@@ -133,18 +133,20 @@ class Schedules:
         with lock, options(**self._options._asdict()):
             yield
 
-    def _make(self, key: Hashable, values: Mapping[str, Array]) -> Schedule:
+    def _make(self, key: Hashable, values: Mapping[str, Array]) -> Partition:
         with self._building():
             if known := self._general or self._specialised.get(key):
                 return known
-            survey = Survey(self._model, {name: values[name].copy() for name in self.parameters})
-            if not survey.refusals:
+            partitioner = Partitioner(
+                self._model, {name: values[name].copy() for name in self.parameters}
+            )
+            if not partitioner.refusals:
                 recent = list(self._specialised.items())[1 - _MOST_SPECIALISED :]
-                self._specialised = dict(recent) | {key: Schedule(survey, self._setup)}
+                self._specialised = dict(recent) | {key: Partition(partitioner, self._setup)}
                 return self._specialised[key]
-            schedule = Schedule(Survey(self._model, {}), self._setup)
-            self._general = schedule
-            return schedule
+            partition = Partition(Partitioner(self._model, {}), self._setup)
+            self._general = partition
+            return partition
 
 
 def _parameters(model: Model) -> list[str]:

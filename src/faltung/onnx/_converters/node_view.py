@@ -18,8 +18,8 @@ from faltung.problem.errors import UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-ON_TENSORS: dict[str, Callable[[Graph, Call], Any]] = {}  # they add nodes to a graph
-ON_ARRAYS: dict[str, Callable[[Call], Any]] = {}  # they compute on constants and shapes, at import
+ON_TENSORS: dict[str, Callable[[Graph, NodeView], Any]] = {}  # they add nodes to a graph
+ON_ARRAYS: dict[str, Callable[[NodeView], Any]] = {}  # they compute on constants and shapes
 
 
 def converts(operator: str, table: dict[str, Any] = ON_TENSORS) -> Callable[[F], F]:
@@ -31,7 +31,7 @@ def require(condition: object, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
-class Call:
+class NodeView:
     """An attribute that the converter does not ask for makes the node unsupported."""
 
     def __init__(

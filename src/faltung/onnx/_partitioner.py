@@ -26,26 +26,26 @@ from faltung.problem.options import current_options
 from faltung.problem.values import lazy
 
 Part = NativePart | HostPart
-_PLANNING_SECONDS = 500e-6  # where lengths vary, most calls bring a region a size that is new
+_PLANNING_CYCLES = 2.35e6  # where lengths vary, most calls bring a region a size that is new
 # The positions of their weights.
 _CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
 _CONVOLUTIONS["com.microsoft.QLinearConv"] = 3
 _MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "QLinearMatMul": 3, "com.microsoft.QGemm": 3}
 
 
-class Survey:
+class Partitioner:
     """One import of the whole model, which shows what is supported and what is constant.
 
     `given` are inputs whose values it may rely on. Nodes go by their position in `nodes`.
     Those leave out DequantizeLinear, which each part repeats for itself: both runtimes need it
     beside its reader to compute on bytes.
 
-    The sizes that ONNX infers are hints, which each call checks. Given an earlier survey whose
+    The sizes that ONNX infers are hints, which each call checks. Given an earlier partitioner whose
     hints were `doubted`, it takes them only to estimate costs.
     """
 
     def __init__(
-        self, model: Model, given: Mapping[str, Array], doubted: Survey | None = None
+        self, model: Model, given: Mapping[str, Array], doubted: Partitioner | None = None
     ) -> None:
         self.model, self.trusts_hints = model, doubted is None
         self._estimate = (doubted or self).info
@@ -227,5 +227,5 @@ def _is_parameter(info: Info) -> bool:
 def _crossing(info: Info) -> float:
     shape: Any = info.shape
     if info.dtype is None or shape is None or not all(type(n) is int for n in shape[1:]):
-        return crossing_cost(None) + _PLANNING_SECONDS
+        return crossing_cost(None) + _PLANNING_CYCLES
     return crossing_cost(prod(n if type(n) is int else 1 for n in shape) * info.dtype.itemsize)

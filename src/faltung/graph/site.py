@@ -1,0 +1,91 @@
+"""What an operation may ask for as it turns itself into launches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeVar
+
+import numpy as np
+
+from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
+from faltung.api.arrays import Array
+from faltung.graph.placed import Placed
+from faltung.jit.steps import Stage, Step, compile_program
+from faltung.jit.target import host_target
+from faltung.planner.executable import Executable
+from faltung.problem.formula import COPY, Formula
+from faltung.problem.nest import Nest, Shape
+from faltung.problem.options import Options
+from faltung.runtime.program import Program
+
+T = TypeVar("T")
+
+
+@dataclass
+class Site(ABC):
+    """One node at one size of call. The shape and the dtype are those of its result."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    options: Options
+
+    @abstractmethod
+    def result(self, order: Shape, reusable: Iterable[int] = ()) -> Placed:
+        """It may be the memory of one of the `reusable` inputs, if nothing reads that again."""
+
+    @abstractmethod
+    def temporary(self, shape: Shape, order: Shape, dtype: np.dtype[Any] | None = None) -> Placed:
+        """By default, it has the dtype of the node."""
+
+    @abstractmethod
+    def table(self, array: Array) -> Placed:
+        """A constant that serves only this size of call."""
+
+    @abstractmethod
+    def convolve(
+        self,
+        nest: Nest,
+        operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None],
+        table: Array | None,
+    ) -> None:
+        """Constant weights are packed now. `table` is that of a quantisation."""
+
+    @abstractmethod
+    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Networks repeat their layers, so most of what one needs has been made for another."""
+
+    @abstractmethod
+    def launch(
+        self,
+        program: Program,
+        operands: Sequence[Placed | None],
+        executable: Executable | None = None,
+    ) -> None:
+        """Append a program, whose operands live at least until then."""
+
+    def constant(self, array: Array) -> Placed:
+        return Placed.of(array)
+
+    def reshaped(self, x: Placed, shape: Shape) -> Placed:
+        view = x.reshaped(shape) or self.copy(
+            x, self.temporary(x.shape, (*range(len(x.shape)),), x.dtype)
+        ).reshaped(shape)
+        assert view is not None
+        return view
+
+    def copy(self, source: Placed, target: Placed) -> Placed:
+        self.map(COPY, [source], target)
+        return target
+
+    def map(self, formula: Formula, operands: Sequence[Placed], target: Placed) -> None:
+        arrays = [target, *operands]
+        if elements := prod(target.shape):
+            dtypes, strides = [each.dtype for each in arrays], [each.strides for each in arrays]
+            self.sweep(map_step(dtypes, formula, target.shape, strides), arrays, elements)
+
+    def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
+        stage = Stage([step], min(self.options.threads, 1 + elements // TASK_ELEMENTS))
+        self.launch(compile_program([stage], host_target()), operands)
