@@ -6,7 +6,7 @@ from math import prod
 
 from faltung.gpu.arguments import CopyBox, KernelForm, hinted, is_wide, parameters_of, reach
 from faltung.gpu.kernels.copies import add_up
-from faltung.gpu.launch import GpuPointer, Launch
+from faltung.gpu.launch import GpuLaunch, GpuPointer
 from faltung.jit.integers import ceil_div
 from faltung.problem.layout import significant, strides_in_order
 from faltung.problem.nest import Nest, Shape, View
@@ -27,7 +27,7 @@ def moved(
     shares: int = 1,
     share_stride: int = 0,
     epilogue: Nest | None = None,
-) -> Launch:
+) -> GpuLaunch:
     """y = the sum of so many views like x, and the epilogue of a nest. Of none, y is cleared."""
     bias, residual, activation = (
         (epilogue.bias, epilogue.residual, epilogue.activation) if epilogue else (None,) * 3
@@ -60,7 +60,7 @@ def moved(
         activation=activation.kind if activation else "none",
     )
     tasks = ceil_div(sizes[0], rows) * ceil_div(prod(sizes[1:]), form.columns)
-    return Launch(add_up, tasks, tuple(map(GpuPointer.to, views)), box, form, warps=4)
+    return GpuLaunch(add_up, tasks, tuple(map(GpuPointer.to, views)), box, form, warps=4)
 
 
 def _order(extents: Shape, x: Shape, y: Shape) -> list[int]:

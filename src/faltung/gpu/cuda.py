@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-from faltung.gpu.launch import Launch, compiled
+from faltung.gpu.launch import GpuLaunch, compiled
 from faltung.gpu.target import GpuTarget
 from faltung.problem.errors import UnsupportedError
 from faltung.system.cores import usable_cores
@@ -41,13 +41,13 @@ class Gpu:
         context: AbstractContextManager[Any] = torch.cuda.device(self._index)
         return context
 
-    def launcher(self, launch: Launch, aligned: bool) -> Launcher:
+    def launcher(self, launch: GpuLaunch, aligned: bool) -> Launcher:
         """What enqueues the kernel, given its addresses."""
         run = compiled(launch.variant(aligned), self.target)[launch.tasks, 1, 1]
         sizes, form = launch.sizes, launch.form
         return lambda addresses: run(*addresses, sizes, form)
 
-    def compile(self, launches: Iterable[Launch]) -> None:
+    def compile(self, launches: Iterable[GpuLaunch]) -> None:
         """Several at a time. One that fails does so again when it is launched."""
         with ThreadPoolExecutor(usable_cores()) as pool:
             for variant in {launch.variant() for launch in launches}:

@@ -20,7 +20,7 @@ from faltung.gpu.arguments import (
     weights_of,
 )
 from faltung.gpu.kernels.gemm import gemm, gemm_wgrad
-from faltung.gpu.launch import Launch, itemsize
+from faltung.gpu.launch import GpuLaunch, itemsize
 from faltung.gpu.schedule import (
     GpuRequest,
     GpuSchedule,
@@ -91,7 +91,7 @@ class GemmSchedule(KernelSchedule):
         loading = sum(costs.load_cycles(n, size, vectors) for n, vectors in self._loads)
         return costs.task_cycles(steps, tile.rows * tile.columns * tile.depth, loading, self.math)
 
-    def launch(self, nest: Nest, share_stride: int = 0) -> Launch:
+    def launch(self, nest: Nest, share_stride: int = 0) -> GpuLaunch:
         return super().launch(flattened(nest), share_stride)
 
     def fits(self) -> bool:

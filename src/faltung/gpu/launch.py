@@ -57,7 +57,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class GpuLaunch:
     """`kernel(*pointers, sizes, form)` for each of so many tasks."""
 
     kernel: Any

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from faltung.gpu.launch import ALIGNMENT, Launch
+from faltung.gpu.launch import ALIGNMENT, GpuLaunch
 from faltung.gpu.library import Library
 from faltung.gpu.vendor import LibraryCall
 from faltung.problem.errors import UnsupportedError, WorkspaceError
@@ -24,7 +24,7 @@ class GpuProgram:
 
     def __init__(self, gpu: Gpu, steps: Sequence[Any], workspace_bytes: int = 0) -> None:
         self._gpu, self._workspace_bytes = gpu, workspace_bytes
-        self.launches: list[Launch] = [step for step in steps if isinstance(step, Launch)]
+        self.launches: list[GpuLaunch] = [step for step in steps if isinstance(step, GpuLaunch)]
         self._library = next((Library(s) for s in steps if isinstance(s, LibraryCall)), None)
         self._launchers: dict[tuple[int, bool], Launcher] = {}
 
@@ -66,7 +66,7 @@ class GpuProgram:
             launcher(addresses)
         return y
 
-    def _load(self, launch: Launch, aligned: bool) -> Launcher:
+    def _load(self, launch: GpuLaunch, aligned: bool) -> Launcher:
         try:
             return self._gpu.launcher(launch, aligned)
         except Exception as error:  # Triton's passes, its C compiler and the driver share no class

@@ -14,7 +14,7 @@ from faltung.algorithms.parts import parts_of
 from faltung.gpu import costs
 from faltung.gpu.arguments import KernelForm, courses_of, layer_of, needs_wide_indices
 from faltung.gpu.copies import dense, moved
-from faltung.gpu.launch import GpuPointer, Launch, itemsize
+from faltung.gpu.launch import GpuLaunch, GpuPointer, itemsize
 from faltung.gpu.target import GpuTarget
 from faltung.jit.integers import ceil_div, round_up
 from faltung.problem.nest import Nest, Shape, Slot, View
@@ -217,7 +217,7 @@ class KernelSchedule(GpuSchedule):
             *borders,
         ]
 
-    def launch(self, nest: Nest, share_stride: int = 0) -> Launch:
+    def launch(self, nest: Nest, share_stride: int = 0) -> GpuLaunch:
         form = replace(
             self.tile,
             backwards=nest.kind == "dgrad",
@@ -230,7 +230,7 @@ class KernelSchedule(GpuSchedule):
             activation=nest.activation.kind if nest.activation else "none",
             atomic=self.atomic,
         )
-        return Launch(
+        return GpuLaunch(
             self.kernel,
             self.tasks(nest) * self.shares,
             tuple(map(GpuPointer.to, (nest.x, nest.w, nest.y, nest.bias, nest.residual))),
@@ -245,7 +245,7 @@ class KernelSchedule(GpuSchedule):
             return tuple(a.padded or a.taps > 1 or a.size != a.outputs for a in nest.axes[1:])
         return tuple(axis.padded for axis in nest.axes[1:])
 
-    def _border(self, part: Nest) -> Launch:
+    def _border(self, part: Nest) -> GpuLaunch:
         return replace(self, shares=1, atomic=False).launch(part)
 
     @property

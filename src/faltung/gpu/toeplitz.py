@@ -13,7 +13,7 @@ from faltung.gpu import costs
 from faltung.gpu.arguments import VECTOR, KernelForm, NestSizes, channels_of, courses_of, hinted
 from faltung.gpu.copies import dense, moved
 from faltung.gpu.kernels.toeplitz import toeplitz
-from faltung.gpu.launch import Launch, itemsize
+from faltung.gpu.launch import GpuLaunch, itemsize
 from faltung.gpu.schedule import (
     C_ORDER,
     GpuRequest,
@@ -99,7 +99,7 @@ class ToeplitzSchedule(KernelSchedule):
     def guarded(self, nest: Nest) -> tuple[bool, ...]:
         return *super().guarded(nest)[:2], True  # the last columns may overhang
 
-    def _with_row_of(self, size: int, launch: Launch) -> Launch:
+    def _with_row_of(self, size: int, launch: GpuLaunch) -> GpuLaunch:
         layer = NestSizes(*launch.sizes)
         axes = (*layer.axes[:2], layer.axes[2]._replace(size=hinted(size)))
         return replace(launch, sizes=layer._replace(axes=axes))

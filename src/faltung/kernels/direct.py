@@ -35,7 +35,7 @@ class Scratch:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class DirectBlocks:
     tile: Tile
     block: Shape
     chunk: int
@@ -53,7 +53,7 @@ class Blocks:
         return (nest.groups, *blocks, ceil_div(nest.outputs, self.chunk))
 
 
-def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) -> None:
+def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks) -> None:
     task = _DirectTask(builder, worker, blocks, worker.scratch(builder))
     reduction, grid = blocks.reduction, blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
@@ -80,7 +80,7 @@ def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: Blocks) 
 
 
 def sum_pixels(
-    builder: Builder, worker: Worker, part: Nest, blocks: Blocks, around: Box, count: int
+    builder: Builder, worker: Worker, part: Nest, blocks: DirectBlocks, around: Box, count: int
 ) -> None:
     """The sums of some pixels of one block, a row for each, within another kernel's task.
 
@@ -105,7 +105,7 @@ class _DirectTask:
 
     builder: Builder
     worker: Worker
-    blocks: Blocks
+    blocks: DirectBlocks
     scratch: Pointer
 
     def table(self, offset: int) -> Pointer:

@@ -43,7 +43,7 @@ class Patches:
 
 
 @dataclass(frozen=True)
-class Share:
+class PatchShare:
     """One task: where its sums go, with their strides by channel and tap, and its blocks."""
 
     part: Nest
@@ -65,4 +65,4 @@ class Share:
 
 
 class Method(Protocol):
-    def sum_share(self, builder: Builder, worker: Worker, share: Share) -> None: ...
+    def sum_share(self, builder: Builder, worker: Worker, share: PatchShare) -> None: ...

@@ -22,7 +22,7 @@ from faltung.jit.vectors import Vector
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
-from faltung.kernels.patches import Share
+from faltung.kernels.patches import PatchShare
 from faltung.problem.nest import Axis, Nest, Shape, View, dot
 from faltung.system.caches import CACHE_LINE
 
@@ -105,7 +105,7 @@ class SlidingMethod:
     strip: Strip
     table: int  # an offset into scratch
 
-    def sum_share(self, builder: Builder, worker: Worker, share: Share) -> None:
+    def sum_share(self, builder: Builder, worker: Worker, share: PatchShare) -> None:
         part, dw = share.part, Operand(share.sums, Const(1), share.strides)
         fill_with_zeros(builder, share.sums, share.patches.size)
         for _, box in share.blocks(builder, (1, 1, 1, part.pixels[3]), part.pixels):

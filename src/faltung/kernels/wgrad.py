@@ -19,7 +19,7 @@ from faltung.kernels.copies import Slices, add_round
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import Reduction
-from faltung.kernels.patches import Method, Patches, Share
+from faltung.kernels.patches import Method, Patches, PatchShare
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, is_doubtful
@@ -45,7 +45,7 @@ class Summing:
     panels: int
     window: int
 
-    def sum_share(self, builder: Builder, worker: Worker, share: Share) -> None:
+    def sum_share(self, builder: Builder, worker: Worker, share: PatchShare) -> None:
         part, width = share.part, self.tile.width
         rows, steps = ((share.scratch + at).cast(WORDS) for at in (self.rows, self.steps))
         panels, window = (
@@ -119,7 +119,7 @@ def alone_kernel(
     """A task is the only share of its patch."""
     scratch = worker.scratch(builder)
     for patch in worker.tasks(builder):
-        share = Share(patches.part(nest, patch), patches, 0, scratch.cast(nest.dtype), scratch)
+        share = PatchShare(patches.part(nest, patch), patches, 0, scratch.cast(nest.dtype), scratch)
         _sum_in_rounds(builder, worker, method, share)
         if repair:
             with builder.when(_needs_repair(builder, worker, share, repair) != 0):
@@ -161,7 +161,7 @@ def combining_kernel(
                 _store(builder, worker, share)
 
 
-def _sum_in_rounds(builder: Builder, worker: Worker, method: Method, share: Share) -> None:
+def _sum_in_rounds(builder: Builder, worker: Worker, method: Method, share: PatchShare) -> None:
     patches, rounds = share.patches, share.patches.rounds
     if rounds is None:
         method.sum_share(builder, worker, share)
@@ -176,10 +176,10 @@ def _sum_in_rounds(builder: Builder, worker: Worker, method: Method, share: Shar
 
 def _in_workspace(
     builder: Builder, worker: Worker, nest: Nest, patches: Patches, patch: int, index: int
-) -> Share:
+) -> PatchShare:
     sums = worker.operand(builder, Slot.WORKSPACE, nest.dtype)
     sums += (patch * patches.shares + index) * patches.size
-    return Share(patches.part(nest, patch), patches, index, sums, worker.scratch(builder))
+    return PatchShare(patches.part(nest, patch), patches, index, sums, worker.scratch(builder))
 
 
 def _waiting(builder: Builder, worker: Worker, nest: Nest, patches: Patches) -> Pointer:
@@ -188,7 +188,7 @@ def _waiting(builder: Builder, worker: Worker, nest: Nest, patches: Patches) -> 
     return (worker.operand(builder, Slot.WORKSPACE, nest.dtype) + size).cast(WORDS)
 
 
-def _needs_repair(builder: Builder, worker: Worker, share: Share, repair: PatchRepair) -> int:
+def _needs_repair(builder: Builder, worker: Worker, share: PatchShare, repair: PatchRepair) -> int:
     part, patches, sums = share.part, share.patches, share.sums
     if repair.guard:
         strides, shares = (share.strides[0], share.strides[3]), (patches.shares, patches.size)
@@ -200,7 +200,7 @@ def _needs_repair(builder: Builder, worker: Worker, share: Share, repair: PatchR
     return checksum.value.is_nan().bits()
 
 
-def _store(builder: Builder, worker: Worker, share: Share) -> None:
+def _store(builder: Builder, worker: Worker, share: PatchShare) -> None:
     part, order = share.part, share.patches.rows
 
     def ordered(view: View) -> View:

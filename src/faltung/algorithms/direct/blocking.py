@@ -31,7 +31,7 @@ from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
-from faltung.kernels.direct import Blocks, Scratch, direct_kernel
+from faltung.kernels.direct import DirectBlocks, Scratch, direct_kernel
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import (
     Reduction,
@@ -118,7 +118,7 @@ class DirectSchedule(Schedule):
         order = self.reduction.channel_major
         return frugal_schedule(self.nest, self.tile, False, order).steps(slot, offset)
 
-    def arguments(self, slot: int, offset: int) -> tuple[Nest, Blocks]:
+    def arguments(self, slot: int, offset: int) -> tuple[Nest, DirectBlocks]:
         nest, reduction, source = self.nest, self.reduction, self._window.source
         if self.raw_weights:
             w = specialise_weights(nest, reduction)
@@ -126,7 +126,7 @@ class DirectSchedule(Schedule):
             w = panels_view(nest, reduction, self.tile.width, slot, offset)
         dense = reduction.strides(reduction.piece, 1)
         steps = zip(source.step_strides, dense, reduction.piece, strict=True)
-        blocks = Blocks(
+        blocks = DirectBlocks(
             self.tile,
             self.block,
             self.chunk,

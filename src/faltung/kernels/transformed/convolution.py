@@ -19,7 +19,7 @@ from faltung.jit.integers import Const, ceil_div, maximum, minimum, select, unra
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import fill_with_zeros
-from faltung.kernels.direct import Blocks, sum_pixels
+from faltung.kernels.direct import DirectBlocks, sum_pixels
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, bind_input, block_at
 from faltung.kernels.streams import Lookahead, Stream
@@ -69,7 +69,7 @@ class StripRepair:
     """The guard, and the direct summation of the outputs that it doubts."""
 
     guard: Guard
-    direct: Blocks
+    direct: DirectBlocks
 
 
 def winograd_kernel(
@@ -257,7 +257,7 @@ def _mend(
     builder: Builder,
     worker: Worker,
     part: Nest,
-    direct: Blocks,
+    direct: DirectBlocks,
     verdict: StripVerdict,
     results: ChannelRuns,
 ) -> None:

@@ -16,7 +16,7 @@ from faltung.jit.integers import Const, ceil_div, minimum
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.operands import Operand
-from faltung.kernels.patches import Share
+from faltung.kernels.patches import PatchShare
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transformed.strips import (
@@ -52,7 +52,7 @@ class Transforming:
     products: int
     buffers: tuple[int, int]
 
-    def sum_share(self, builder: Builder, worker: Worker, share: Share) -> None:
+    def sum_share(self, builder: Builder, worker: Worker, share: PatchShare) -> None:
         part, transforms, width = share.part, self.transforms, self.tile.width
         inputs, gradients, products, *buffers = (
             (share.scratch + offset).cast(part.dtype)
@@ -96,7 +96,7 @@ class Transforming:
         self._transform_products(builder, share, products, buffers)
 
     def _transform_products(
-        self, builder: Builder, share: Share, products: Pointer, buffers: list[Pointer]
+        self, builder: Builder, share: PatchShare, products: Pointer, buffers: list[Pointer]
     ) -> None:
         part, points, width = share.part, self.transforms.points, self.tile.width
         adjoints = tuple(matrix.transposed for matrix in self.transforms.weights)
