@@ -212,7 +212,10 @@ def check(theme: Theme, draw: random.Random, say):
         finally:
             if measures:  # what a later case runs must not depend on this one
                 tuning_database.clear()
-    (_compare_each if theme.hard else _compare)(case, result)
+    if theme.hard:
+        _compare_each(case, result, theme.entry)
+    else:
+        _compare(case, result)
     if options["deterministic"] and theme.entry != "graph":
         with faltung.options(**options | {"threads": 4}):
             assert np.array_equal(case.call(), result, equal_nan=True), "the bits differ"
@@ -318,8 +321,9 @@ def _roundings(case):
     return 1 + sum(part.residual is not None for part in parts)
 
 
-def _compare_each(case, result):
-    excess = hard_data.excess(case, result, _roundings(case))
+def _compare_each(case, result, entry):
+    snapshot = case.direction != "wgrad" and ("packed" in entry or entry in ("layer", "graph"))
+    excess = hard_data.excess(case, result, _roundings(case), snapshot)
     assert excess <= 1, f"an output's error is {excess:.2g} times what the contract allows"
 
 

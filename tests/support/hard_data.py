@@ -137,18 +137,34 @@ def fill(case, random, patterns=None, values=None):
     return [f"{kind} values, {pattern}" for kind, pattern in zip(values, patterns, strict=True)]
 
 
-def excess(case, result, roundings=1):
+def _magnitudes(case, operands):
+    copy = case.but()
+    copy.__dict__["values"] = {name: abs(array) for name, array in operands.items()}
+    return copy.expected()
+
+
+def _droppable(case, w):
+    """The magnitudes of the weights that a snapshot may drop, and zeros for the others."""
+    grouped = abs(w).reshape(case.dense.groups, -1, *w.shape[1:])
+    by_second_axis = (case.direction == "dgrad") != case.geometry.get("transposed", False)
+    within = (1 if by_second_axis else 2, *range(3, grouped.ndim))
+    largest = grouped.max(within, keepdims=True, initial=0)
+    tiny = np.finfo("float64" if case.dtype == "float64" else "float32").smallest_normal
+    return (grouped * (grouped < np.minimum(tiny, largest * 2.0**-40))).reshape(w.shape)
+
+
+def excess(case, result, roundings=1, snapshot=False):
     """The worst output's error over what the contract allows it. The case has no epilogue."""
     operands = {name: array.astype(np.float64) for name, array in case.values.items()}
-    magnitudes = case.but()
-    magnitudes.__dict__["values"] = {name: abs(array) for name, array in operands.items()}
-    expected, size = case.expected(), magnitudes.expected()
+    expected, size = case.expected(), _magnitudes(case, operands)
     info = np.finfo("float64" if case.dtype == "float64" else "float32")
     # A denormal product is rounded to a multiple of the least one, in any engine.
     terms = case.dense.nest().multiplications / max(expected.size, 1) * np.prod(case.dense.stride)
     allowed = EACH_OUTPUT[info.dtype.name] * size + terms * float(info.smallest_subnormal) * (
         size > 0
     )
+    if snapshot and (dropped := _droppable(case, operands["w"])).any():
+        allowed += _magnitudes(case, operands | {"w": dropped})
     if all((array % 1 == 0).all() for array in operands.values()):
         allowed[size < 2.0 ** (info.nmant + 1)] = 0
     if case.dtype in HALF_ULP:
