@@ -6,6 +6,7 @@ import shlex
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,11 +17,13 @@ from typer.main import get_command
 import faltung
 from faltung.bench.workloads import load_workload
 from faltung.cli import app
+from faltung.onnx._converters.call import ON_TENSORS
 from faltung.planner import backends
 from faltung.problem import options
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+MANUAL = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", *MANUAL]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -83,7 +86,7 @@ GIVEN = {
     "docs/onnx.md": classifier,
     "docs/pytorch.md": torch_model,
 }
-TESTED_APART = {"docs/architecture.md", "docs/gpu.md"}
+TESTED_APART = {"CONTRIBUTING.md", "docs/gpu.md"}
 WITH_CODE = [page for page in PAGES if blocks(page, "python", "pycon")]
 
 
@@ -107,11 +110,32 @@ def test_the_code_for_gpus_runs(gpu):
     assert (page.y.shape, page.y.dtype) == (page.x.shape, page.x.dtype)
 
 
-def test_the_example_of_an_algorithm_is_right(monkeypatch):
-    names = {"__name__": __name__}
-    algorithms = (*backends._CPU.algorithms, run("docs/architecture.md", names, ["python"]).Naive())
+@pytest.fixture
+def contributed():
+    """What the examples for contributors define. Their operator is registered meanwhile."""
+    with patch.dict(ON_TENSORS):
+        yield run("CONTRIBUTING.md", {"__name__": __name__}, ["python"])
+
+
+def test_the_example_of_assembly_shows_the_products(contributed):
+    assert "vfmadd" in contributed.listing
+
+
+@pytest.mark.usefixtures("contributed")
+def test_the_example_of_an_operator_is_right(monkeypatch):
+    for module in ("_importer", "_schedule"):  # which listed the operators as they were imported
+        monkeypatch.setattr(f"faltung.onnx.{module}.OPERATORS", {"Cosh"})
+    model, x = Builder(), np.float32([-89, -1, 0, 1e-3, 20, 89])
+    cosh = model.model(model.Cosh(model.input("x", x.shape)))
+    session = faltung.onnx.InferenceSession(cosh)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], np.cosh(np.float64(x)), rtol=1e-6)
+    assert session.report().is_native
+
+
+def test_the_example_of_an_algorithm_is_right(contributed, monkeypatch):
+    algorithms = (*backends._CPU.algorithms, contributed.Naive())
     monkeypatch.setattr(backends, "_CPU", backends._CPU._replace(algorithms=algorithms))
-    run("docs/architecture.md", names, ["pycon"])
+    run("CONTRIBUTING.md", vars(contributed), ["pycon"])
 
     geometry = {"stride": (1, 2, 1), "dilation": (1, 1, 2), "groups": 2, "padding": 1}
     odd = Case((2, 6, 4, 7, 5), (22, 3, 2, 3, 2), geometry, layout="contiguous")
@@ -160,7 +184,8 @@ def test_the_commands_parse(page):
             assert set(re.findall(r"\[(\w+)\]", " ".join(words))) <= extras.keys()
         else:
             assert program == "python"
-            assert "/" not in words[0] or (ROOT / words[0]).exists()
+            path = words[2] if words[:2] == ["-m", "pytest"] else words[0]
+            assert "/" not in path or (ROOT / path).exists()
 
 
 def test_the_example_of_a_table_is_read():
@@ -191,7 +216,7 @@ def test_the_source_files_that_are_named_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"]({page}) |" not in read("README.md")] == []
+    assert [page for page in MANUAL if f"]({page}) |" not in read("README.md")] == []
 
 
 def test_the_readme_names_the_wheel_of_this_version():
