@@ -111,7 +111,7 @@ def test_the_plan_cache_is_bounded():
     assert run_python(script, FALTUNG_PLAN_CACHE_LIMIT="5") == "5 15"
 
 
-def test_new_image_sizes_compile_few_kernels():
+def test_new_image_sizes_compile_few_kernels(tmp_path):
     script = """
         import numpy as np, faltung
         layer = faltung.Conv(np.ones((32, 32, 3, 3), "f"), padding=1, activation="relu")
@@ -120,4 +120,4 @@ def test_new_image_sizes_compile_few_kernels():
             layer(np.ones((1, height + 1, width + 1, 32), "f").transpose(0, 3, 1, 2))
         print(faltung.cache_info().kernels_compiled)
     """
-    assert int(run_python(script)) <= 20
+    assert int(run_python(script, FALTUNG_CACHE_DIR=str(tmp_path))) <= 20

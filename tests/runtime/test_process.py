@@ -213,8 +213,8 @@ def test_a_new_process_takes_a_layer_and_gives_the_same_deterministic_bits(tmp_p
     run(script, FALTUNG_DETERMINISTIC="1", FALTUNG_NUM_THREADS="1")
 
 
-def test_fork_while_another_thread_compiles():
-    run("""
+def test_fork_while_another_thread_compiles(tmp_path):
+    script = """
         convolve()
         names = ["relu", "leaky_relu", "hardswish", "silu", "gelu"]
         compiler = threading.Thread(target=lambda: [convolve(activation=name) for name in names])
@@ -222,7 +222,8 @@ def test_fork_while_another_thread_compiles():
         for _ in range(3):
             in_a_child(lambda: convolve(bias=np.zeros(32, "f")))
         compiler.join()
-    """)
+    """
+    run(script, FALTUNG_CACHE_DIR=str(tmp_path))
 
 
 def test_fork_while_another_thread_loads_the_engine():
