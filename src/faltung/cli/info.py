@@ -6,6 +6,7 @@ from importlib import metadata
 
 import typer
 
+from faltung import __version__
 from faltung.algorithms import KERNEL_VERSION
 from faltung.bench.peers import PACKAGES
 from faltung.cli import flags
@@ -19,7 +20,7 @@ from faltung.problem.options import current_options
 from faltung.system.cores import cpu_model, usable_cores
 from faltung.system.folders import cache_folder
 
-_PACKAGES = ("faltung", "numpy", "llvmlite", "triton", "dask", "onnx", *PACKAGES)
+_PACKAGES = ("numpy", "llvmlite", "triton", "dask", "onnx", *PACKAGES)
 
 
 def info(as_json: flags.Json = False) -> None:
@@ -50,7 +51,7 @@ def _facts() -> Json:
     target = host_target()
     versions = {name: number for name in _PACKAGES if (number := _version(name))}
     return {
-        "versions": versions | {"python": platform.python_version()},
+        "versions": {"faltung": __version__} | versions | {"python": platform.python_version()},
         "system": platform.platform(),
         "cpu": {
             "model": cpu_model(),
@@ -80,7 +81,7 @@ def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "(not installed)" if package == "faltung" else None
+        return None
 
 
 def _assignments(values: Json) -> str:

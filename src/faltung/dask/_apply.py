@@ -10,7 +10,7 @@ from typing import Any
 
 from dask.array.core import PerformanceWarning
 
-from faltung.dask._cuts import Exact, Growth, blended, whole
+from faltung.dask._cuts import ExactCuts, Growth, blended, whole
 from faltung.dask._models import Model, as_model
 from faltung.dask._sources import TileSource
 from faltung.dask._tasks import Operand, lazy_arrays
@@ -194,7 +194,7 @@ class _Job:
             is_cut = bool(edges) if tile is None else tile < size
             try:
                 if is_cut or (axis and 0 not in shape):
-                    exact = self._exact[axis] = Exact(Reach(network, shape, axis), size, axis)
+                    exact = self._exact[axis] = ExactCuts(Reach(network, shape, axis), size, axis)
                 if is_cut:
                     self._cuts[axis] = exact.along(edges) if tile is None else exact.into(tile)
             except NotLocalError as obstacle:

@@ -51,7 +51,7 @@ def sliding(
     return Cut(tuple(reads), (Share(axis, tuple(k.start for k in kept), kept, kept),))
 
 
-class Exact:
+class ExactCuts:
     """Cuts that leave each output as it is for the whole axis, which has this size."""
 
     def __init__(self, reach: Reach, size: int, axis: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from faltung.api.arrays import Array
-from faltung.dask._tasks import Local, Output, Runner
+from faltung.dask._tasks import Output, Runner, Unpicklable
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network
 from faltung.pickles import stored
@@ -111,7 +111,7 @@ class _Hybrid:
     _restore = __init__
 
 
-class _Hosted(Local):
+class _Hosted(Unpicklable):
     """A session that ONNX Runtime runs whole, under options that cannot be copied."""
 
     def __init__(self, session: Any) -> None:

@@ -30,7 +30,7 @@ _SIGMAS_A_TILE = 8  # as sliding-window inference in medical imaging has it
 _WHOLE = Piece(0, slice(None), slice(None))
 
 
-class Local:
+class Unpicklable:
     """A runner that cannot be pickled."""
 
 
@@ -96,7 +96,7 @@ class _Crop(NamedTuple):
 
 
 def _model_task(label: str, runner: Runner) -> Any:
-    if isinstance(runner, Local):
+    if isinstance(runner, Unpicklable):
         return DataNode(f"{label}-{uuid4().hex}", runner)
     parcel = cloudpickle.dumps(runner)
     return Task(f"{label}-{tokenize(parcel)}", pickle.loads, parcel)

@@ -15,7 +15,7 @@ from faltung.api.arrays import Array
 from faltung.onnx._errors import ForbiddenModelError, InvalidModelError, restated
 from faltung.onnx._expansion import check_expansion, subgraphs
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
-from faltung.onnx._tensors import Folder, densified, embed, to_array
+from faltung.onnx._tensors import DataFolder, densified, embed, to_array
 from faltung.onnx._values import Info, declared
 from faltung.pickles import stored
 from faltung.system.files import read_bytes
@@ -85,9 +85,9 @@ def name_of(source: str | bytes) -> str:
 
 def load(source: str | bytes, data_folder: str | None = None) -> Model:
     """External data lies in `data_folder`, or else beside the model."""
-    name, folder = name_of(source), Folder(Path(data_folder, "model")) if data_folder else None
+    name, folder = name_of(source), DataFolder(Path(data_folder, "model")) if data_folder else None
     if isinstance(source, str):
-        folder, source = folder or Folder(Path(source)), _content(Path(source))
+        folder, source = folder or DataFolder(Path(source)), _content(Path(source))
     try:
         proto = ModelProto.FromString(source)
     except DecodeError:
@@ -110,7 +110,7 @@ def _content(path: Path) -> bytes:
         raise ForbiddenModelError(str(error)) from None
 
 
-def _initializers(graph: Any, folder: Folder | None) -> dict[str, Array]:
+def _initializers(graph: Any, folder: DataFolder | None) -> dict[str, Array]:
     """Old exporters repeat some. Of two that differ, ONNX Runtime's choice depends on the size."""
     constants: dict[str, Array] = {}
     for tensor in graph.initializer:
@@ -121,7 +121,7 @@ def _initializers(graph: Any, folder: Folder | None) -> dict[str, Array]:
     return constants
 
 
-def _read(name: str, proto: Any, folder: Folder | None) -> Model:
+def _read(name: str, proto: Any, folder: DataFolder | None) -> Model:
     check_expansion(proto)
     graph = proto.graph
     constants = _initializers(graph, folder)
@@ -150,7 +150,7 @@ def _read(name: str, proto: Any, folder: Folder | None) -> Model:
     return Model(name, proto, opset, inputs, outputs, constants, nodes, used, has_files)
 
 
-def _constant(node: Any, folder: Folder | None) -> Array | None:
+def _constant(node: Any, folder: DataFolder | None) -> Array | None:
     if node.op_type != "Constant" or node.domain not in ("", "ai.onnx"):
         return None
     attribute = node.attribute[0]

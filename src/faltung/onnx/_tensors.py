@@ -19,14 +19,14 @@ _TYPED_FIELDS = {"float32": "float_data", "int64": "int64_data"}
 
 
 @dataclass
-class Folder:
+class DataFolder:
     """Where external data lies: beside `model`, which need not exist."""
 
     model: Path
     was_read: bool = False
 
 
-def to_array(tensor: Any, folder: Folder | None) -> Array:
+def to_array(tensor: Any, folder: DataFolder | None) -> Array:
     """Read-only where that saves a copy."""
     try:
         dtype, shape = numpy_dtype(tensor.data_type), tuple(tensor.dims)
@@ -45,7 +45,7 @@ def to_array(tensor: Any, folder: Folder | None) -> Array:
     return array
 
 
-def densified(sparse: Any, folder: Folder | None) -> Array:
+def densified(sparse: Any, folder: DataFolder | None) -> Array:
     values, indices = to_array(sparse.values, folder), to_array(sparse.indices, folder)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     dense.put(
@@ -54,7 +54,7 @@ def densified(sparse: Any, folder: Folder | None) -> Array:
     return dense
 
 
-def embed(tensor: Any, folder: Folder | None) -> None:
+def embed(tensor: Any, folder: DataFolder | None) -> None:
     """Move external data into the tensor, so that nothing else follows its path."""
     if _is_external(tensor):
         tensor.raw_data = _read(tensor, folder).tobytes()
@@ -74,7 +74,7 @@ def _stored_bytes(tensor: Any) -> int:
     return -(-bits // 8)
 
 
-def _read(tensor: Any, folder: Folder | None) -> Array:
+def _read(tensor: Any, folder: DataFolder | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     if folder is None:
