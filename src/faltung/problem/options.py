@@ -28,6 +28,12 @@ class Options(NamedTuple):
     algorithm: str | None = None
     threads: int = 1
     allow_tf32: bool = False
+    precision: str = "float32"
+
+    @property
+    def allows_bfloat16(self) -> bool:
+        """Whether float32 factors may be rounded to it."""
+        return self.precision == "bfloat16" and self.numerics != "strict"
 
 
 class Changes(TypedDict, total=False):
@@ -38,6 +44,7 @@ class Changes(TypedDict, total=False):
     algorithm: str | None
     threads: int | None
     allow_tf32: bool
+    precision: str
 
 
 @contextmanager
@@ -51,6 +58,7 @@ def options(**changes: Unpack[Changes]) -> Iterator[Options]:
     algorithm: a name to force; a call raises where it does not apply. None lets the planner pick.
     threads: how many to run on; None for all usable cores.
     allow_tf32: a GPU may cut float32 operands to 11 significant bits, for its tensor cores.
+    precision: "bfloat16" lets a CPU round float32 factors to it, where that is faster.
     """
     outer = _scope.get()
     token = _scope.set(_Scope((outer.changes if outer else {}) | _checked(changes)))
@@ -132,6 +140,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "algorithm": _algorithm,
     "threads": _threads,
     "allow_tf32": lambda value: flag("allow_tf32", value),
+    "precision": lambda value: choice("precision", value, ["float32", "bfloat16"]),
 }
 
 
@@ -154,6 +163,7 @@ def _from_environment() -> Options:
         workspace_limit=read("FALTUNG_WORKSPACE_LIMIT", "workspace_limit", int),
         threads=_threads(threads),
         allow_tf32=read("FALTUNG_ALLOW_TF32", "allow_tf32", parse_flag),
+        precision=read("FALTUNG_PRECISION", "precision", str.lower),
     )
 
 
