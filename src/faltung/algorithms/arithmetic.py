@@ -30,5 +30,5 @@ def in_lanes(nest: Nest) -> Nest:
 
 def in_native_bfloat16(nest: Nest, target: Target) -> Nest | None:
     """With an odd channel, a word would be filled up with whatever follows, which may be NaN."""
-    able = nest.x.dtype == "bfloat16" and "bfloat16" in target.dots and nest.inputs % 2 == 0
+    able = nest.x.dtype == nest.w.dtype == "bfloat16" in target.dots and nest.inputs % 2 == 0
     return changed(nest, terms="bfloat16") if able and not nest.input_activation else None
