@@ -16,7 +16,7 @@ from faltung.kernels.formulas import specialise_formula
 from faltung.kernels.maps import MOST_TRANSPOSED, SQUARE, Sweep, map_kernel
 from faltung.kernels.reductions import Reduced, reduce_across_kernel, reduce_along_kernel
 from faltung.kernels.stencil import Interpolation, Pooling, Stencil, stencil_kernel
-from faltung.problem.dtypes import FLOAT32, INT32
+from faltung.problem.dtypes import FLOAT32, INT32, WIDE_FLOATS
 from faltung.problem.formula import Formula
 from faltung.problem.nest import Shape
 
@@ -138,7 +138,7 @@ def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...
     """The type of the vectors, and how each array differs. Integers are computed on as float32."""
     if dtypes[0] == INT32:  # only copies have this result, and they must keep every bit
         return FLOAT32, (None,) * len(dtypes)
-    storages = tuple(None if dtype.kind == "f" else Storage(dtype.name) for dtype in dtypes)
+    storages = tuple(None if dtype.name in WIDE_FLOATS else Storage(dtype.name) for dtype in dtypes)
     return FLOAT32 if storages[0] else dtypes[0], storages
 
 

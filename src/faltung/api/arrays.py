@@ -195,7 +195,8 @@ def _like(x: Any, y: Array) -> Any:
     foreign = y.dtype.kind == "V"  # bfloat16
     if is_tensor(x):
         torch = sys.modules["torch"]
-        return torch.from_numpy(y.view(np.int16)).view(x.dtype) if foreign else torch.from_numpy(y)
+        tensor = torch.from_numpy(y.view(np.int16) if foreign else y)
+        return tensor.view(torch.bfloat16) if foreign else tensor
     if isinstance(x, np.ndarray) or not hasattr(x, "__array_namespace__"):
         return y
     namespace = x.__array_namespace__()

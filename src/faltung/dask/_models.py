@@ -35,7 +35,7 @@ class Model:
         if self.network is None:
             return [Output(y.shape, y.dtype) for y in self.runner(np.zeros(shape, self.dtype))]
         shapes, nodes = self.network.shapes([shape]), self.network.nodes
-        return [Output(shapes[index], nodes[index].dtype) for index in self.network.outputs]
+        return [Output(shapes[index], nodes[index].declared) for index in self.network.outputs]
 
 
 def as_model(model: Any, threads: int) -> Model:
@@ -59,7 +59,7 @@ def runner_of(graph: CompiledGraph, threads: int) -> CompiledGraph:
 def _of_graph(graph: CompiledGraph, single: bool, threads: int) -> Model:
     network = graph._network
     source = network.nodes[network.inputs[0]]
-    return Model(runner_of(graph, threads), _fixed(source.shape), source.dtype, single, network)
+    return Model(runner_of(graph, threads), _fixed(source.shape), source.declared, single, network)
 
 
 def _of_onnx(model: Any, threads: int) -> Model:

@@ -96,7 +96,7 @@ class CompiledGraph:
 
     def _instance_for(self, inputs: Sequence[Array]) -> Instance:
         for name, index, array in zip(self._names, self._network.inputs, inputs, strict=True):
-            if array.dtype != (dtype := self._network.nodes[index].dtype):
+            if array.dtype != (dtype := self._network.nodes[index].declared):
                 raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
         return self._instance([Layout(array.shape, element_strides(array)) for array in inputs])
 

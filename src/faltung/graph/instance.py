@@ -49,7 +49,7 @@ class Instance:
         ]
         ends = zip((*network.inputs, *network.outputs), (*inputs, *self.outputs), strict=True)
         arguments = [
-            Placed(Buffer(base), network.nodes[index].dtype, *layout)
+            Placed(Buffer(base), network.nodes[index].declared, *layout)
             for base, (index, layout) in enumerate(ends, FIRST_ARGUMENT)
         ]
         self.allocators = [Allocator(a.shape, a.strides, a.dtype) for a in arguments[len(inputs) :]]
@@ -57,6 +57,7 @@ class Instance:
             network, options, shapes, arguments[: len(inputs)], arguments[len(inputs) :]
         )
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
+        self.dtypes = lowering.dtypes | {i: placed.dtype for i, placed in lowering.placed.items()}
         self.nbytes = _LAUNCH_BYTES * len(self.launches) + sum(t.nbytes for t in lowering.tables)
         self._program = compile_program([], host_target())
         places: list[tuple[int, int]] = []

@@ -12,14 +12,16 @@ import numpy as np
 from faltung.api.arrays import Array
 from faltung.api.packings import pack_weights
 from faltung.graph.analysis.batches import Stretch, stretches
+from faltung.graph.analysis.storage import storage_dtypes, takes_halves
 from faltung.graph.network import Network
-from faltung.graph.node import named
+from faltung.graph.node import Op, named
 from faltung.graph.placed import ARENA, Buffer, Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import resolve
 from faltung.jit.target import host_target
 from faltung.planner.executable import Executable
 from faltung.planner.planner import Planner
+from faltung.problem.dtypes import FLOAT32, HALVES
 from faltung.problem.geometry import SIZE_LIMIT
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Nest, Shape
@@ -50,6 +52,7 @@ class Lowering:
         outputs: Sequence[Placed],
     ) -> None:
         self.network, self.options, self.shapes = network, options, shapes
+        self.dtypes = storage_dtypes(network, options, host_target())
         self.launches: list[Launch] = []
         self.buffers: list[Buffer] = []
         self.tables: list[Array] = []
@@ -74,8 +77,7 @@ class Lowering:
             node = self.network.nodes[index]
             op = resolve(node.op, self.shapes) if index in self.network.with_sizes else node.op
             try:
-                inputs = map(self.placed.__getitem__, node.inputs)
-                self.placed[index] = op.lower(self._site(index), *inputs)
+                self.placed[index] = self._lowered(index, op, [self.placed[i] for i in node.inputs])
             except ValueError as error:
                 raise named(error, node.name, node.kinds[0]) from None
 
@@ -92,10 +94,24 @@ class Lowering:
                 taken = range(start, start + self.shapes[index][slot.axis])
                 self.reserved[index] = self.reserve(slot.concat, order).sliced(slot.axis, taken)
             else:
-                self.reserved[index] = self._site(index).temporary(self.shapes[index], order)
+                shape, dtype = self.shapes[index], self.dtypes[index]
+                self.reserved[index] = self._site(index).temporary(shape, order, dtype)
         return self.reserved[index]
 
-    def _site(self, index: int) -> Site:
+    def _lowered(self, index: int, op: Op, inputs: Sequence[Placed]) -> Placed:
+        """An operation that does not take halves gets copies, and its readers its own result."""
+        site = self._site(index)
+        if not takes_halves(op):
+            site.writes_apart = self.dtypes[index].name in HALVES
+            inputs = [
+                site.copy(x, site.temporary(x.shape, x.order, FLOAT32))
+                if x.dtype.name in HALVES
+                else x
+                for x in inputs
+            ]
+        return op.lower(site, *inputs)
+
+    def _site(self, index: int) -> _NodeSite:
         dtype = self.network.nodes[index].dtype
         return _NodeSite(self.shapes[index], dtype, self.options, self, index)
 
@@ -130,16 +146,23 @@ class _Round(Lowering):
 class _NodeSite(Site):
     lowering: Lowering
     index: int
+    writes_apart: bool = False  # from the place that is reserved, which has another dtype
 
     def result(self, order: Shape, reusable: Iterable[int] = ()) -> Placed:
         lowering, network = self.lowering, self.lowering.network
+        if self.writes_apart:
+            return self.temporary(self.shape, order)
         if not lowering.has_a_place(self.index):
             for position in reusable:
                 source = network.nodes[self.index].inputs[position]
                 placed = lowering.placed[source]
                 if network.may_overwrite(self.index, source) and (
                     (placed.dtype, placed.shape, placed.strides)
-                    == (self.dtype, self.shape, strides_in_order(self.shape, order))
+                    == (
+                        lowering.dtypes[self.index],
+                        self.shape,
+                        strides_in_order(self.shape, order),
+                    )
                 ):
                     return placed
         return lowering.reserve(self.index, order)

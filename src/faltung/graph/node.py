@@ -15,6 +15,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extent, Extents
 from faltung.pickles import stored
+from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.errors import UnsupportedError
 
 Inferred = Sequence[Extent | None]  # None for a size that is new, and unknown so far
@@ -61,7 +62,10 @@ class Source(Op):
 @stored("graph.Node")
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`kinds` are the methods of `Graph` that made it: several, once others are fused in."""
+    """`kinds` are the methods of `Graph` that made it: several, once others are fused in.
+
+    A tensor of float16 or bfloat16 has that name as its `half`, and is computed as float32.
+    """
 
     op: Op
     inputs: tuple[int, ...]
@@ -69,6 +73,12 @@ class Node:
     dtype: np.dtype[Any]
     name: str
     kinds: tuple[str, ...]
+    half: str | None = None
+
+    @property
+    def declared(self) -> np.dtype[Any]:
+        """The dtype that the graph's user sees."""
+        return numpy_dtype(self.half) if self.half else self.dtype
 
     @property
     def value(self) -> Array | None:

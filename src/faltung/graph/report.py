@@ -19,7 +19,8 @@ from faltung.problem.text import plain
 class NodeReport(NamedTuple):
     """`fused` lists the nodes that became this one, and `plan` says how it runs.
 
-    `dtype` is its result's, after that of its first operand if they differ: "uint8 to float32".
+    `dtype` is its result's in memory, after that of its first operand if they differ, as in
+    "uint8 to float32".
     """
 
     name: str
@@ -76,13 +77,13 @@ def _reports(network: Network, instance: Instance | None) -> dict[int, NodeRepor
     launches = instance.launches if instance else []
     busy = {launch.node for launch in launches}
     chosen = {each.node: each.executable.description for each in launches if each.executable}
+    dtypes = instance.dtypes if instance else {i: n.declared for i, n in network.nodes.items()}
     reports = {}
     for index, node in network.nodes.items():
         if index in busy or not isinstance(node.op, Source):
             plan = chosen.get(index, _plan(node.op, index in busy)) if instance else ""
             shape = instance.shapes[index] if instance else node.shape
-            dtypes = (network.nodes[each].dtype.name for each in (*node.inputs[:1], index))
-            dtype = " to ".join(dict.fromkeys(dtypes))
+            dtype = " to ".join(dict.fromkeys(dtypes[i].name for i in (*node.inputs[:1], index)))
             reports[index] = NodeReport(node.name, node.kinds, shape, dtype, plan)
     return reports
 

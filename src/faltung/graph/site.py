@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 @dataclass
 class Site(ABC):
-    """One node at one size of call. The shape and the dtype are those of its result."""
+    """One node at one size of call. The shape and the dtype are those of its result.
+
+    Where the dtype is float32, its inputs and its result may lie in memory as halves.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]

@@ -22,6 +22,7 @@ from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
 from faltung.kernels.formulas import evaluate
 from faltung.kernels.reductions import REDUCTIONS
+from faltung.problem.dtypes import BYTES
 from faltung.problem.formula import Formula
 from faltung.problem.nest import Shape, dot
 
@@ -113,7 +114,7 @@ class Pooling:
         self, builder: Builder, spans: Sequence[StencilSpan], x: Pointer, load: Load, vectors: int
     ) -> list[Vector]:
         neutral, combine = REDUCTIONS["sum" if self.kind == "mean" else self.kind]
-        if self.kind == "max" and x.storage:
+        if self.kind == "max" and x.storage and x.storage.name in BYTES:
             combine = _greater  # no byte is a NaN
         zero = builder.zero(x.dtype)
         totals = [builder.variable(zero.like(neutral)) for _ in range(vectors)]

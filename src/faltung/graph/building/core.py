@@ -17,11 +17,11 @@ from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape, extent_of
 from faltung.pickles import stored
 from faltung.problem.checks import integer, is_sequence
-from faltung.problem.dtypes import BYTES, WIDE_FLOATS, dtype_among
-from faltung.problem.formula import Term, operand
+from faltung.problem.dtypes import BYTES, FLOAT32, FLOATS, HALVES, dtype_among, numpy_dtype
+from faltung.problem.formula import COPY, Term, operand
 from faltung.problem.limits import MOST_NODES
 
-_DTYPES = (*WIDE_FLOATS, *BYTES, "int32")
+_DTYPES = (*FLOATS, *BYTES, "int32")
 
 
 def _operator(function: str, flipped: bool = False) -> Callable[..., Tensor]:
@@ -56,7 +56,7 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of its elements."""
-        return self._graph._nodes[self._index].dtype
+        return self._graph._nodes[self._index].declared
 
     @property
     def name(self) -> str:
@@ -93,7 +93,7 @@ class Core:
         with self._adding("input", name):
             if any(self._nodes[other].name == name for other in self._inputs):
                 raise ValueError("the graph has an input of this name already")
-            dtype = np.dtype(dtype_among("dtype", dtype, _DTYPES))
+            dtype = numpy_dtype(dtype_among("dtype", dtype, _DTYPES))
             sizes = [
                 n if n is None or isinstance(n, str) else integer("each size", n, 0) for n in shape
             ]
@@ -114,7 +114,17 @@ class Core:
         """A constant without the copy, for an aligned array that nobody will change."""
         with self._adding("constant", name):
             dtype_among("the dtype of a constant", array.dtype, _DTYPES)
-            return self._append(Source(array), (), array.shape, array.dtype)
+            value = array.astype(FLOAT32) if array.dtype.name in HALVES else array
+            return self._append(Source(value), (), array.shape, array.dtype)
+
+    def _redeclared(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        """From one of float32, float16 and bfloat16 to another. It permits rounding, no more."""
+        if x.dtype == dtype:
+            return x
+        with self._adding("cast", None):
+            node = self._nodes[x._index]
+            op, inputs = (Map(COPY), (x._index,)) if node.value is None else (node.op, ())
+            return self._append(op, inputs, x.shape, dtype)
 
     @contextmanager
     def _adding(self, kind: str, name: str | None) -> Iterator[None]:
@@ -134,8 +144,8 @@ class Core:
         tensors = [self._tensor(each) for each in inputs]
         if len(dtypes := {tensor.dtype.name for tensor in tensors}) > 1:
             raise TypeError(f"all operands must have one dtype, got {' and '.join(sorted(dtypes))}")
-        if tensors[0].dtype.kind != "f" and not (op.is_view or isinstance(op, Concat)):
-            allowed = WIDE_FLOATS + BYTES * op.selects
+        if tensors[0].dtype.name not in FLOATS and not (op.is_view or isinstance(op, Concat)):
+            allowed = FLOATS + BYTES * op.selects
             dtype_among("the dtype, unless it is dequantised first,", tensors[0].dtype, allowed)
         shape = op.infer(*(tensor.shape for tensor in tensors))
         return self._append(op, tuple(tensor._index for tensor in tensors), shape, tensors[0].dtype)
@@ -150,7 +160,10 @@ class Core:
         extents = tuple(extent_of(index, axis) if n is None else n for axis, n in enumerate(shape))
         if are_known(extents):
             checked_shape(extents)
-        self._nodes.append(Node(op, inputs, extents, dtype, name, (kind,)))
+        half = dtype.name if dtype.name in HALVES else None
+        self._nodes.append(
+            Node(op, inputs, extents, FLOAT32 if half else dtype, name, (kind,), half)
+        )
         return Tensor(self, index)
 
     def _pointwise(self, function: Any, name: str | None, *arguments: Any) -> Tensor:

@@ -18,7 +18,7 @@ from faltung.graph.sizes import Extents, agreed, are_known
 from faltung.pickles import stored
 from faltung.problem import inference
 from faltung.problem.activation import Activation
-from faltung.problem.dtypes import FLOAT32
+from faltung.problem.dtypes import FLOAT32, summing_dtype
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.formula import Term, operand, result
 from faltung.problem.geometry import Geometry, check_weight_shape, make_geometry
@@ -51,7 +51,7 @@ class Convolution(Op):
 
     `kind` is "forward", "transposed", "dgrad", "wgrad" or "linear". A gradient has its operands in
     the places of x and w, and may be given its `shape`. With `bytes`, x and w are bytes and the
-    bias is int32.
+    bias is int32. `in_bfloat16`, x and w may be rounded to that whatever the options.
     """
 
     kind: str
@@ -63,6 +63,7 @@ class Convolution(Op):
     activation: Activation | None = None
     input_activation: Activation | None = None
     bytes: ByteOperands | None = None
+    in_bfloat16: bool = False
 
     @property
     def is_gradient(self) -> bool:
@@ -184,6 +185,8 @@ class Convolution(Op):
         encoding = self.bytes and self.bytes.quantization._encoding
         key: Hashable = changed(self, bytes=encoding), *(each and each[1:4] for each in operands)
         nest = site.memo(key, lambda: self._nest(*operands))
+        if self.in_bfloat16:
+            site = replace(site, options=site.options._replace(precision="bfloat16"))
         site.convolve(nest, operands, self._table(w.shape, w.dtype.name))
 
     def _nest(
@@ -198,7 +201,7 @@ class Convolution(Op):
             changed(self.sliding, groups=groups), weights.shape, self.kind, self.output_padding
         )
         nest = make_nest(
-            dtype=x.dtype,
+            dtype=summing_dtype(x.dtype.name),
             x_shape=image.shape,
             w_shape=weights.shape,
             y_shape=outputs.shape,
@@ -218,7 +221,13 @@ class Convolution(Op):
         if self.bytes:
             dtypes = x.dtype.name, w.dtype.name, residual.dtype.name if residual else None
             return in_bytes(nest, self.bytes.quantization._encoding, *dtypes)
-        return changed(nest, input_activation=self.input_activation)
+        operands = {"x": x, "w": w, "y": y, "bias": bias, "residual": residual}
+        halves = {
+            name: changed(getattr(nest, name), dtype=placed.dtype.name)
+            for name, placed in operands.items()
+            if placed and placed.dtype != nest.dtype
+        }
+        return changed(nest, input_activation=self.input_activation, **halves)
 
     def _output_shape(self, x: Extents, w: Extents) -> Inferred:
         geometry = self.geometry(w)

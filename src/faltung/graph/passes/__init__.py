@@ -17,6 +17,11 @@ from faltung.graph.passes.bytes import (
 from faltung.graph.passes.constants import fold_constant, fold_unless_dequantized, inline_scalars
 from faltung.graph.passes.convolutions import fuse_input_activation, fuse_padding
 from faltung.graph.passes.formulas import expand_power, fuse_formulas
+from faltung.graph.passes.halves import (
+    note_bfloat16_factors,
+    skip_redeclarations,
+    write_as_declared,
+)
 from faltung.graph.passes.patterns import recognise_activation, recognise_layer_norm
 from faltung.graph.passes.rewriter import Rewriter
 
@@ -27,6 +32,7 @@ _FOR_BYTES = (
     (prefer_unsigned,),
     (fuse_padding, convolve_bytes),
 )
+_FOR_HALVES = (note_bfloat16_factors, skip_redeclarations), (write_as_declared,)
 _PASSES = (
     *_FOR_BYTES,
     (inline_scalars, fold_constant),
@@ -41,7 +47,8 @@ _PASSES = (
 def optimise(nodes: Nodes, inputs: Sequence[int], outputs: Sequence[int]) -> Nodes:
     rewriter = Rewriter(nodes, inputs, outputs)
     has_bytes = any(node.dtype.itemsize == 1 for node in nodes.values())
-    for rules in _PASSES:
+    has_halves = any(node.half for node in nodes.values())
+    for rules in _FOR_HALVES * has_halves + _PASSES:
         if has_bytes or rules not in _FOR_BYTES:
             rewriter.apply(rules)
     return rewriter.nodes

@@ -47,7 +47,7 @@ def fold_unless_dequantized(rewriter: Rewriter, node: Node) -> Node | None:
 
 def _compute(sources: dict[int, Node], node: Node) -> Array:
     index = max(sources) + 1
-    nodes = sources | {index: node}
+    nodes = sources | {index: replace(node, half=None)}
     instance = Instance(Network(nodes, nodes, [], [index]), current_options(), [], [None])
     value = instance.allocators[0].empty()
     instance.run(address(value))
