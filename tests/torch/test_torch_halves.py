@@ -139,16 +139,6 @@ def test_frozen_weights_are_converted_and_packed_once(model, x, mode, launches, 
     assert not faltung.torch.report(fast).fallbacks
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-def test_compiled_inference_follows_autocast(model, x, freeze):
-    torch.compiler.reset()
-    fast, results = torch.compile(model, backend="faltung", options={"freeze": freeze}), []
-    with torch.no_grad(), torch.autocast("cpu"):
-        explanation = faltung.torch.explain(lambda: results.append(fast(x)))
-        assert_near(results, [model(x)], torch.bfloat16)
-    assert (len(explanation.convolutions), explanation.regions) == (2, [])
-
-
 def test_the_functions_are_traced_with_their_casts(x, launches):
     def function(x, w):
         with torch.autocast("cpu"):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from faltung.jit.integers import Const
+from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
 from faltung.kernels import functions
 from faltung.kernels.activations import activate
@@ -33,7 +34,13 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "prelu": lambda x, slope: x.where(x < 0.0, x * slope),
     "quantize": lambda x, scale, zero, low, high: ((x / scale).rounded() + zero).clamped(low, high),
     "dequantize": lambda x, scale, zero: (x - zero) * scale,
+    "float16": lambda x: _rounded(x, Storage("float16")),
+    "bfloat16": lambda x: _rounded(x, Storage("bfloat16")),
 }
+
+
+def _rounded(x: Vector, storage: Storage) -> Vector:
+    return storage.decode(x.code, storage.encode(x), x.dtype)
 
 
 def specialise_formula(formula: Formula) -> Formula:

@@ -11,7 +11,6 @@ from faltung.problem.dtypes import FLOATS, numpy_dtype
 from faltung.torch._private import dispatch_keys, dispatch_mode_count, plain_keys
 
 DTYPES = {getattr(torch, name): numpy_dtype(name) for name in FLOATS}
-GRAPH_DTYPES = torch.float32, torch.float64
 GPU_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _PLAIN_KEYS = plain_keys("CPU") | plain_keys("CUDA")
 

@@ -26,7 +26,7 @@ from faltung.problem.options import Options
 _FEWEST_ELEMENTS = 4096  # of a sample. A smaller tensor stays in the nearest cache anyway
 # These neither amplify a relative error, as `exp` does, nor jump, as a comparison does.
 _TAME = {"copy", "add", "sub", "mul", "div", "neg", "abs", "sqrt", "erf", "prelu"}
-_TAME |= {"maximum", "minimum"}
+_TAME |= {"maximum", "minimum", "bfloat16"}
 
 
 def takes_halves(op: Op) -> bool:

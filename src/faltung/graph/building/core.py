@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -139,6 +140,15 @@ class Core:
                 yield
         finally:
             self._current = None
+
+    @contextmanager
+    def _declaring(self, dtype: np.dtype[Any]) -> Iterator[None]:
+        """If this is a half, the float32 nodes that are added within become tensors of it."""
+        first = len(self._nodes)
+        yield
+        for index, node in enumerate(self._nodes[first:], first):
+            if dtype.name in HALVES and node.dtype == FLOAT32:
+                self._nodes[index] = replace(node, half=dtype.name)
 
     def _add(self, op: Op, *inputs: Any) -> Tensor:
         tensors = [self._tensor(each) for each in inputs]

@@ -1,14 +1,16 @@
-"""Running the converters over nodes."""
+"""Running the converters over nodes. They see float16 and bfloat16 as float32."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch.fx import Node, map_arg
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
+from faltung.problem.dtypes import FLOAT32, HALVES
 from faltung.torch._compile.converters import CONVERTERS
 from faltung.torch._compile.examples import TensorForm
 from faltung.torch._tensors import DTYPES
@@ -27,10 +29,24 @@ def declare(graph: Graph, name: str, form: TensorForm | None) -> Any:
 
 def convert(graph: Graph, node: Node, values: Mapping[Node, Any], form: TensorForm | None) -> Any:
     """Add a node whose arguments have `values`, and hold the result to the form PyTorch expects."""
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     with graph._adding(operation_name(node), node.name):
-        result = CONVERTERS[node.target].convert(graph, *args, **kwargs)
-        return result if form is None else _conformed(graph, result, form)
+        given = {source: _widened(graph, values[source]) for source in node.all_input_nodes}
+        args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+        converter = partial(CONVERTERS[node.target].convert, graph, *args, **kwargs)
+        if form is None:
+            return converter()
+        dtype = DTYPES[form.dtype]
+        with graph._declaring(dtype):
+            result = _conformed(graph, converter(), form)
+            is_cast = any(result is given[s] and values[s].dtype != dtype for s in given)
+            if is_cast and dtype.name in HALVES:  # the only rounding that a model can rely on
+                result = graph._pointwise(dtype.name, None, result)
+        return graph._redeclared(result, dtype)
+
+
+def _widened(graph: Graph, value: Any) -> Any:
+    is_half = isinstance(value, Tensor) and value.dtype.name in HALVES
+    return graph._redeclared(value, FLOAT32) if is_half else value
 
 
 def _conformed(graph: Graph, result: Any, form: TensorForm) -> Tensor:

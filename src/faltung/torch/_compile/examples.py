@@ -12,7 +12,7 @@ from torch.nn import functional
 from faltung.problem.nest import Shape
 from faltung.torch._private import FakeTensor, storage_identity
 from faltung.torch._request import memory_order
-from faltung.torch._tensors import GRAPH_DTYPES
+from faltung.torch._tensors import DTYPES
 
 _ORIGINALS = "_faltung_originals"  # on a graph: the storages that others stand for
 
@@ -93,7 +93,7 @@ def objection_to(tensor: Tensor) -> str | None:
         return "a tensor is a subclass, or under a transform"
     if tensor.device.type != "cpu":
         return f"the device is {tensor.device}"
-    if tensor.dtype not in GRAPH_DTYPES:
+    if tensor.dtype not in DTYPES:
         return f"the dtype is {tensor.dtype}"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         return "a tensor is not dense"

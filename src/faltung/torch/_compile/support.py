@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import Node
 
@@ -77,7 +78,8 @@ def _plain_objection(node: Node) -> str | None:
     tensors = [*results, *(tensor for source in sources for tensor in tensors_of(source))]
     if reason := next(filter(None, map(objection_to, tensors)), None):
         return reason
-    return "the dtypes differ" if len({tensor.dtype for tensor in tensors}) > 1 else None
+    are_double = {tensor.dtype is torch.float64 for tensor in tensors}
+    return "the dtypes differ" if len(are_double) > 1 else None
 
 
 def _results(node: Node) -> list[Any]:

@@ -7,6 +7,8 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import torch
+
 from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
@@ -15,7 +17,8 @@ from faltung.torch._compile.converters.table import batched, converts, listed, r
 _view = partial(converts, may_alias=True)
 
 
-@_view("contiguous", "clone", "detach", "to", "type", "type_as", "float", "double", "cpu")
+@_view("contiguous", "clone", "detach", "cpu")
+@_view("to", "type", "type_as", "float", "double", "half", "bfloat16")
 def _same(graph: Graph, input: Any, *args: Any, **kwargs: Any) -> Any:
     return input
 
@@ -30,6 +33,7 @@ def _dropout(
 
 @_view("view", "reshape")
 def _reshape(graph: Graph, input: Any, *sizes: Any, shape: Any = None) -> Any:
+    require(not any(isinstance(size, torch.dtype) for size in sizes), "it reinterprets bits")
     return graph.reshape(input, listed(sizes) if shape is None else shape)
 
 

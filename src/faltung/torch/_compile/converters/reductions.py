@@ -1,4 +1,4 @@
-"""Reductions and softmax. A `dtype` argument can only be the input's, so it changes nothing."""
+"""Reductions and softmax. A `dtype` argument shows in the form of the result alone."""
 
 from __future__ import annotations
 
