@@ -16,8 +16,9 @@ from faltung.kernels.formulas import specialise_formula
 from faltung.kernels.maps import MOST_TRANSPOSED, SQUARE, Sweep, map_kernel
 from faltung.kernels.reductions import Reduced, reduce_across_kernel, reduce_along_kernel
 from faltung.kernels.stencil import Interpolation, Pooling, Stencil, stencil_kernel
+from faltung.kernels.typed import LANE, lane_storage
 from faltung.problem.dtypes import FLOAT32, INT32, WIDE_FLOATS
-from faltung.problem.formula import Formula
+from faltung.problem.formula import Formula, is_typed
 from faltung.problem.nest import Shape
 
 Dtypes = Sequence[np.dtype[Any]]
@@ -56,7 +57,8 @@ def map_step(dtypes: Dtypes, formula: Formula, shape: Shape, strides: Sequence[S
         (*steps[:-2], Const(1) if i in transposed else steps[-2], steps[-1])
         for i, steps in enumerate(_vector_strides(axes))
     )
-    sweep = Sweep(*_computing(dtypes), specialise_formula(formula), _extents(axes), block, by_array)
+    vectors = _mapping(dtypes, formula)
+    sweep = Sweep(*vectors, specialise_formula(formula), _extents(axes), block, by_array)
     return Step(map_kernel, (sweep,), prod(sweep.grid))
 
 
@@ -136,10 +138,18 @@ def stencil_step(
 
 def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...]]:
     """The type of the vectors, and how each array differs. Integers are computed on as float32."""
+    dtypes = [np.dtype(np.uint8) if dtype.kind == "b" else dtype for dtype in dtypes]
     if dtypes[0] == INT32:  # only copies have this result, and they must keep every bit
         return FLOAT32, (None,) * len(dtypes)
     storages = tuple(None if dtype.name in WIDE_FLOATS else Storage(dtype.name) for dtype in dtypes)
     return FLOAT32 if storages[0] else dtypes[0], storages
+
+
+def _mapping(dtypes: Dtypes, formula: Formula) -> tuple[np.dtype[Any], tuple[Storage | None, ...]]:
+    """As `_computing`, but for typed formulas, and copies of the integers that only they take."""
+    if is_typed(formula) or dtypes[0].name in ("int16", "uint16", "uint32", "int64"):
+        return LANE, tuple(map(lane_storage, dtypes))
+    return _computing(dtypes)
 
 
 def _axes(shape: Shape, strides: Sequence[Shape], some: Iterable[int]) -> list[_SweptAxis]:

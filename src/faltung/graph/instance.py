@@ -42,7 +42,8 @@ class Instance:
         orders: Sequence[Shape | None],
     ) -> None:
         self.last_use = 0
-        self.shapes = shapes = network.shapes([layout.shape for layout in inputs])
+        shapes = network.shapes([layout.shape for layout in inputs])
+        self.shapes = dict(shapes)
         self.outputs = [
             Layout(shapes[i], strides_in_order(shapes[i], order or range(len(shapes[i]))))
             for i, order in zip(network.outputs, orders, strict=True)

@@ -11,7 +11,7 @@ from faltung.graph.node import Node, Op, Source, named
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.views import Concat
 from faltung.graph.placed import Placed
-from faltung.graph.sizes import are_known, checked_shape, nodes_behind, resolve
+from faltung.graph.sizes import Shapes, are_known, checked_shape, nodes_behind, resolve
 from faltung.graph.weights import Weights
 from faltung.jit.target import host_target
 from faltung.pickles import stored
@@ -48,8 +48,8 @@ class Network:
                 rules[index] = node.op, node.inputs, has_sizes, node.name, node.kinds[0]
         self._restore(nodes, inputs, outputs, fixed, dict(sorted(rules.items())))
 
-    def shapes(self, inputs: Sequence[Shape]) -> dict[int, Shape]:
-        shapes = self._fixed | dict(zip(self.inputs, inputs, strict=True))
+    def shapes(self, inputs: Sequence[Shape]) -> Shapes:
+        shapes = Shapes(self._fixed | dict(zip(self.inputs, inputs, strict=True)))
         seen: dict[object, Shape] = {}
         for index, (op, sources, has_sizes, name, kind) in self._rules.items():
             try:
@@ -62,8 +62,8 @@ class Network:
     def may_overwrite(self, reader: int, source: int) -> bool:
         """Whether `source` has memory of its own, which only this one operand reads again."""
         node = self.nodes[source]
-        owns = not (
-            isinstance(node.op, Source | Concat) or node.op.is_view or source in self.concat_slots
+        owns = bool(node.inputs) and not (
+            isinstance(node.op, Concat) or node.op.is_view or source in self.concat_slots
         )
         readers = [self._roots[other] for other in self.nodes[reader].inputs]
         return owns and self._last_reader[source] == reader and readers.count(source) == 1
@@ -100,7 +100,7 @@ class Network:
         for index, node in self.nodes.items():
             for position, source in enumerate(node.inputs):
                 op, depth = self.nodes[source].op, depths.get(source, 0)
-                is_written = not (op.is_view or isinstance(op, Source))
+                is_written = self.nodes[source].inputs and not op.is_view
                 if isinstance(node.op, Concat) and is_written and depth < _DEEPEST_NESTING:
                     concat_slots.setdefault(source, ConcatSlot(index, node.op.axis, position))
                     depths[index] = max(depths.get(index, 0), depth + 1)

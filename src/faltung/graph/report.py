@@ -9,6 +9,7 @@ from typing import NamedTuple
 from faltung.graph.instance import Instance
 from faltung.graph.network import Network
 from faltung.graph.node import Op, Source
+from faltung.graph.ops.tables import Table
 from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extents
 from faltung.pickles import stored
@@ -89,6 +90,8 @@ def _reports(network: Network, instance: Instance | None) -> dict[int, NodeRepor
 
 
 def _plan(op: Op, is_busy: bool) -> str:
+    if isinstance(op, Table) and not is_busy:
+        return "once for each size"
     if op.is_view or isinstance(op, Concat | Source):
         return "copy" if is_busy else "view" if op.is_view else "in place"
     return "generated" if is_busy else "empty"

@@ -80,10 +80,18 @@ def nodes_behind(value: Any) -> Iterator[int]:
         yield from size._nodes
 
 
+class Shapes(dict[int, Shape]):
+    """Those of the nodes in one call. It remembers the sizes that are resolved with it."""
+
+    def __init__(self, shapes: Mapping[int, Shape]) -> None:
+        super().__init__(shapes)
+        self.numbers: dict[Size, Any] = {}
+
+
 def resolve(value: Any, shapes: Mapping[int, Shape]) -> Any:
     """The same tree with numbers for sizes."""
     # Each size once, and without recursion: in a deep network, each is made of earlier ones.
-    numbers: dict[Size, Any] = {}
+    numbers = shapes.numbers if isinstance(shapes, Shapes) else {}
     waiting = list(_sizes_in(value))
     while waiting:
         size = waiting.pop()

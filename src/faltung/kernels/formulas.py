@@ -9,9 +9,9 @@ from typing import Any
 from faltung.jit.integers import Const
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
-from faltung.kernels import functions
+from faltung.kernels import functions, typed
 from faltung.kernels.activations import activate
-from faltung.problem.formula import Formula, Ref, Term
+from faltung.problem.formula import Formula, Ref, Term, Typed
 
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copy": lambda x: x,
@@ -62,6 +62,8 @@ def evaluate(formula: Formula, operands: Sequence[Vector], zero: Vector) -> Vect
         ]
         if isinstance(term.function, str):
             values["term"].append(_FUNCTIONS[term.function](*arguments))
+        elif isinstance(term.function, Typed):
+            values["term"].append(typed.apply(term.function, *arguments))
         else:
             values["term"].append(activate(arguments[0], term.function))
     return values["term"][-1]

@@ -12,7 +12,7 @@ from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import derive
-from faltung.onnx._converters import OPERATORS, convert
+from faltung.onnx._converters import convert
 from faltung.onnx._model import Model, Node
 from faltung.onnx._values import BYTES, FLOATS, Info, Symbolic, Value, is_plain, settled
 
@@ -47,8 +47,6 @@ class Importer:
 
     def add(self, node: Node) -> str | None:
         """Add a node, or say why not. Its results then come from elsewhere."""
-        if node.operator not in OPERATORS:
-            return "faltung lacks this operator"
         if self._model.opset < FIRST_OPSET - (node.operator in _ALSO_IN_OPSET_10):
             return f"opset {self._model.opset} is older than {FIRST_OPSET}"
         inputs = [self._value(name) if name else None for name in node.inputs]

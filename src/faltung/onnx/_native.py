@@ -14,7 +14,7 @@ from faltung.graph.network import Network, needed
 from faltung.graph.sizes import nodes_behind, resolve
 from faltung.onnx._importer import Importer
 from faltung.onnx._model import Node
-from faltung.onnx._values import Symbolic
+from faltung.onnx._values import Symbolic, Tabulated
 from faltung.problem.nest import Shape
 
 _MOST_SIZES = 64
@@ -28,6 +28,11 @@ class NativePart:
         self.inputs = [feed.name for feed in self.feeds]
         values, graph = {name: importer.values[name] for name in outputs}, importer.graph
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        tensors |= {
+            name: graph._table(value.array, value.shape, value.dtype)
+            for name, value in values.items()
+            if isinstance(value, Tabulated)
+        }
         self._tensors = list(tensors)
         self._symbolic = {n: value for n, value in values.items() if isinstance(value, Symbolic)}
         self._constants = {n: value for n, value in values.items() if isinstance(value, np.ndarray)}

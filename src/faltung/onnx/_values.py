@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.api.arrays import Array
+from faltung.graph.building import core
 from faltung.graph.building.core import Tensor
-from faltung.graph.sizes import are_known
+from faltung.graph.sizes import Extents, Size, are_known, derive
 from faltung.onnx._messages import numpy_dtype, package
 from faltung.pickles import stored
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 BYTES = np.dtype(np.uint8), np.dtype(np.int8)
-INTEGERS = *BYTES, np.dtype(np.int32)  # those that a graph has
+INTEGERS = tuple(map(np.dtype, core.INTEGERS))
+BOOL = np.dtype(bool)
+DTYPES = *FLOATS, *INTEGERS, BOOL  # those that a graph has
+MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes
 MOST_PARAMETERS = 10  # the pads of a volume
 
 
@@ -55,8 +59,25 @@ class Symbolic(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.entries.shape)
 
+    @property
+    def array(self) -> Any:
+        return derive(_array, tuple(self.entries.flat), self.shape, self.dtype)
 
-Value = Tensor | Array | Symbolic | Info
+
+class Tabulated(NamedTuple):
+    """An array of any length that depends only on sizes. It is evaluated once for each of those."""
+
+    array: Size
+    dtype: np.dtype[Any]
+    shape: Extents
+
+
+Value = Tensor | Array | Symbolic | Tabulated | Info
+
+
+@stored("onnx.array")
+def _array(entries: Any, shape: Any, dtype: np.dtype[Any]) -> Array:
+    return np.array(entries, dtype).reshape(shape)
 
 
 def settled(entries: Any, dtype: np.dtype[Any]) -> Array | Symbolic:

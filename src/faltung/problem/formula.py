@@ -18,12 +18,25 @@ class Ref:
     index: int
 
 
+@stored("graph.Typed")
+@dataclass(frozen=True)
+class Typed:
+    """A function from one dtype to another, which is exact for any integer. It takes no numbers.
+
+    In a formula, either all terms are typed or none is.
+    """
+
+    name: str
+    source: str
+    target: str
+
+
 @stored("graph.Term")
 @dataclass(frozen=True)
 class Term:
-    """`function` is a name or an activation. An argument is a `Ref` or a number."""
+    """`function` is a name, an activation or typed. An argument is a `Ref` or a number."""
 
-    function: str | Activation
+    function: str | Activation | Typed
     arguments: tuple[Any, ...]
 
 
@@ -36,6 +49,10 @@ def operand(index: int) -> Ref:
 
 def result(index: int) -> Ref:
     return Ref("term", index)
+
+
+def is_typed(formula: Formula) -> bool:
+    return isinstance(formula[0].function, Typed)
 
 
 COPY: Formula = (Term("copy", (operand(0),)),)

@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from faltung.graph.network import Network
+from faltung.graph.node import Source
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.stencils import Spatial
@@ -59,7 +60,7 @@ def stretches(
         light = sum(map(size, shared)) * shape[0] <= sum(map(size, (index, *own)))
         return shape[0] * (separate and light)
 
-    computing = [index for index, node in network.nodes.items() if node.inputs]
+    computing = [index for index, node in network.nodes.items() if not isinstance(node.op, Source)]
     for batch, run in groupby(computing, batch_of):
         nodes = list(run)
         lasting = _lasting(network, nodes) if batch else frozenset(nodes)

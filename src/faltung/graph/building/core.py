@@ -14,6 +14,7 @@ import numpy as np
 from faltung.api.arrays import Array, readable
 from faltung.graph.node import Node, Op, Source, naming
 from faltung.graph.ops.pointwise import Map
+from faltung.graph.ops.tables import Table
 from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape, extent_of
 from faltung.pickles import stored
@@ -22,7 +23,8 @@ from faltung.problem.dtypes import BYTES, FLOAT32, FLOATS, HALVES, dtype_among, 
 from faltung.problem.formula import COPY, Term, operand
 from faltung.problem.limits import MOST_NODES
 
-_DTYPES = (*FLOATS, *BYTES, "int32")
+INTEGERS = (*BYTES, "uint16", "int16", "uint32", "int32", "int64")
+_DTYPES = (*FLOATS, *INTEGERS, "bool")
 
 
 def _operator(function: str, flipped: bool = False) -> Callable[..., Tensor]:
@@ -126,6 +128,12 @@ class Core:
             node = self._nodes[x._index]
             op, inputs = (Map(COPY), (x._index,)) if node.value is None else (node.op, ())
             return self._append(op, inputs, x.shape, dtype)
+
+    def _table(self, values: Size, shape: Extents, dtype: Any) -> Tensor:
+        """An array that is derived from sizes, once for each size of call."""
+        with self._adding("table", None):
+            dtype_among("the dtype of a constant", dtype, _DTYPES)
+            return self._append(Table(values, shape), (), shape, dtype)
 
     @contextmanager
     def _adding(self, kind: str, name: str | None) -> Iterator[None]:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
+from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters import (  # noqa: F401
     arranging,
     convolutions,
+    evaluation,
     pointwise,
     quantized,
     reductions,
     shapes,
     windows,
 )
-from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView
+from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView, require
 from faltung.onnx._model import Node
-from faltung.onnx._values import Value
+from faltung.onnx._values import MOST_ENTRIES, Info, Symbolic, Tabulated, Value
+from faltung.pickles import stored
 
 OPERATORS = frozenset([*ON_TENSORS, *ON_ARRAYS])
 _REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
@@ -30,7 +34,65 @@ def convert(
     graph: Graph, node: Node, inputs: Sequence[Value | None], wanted: Sequence[bool], opset: int
 ) -> list[Value] | str:
     """The node's results, or the reason why it is unsupported."""
-    reason = ""
+    results = _by_rule(graph, node, inputs, wanted, opset)
+    if any(isinstance(each, Tensor | Info) for each in inputs):
+        return results
+    if isinstance(results, str) and not evaluation.is_evaluable(node):
+        return results
+    varies = any(isinstance(each, Symbolic | Tabulated) for each in inputs)
+    try:
+        if isinstance(results, str):
+            if not varies:
+                return evaluation.evaluate(node, inputs, opset)  # type: ignore[arg-type]
+            return _tabulated(node, inputs, wanted, opset, evaluation.infer(node, inputs, opset))
+        if varies and any(isinstance(each, Tensor) for each in results):
+            return _tabulated(node, inputs, wanted, opset, results)
+    except _REFUSALS as refusal:
+        return str(refusal)
+    return results
+
+
+def _tabulated(
+    node: Node, inputs: Sequence[Any], wanted: Sequence[bool], opset: int, types: Sequence[Any]
+) -> list[Value]:
+    """Results that wait for the sizes. Each of the `types` has the dtype and the shape of one."""
+    given = tuple(each.array if isinstance(each, Symbolic | Tabulated) else each for each in inputs)
+    arrays, results = derive(_at_one_size, node, given, tuple(wanted), opset), list[Any]()
+    for position, each in enumerate(types):
+        if each.dtype is None:  # it is left out
+            results.append(each)
+            continue
+        require(each.shape is not None, "the rank of its result depends on the size")
+        array = derive(_result, arrays, position, each.shape)
+        extents = enumerate(each.shape)
+        shape = tuple(derive(np.size, array, axis) if n is None else n for axis, n in extents)
+        if are_known(shape) and 0 < prod(shape) <= MOST_ENTRIES:
+            entries = [derive(np.ndarray.item, array, index) for index in range(prod(shape))]
+            results.append(Symbolic(np.array(entries, object).reshape(shape), each.dtype))
+        else:
+            results.append(Tabulated(array, each.dtype, shape))
+    return results
+
+
+@stored("onnx.at_one_size")
+def _at_one_size(node: Node, inputs: Sequence[Any], wanted: Sequence[bool], opset: int) -> Any:
+    results = convert(graph := Graph(), node, inputs, wanted, opset)
+    if isinstance(results, str):
+        raise ValueError(f"{node.name!r} ({node.operator}): {results}")
+    return [_evaluated(graph, each) for each in results]
+
+
+@stored("onnx.result")
+def _result(arrays: Sequence[Any], position: int, inferred: Any) -> Any:
+    shape = arrays[position].shape
+    require(Info(None, inferred).admits(shape), f"shape {shape} is not what was inferred")
+    return arrays[position]
+
+
+def _by_rule(
+    graph: Graph, node: Node, inputs: Sequence[Value | None], wanted: Sequence[bool], opset: int
+) -> list[Value] | str:
+    reason = "faltung lacks this operator"
     if rule := ON_ARRAYS.get(node.operator):
         try:
             with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
 from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView, converts, require
-from faltung.onnx._values import FLOATS, INTEGERS, settled
+from faltung.onnx._values import DTYPES, settled
 from faltung.pickles import stored
 
 _TO_THE_END = 2**63 - 1
@@ -37,7 +37,7 @@ class _Arrays:
 
 
 def _tensor(node: NodeView, position: int) -> Any:
-    return node.tensor(position, FLOATS + INTEGERS)
+    return node.tensor(position, DTYPES)
 
 
 def _arranges(operator: str) -> Callable[[Converter], Converter]:

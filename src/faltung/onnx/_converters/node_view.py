@@ -13,7 +13,7 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
 from faltung.onnx._messages import attribute_value
 from faltung.onnx._model import Node
-from faltung.onnx._values import FLOATS, Info, Symbolic, Value, is_plain
+from faltung.onnx._values import FLOATS, Info, Symbolic, Tabulated, Value, is_plain
 from faltung.problem.errors import UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,10 +72,8 @@ class NodeView:
         require(not isinstance(value, Info), f"the rank of input {position} is unknown")
         if isinstance(value, np.ndarray):
             return self.graph._borrow(value)
-        if isinstance(value, Symbolic):
-            zero = self.graph._borrow(np.zeros(1, value.dtype))
-            parts = [zero + entry for entry in value.entries.flat]
-            return self.graph.reshape(self.graph.concat(parts, 0), value.shape)
+        if isinstance(value, Symbolic | Tabulated):
+            return self.graph._table(value.array, value.shape, value.dtype)
         return value
 
     def optional(self, position: int) -> Any:

@@ -14,15 +14,14 @@ from faltung.graph.graph import Graph
 from faltung.onnx._converters.convolutions import forward_geometry
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
 from faltung.onnx._messages import numpy_dtype
-from faltung.onnx._values import BYTES, INTEGERS
+from faltung.onnx._values import BYTES
 from faltung.problem.dtypes import FLOAT32, INT32
 
+_LEVELS = *BYTES, INT32
 DEQUANTIZERS = "DequantizeLinear", "com.microsoft.DequantizeLinear"
 
 
-def _scale_and_zero(
-    node: NodeView, first: int, dtypes: Sequence[Any] = INTEGERS
-) -> tuple[Any, Any]:
+def _scale_and_zero(node: NodeView, first: int, dtypes: Sequence[Any] = _LEVELS) -> tuple[Any, Any]:
     """Constants stay arrays, whose values the graph checks."""
 
     def read(position: int, allowed: Sequence[Any]) -> Any:
@@ -36,7 +35,7 @@ def _scale_and_zero(
 
 def _dequantized(graph: Graph, node: NodeView, first: int, axis: int = 1) -> Any:
     """From three inputs: integers, their scale and their zero point."""
-    x = node.tensor(first, INTEGERS)
+    x = node.tensor(first, _LEVELS)
     return graph.dequantize(x, *_scale_and_zero(node, first + 1, [x.dtype]), axis=axis)
 
 

@@ -15,11 +15,10 @@ from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.node_view import ON_ARRAYS, NodeView, converts, require
 from faltung.onnx._converters.pointwise import cast_target
 from faltung.onnx._tensors import to_array
-from faltung.onnx._values import Info, Symbolic, is_plain, settled
+from faltung.onnx._values import MOST_ENTRIES, Info, Symbolic, Tabulated, is_plain, settled
 from faltung.pickles import stored
 
 _INT64 = np.dtype(np.int64)
-_MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes
 
 
 @stored("onnx.divide")
@@ -69,7 +68,7 @@ def _elementwise(function: Callable[..., Any], node: NodeView, count: int | None
             return np.asarray(function(*map(np.array, numbers, dtypes)))
 
     columns = np.broadcast(*(array.astype(object) for array in arrays))
-    require(columns.size <= _MOST_ENTRIES, "it is too large for arithmetic on shapes")
+    require(columns.size <= MOST_ENTRIES, "it is too large for arithmetic on shapes")
     entries = [derive(lambda *n: on_numbers(*n).item(), *column) for column in columns]
     dtype = on_numbers(*[1] * len(arrays)).dtype
     return settled(np.array(entries, object).reshape(columns.shape), dtype)
@@ -121,9 +120,15 @@ def product(node: NodeView) -> Any:
 
 @converts("Range", ON_ARRAYS)
 def range_(node: NodeView) -> Any:
-    (start,), (limit,), (delta,) = map(node.numbers, range(3))
+    (start,), (limit,), (delta,) = map(node.sizes, range(3))
     dtype = node.value(0).dtype
     require(dtype.itemsize >= 4 or dtype.kind != "f", f"it counts in {dtype}")
+    array = derive(_counted, start, limit, delta, dtype)
+    return array if are_known(array) else Tabulated(array, dtype, (derive(len, array),))
+
+
+@stored("onnx.counted")
+def _counted(start: float, limit: float, delta: float, dtype: np.dtype[Any]) -> Array:
     return (start + np.arange(max(-((start - limit) // delta), 0)) * delta).astype(dtype)
 
 
