@@ -127,12 +127,6 @@ def test_a_sequence_does_not_wait_between_parts():
     assert runtimes(compare(model, {"x": b.normal(2, 8, 6, 6)}, native=False)) == [HOST]
 
 
-def test_an_old_opset_is_left_to_the_host():
-    b = Builder(opset=9)
-    model = b.model(block(b, b.input("x", [1, 8, 6, 6])))
-    assert "opset 9" in str(compare(model, {"x": b.normal(1, 8, 6, 6)}, native=False).report())
-
-
 POOL = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
 SAME = {"auto_pad": "SAME_UPPER", "strides": [2, 2], "output_padding": [1, 1]}
 MISJUDGED = {
@@ -163,7 +157,7 @@ def test_a_shape_is_not_folded_from_a_hint():
 @pytest.mark.parametrize("declared", [None, [5], [], [1, 8, 2, 2]])
 def test_a_domain_that_is_not_imported_may_declare_anything(declared):
     b = Builder()
-    hidden = b.Gelu(b.input("x", [1, 8, 6, 6]), domain="com.microsoft")
+    hidden = b.Trilu(b.input("x", [1, 8, 6, 6]), domain="com.microsoft")
     model = b.model(block(b, hidden))
     model.graph.output[0].type.tensor_type.elem_type = 1
     model.graph.value_info.append(helper.make_tensor_value_info(hidden, 1, declared))

@@ -103,7 +103,9 @@ def test_a_free_dimension_is_overridden(ort, way, name):
 
 @either
 def test_an_entry_reaches_the_parts_even_in_a_tile(ort):
-    text = "(float[1,1,N] x) => (float[] y) { s = Sin(x) y = com.microsoft.Gelu(s) }"
+    text = (
+        "(float[1,1,N] x) => (float[] y) { s = com.microsoft.Trilu(x) y = com.microsoft.Gelu(s) }"
+    )
     settings, theirs = ort.SessionOptions(), onnxruntime.SessionOptions()
     for each in (settings, theirs):
         each.add_session_config_entry(key := "optimization.enable_gelu_approximation", "1")

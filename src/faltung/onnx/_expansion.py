@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -42,8 +42,18 @@ def subgraphs(node: Any) -> Iterator[Any]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _calls(nodes: Sequence[Any]) -> Iterator[_Name]:
+def nodes_within(nodes: Iterable[Any]) -> Iterator[Any]:
+    """These, and those of their subgraphs."""
     for node in nodes:
-        yield node.domain, node.op_type, node.overload
+        yield node
         for graph in subgraphs(node):
-            yield from _calls(graph.node)
+            yield from nodes_within(graph.node)
+
+
+def has_convolutions(nodes: Iterable[Any]) -> bool:
+    """Of any kind and domain: ConvInteger and FusedConv count too."""
+    return any("Conv" in node.op_type for node in nodes_within(nodes))
+
+
+def _calls(nodes: Iterable[Any]) -> Iterator[_Name]:
+    return ((node.domain, node.op_type, node.overload) for node in nodes_within(nodes))

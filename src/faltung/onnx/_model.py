@@ -20,6 +20,7 @@ from faltung.onnx._values import Info, declared
 from faltung.pickles import stored
 from faltung.system.files import read_bytes
 
+OWN_DOMAINS = "", "ai.onnx"
 _MOST_BYTES = 2 << 30  # protobuf's limit
 _LITERALS = {
     "value_float": np.float32,
@@ -139,19 +140,24 @@ def _read(name: str, proto: Any, folder: DataFolder | None) -> Model:
     proto = ModelProto.FromString(proto.SerializeToString())
     if proto.functions:
         proto = _inlined(proto)
+    return assembled(name, proto, constants, bool(folder and folder.was_read))
+
+
+def assembled(name: str, proto: Any, constants: dict[str, Array], has_files: bool) -> Model:
+    """From a message whose constants have been taken out."""
     graph = proto.graph
     inputs = {each.name: declared(each.type) for each in graph.input if each.name not in constants}
     outputs = [each.name for each in graph.output]
     nodes = [_node(node) for node in graph.node if node.op_type != "Constant" or node.attribute]
     nodes = _needed(nodes, {*inputs, *constants}, outputs)
     used = frozenset([*outputs, *(value for node in nodes for value in node.reads)])
-    versions = [each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")]
-    opset, has_files = versions[-1] if versions else 0, bool(folder and folder.was_read)
+    versions = [each.version for each in proto.opset_import if each.domain in OWN_DOMAINS]
+    opset = versions[-1] if versions else 0
     return Model(name, proto, opset, inputs, outputs, constants, nodes, used, has_files)
 
 
 def _constant(node: Any, folder: DataFolder | None) -> Array | None:
-    if node.op_type != "Constant" or node.domain not in ("", "ai.onnx"):
+    if node.op_type != "Constant" or node.domain not in OWN_DOMAINS:
         return None
     attribute = node.attribute[0]
     if attribute.name == "value":
@@ -171,10 +177,13 @@ def _inlined(proto: Any) -> Any:
         raise ValueError(f"its functions cannot be expanded: {error}") from None
 
 
+def operator_of(node: Any) -> str:
+    """With its domain, unless that is ONNX's own."""
+    return str(node.op_type) if node.domain in OWN_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
 def _node(proto: Any) -> Node:
-    operator = proto.op_type
-    if proto.domain not in ("", "ai.onnx"):
-        operator = f"{proto.domain}.{operator}"
+    operator = operator_of(proto)
     name = proto.name or next(filter(None, proto.output), operator)
     reads = tuple(dict.fromkeys(_reads(proto)))
     return Node(name, operator, tuple(proto.input), tuple(proto.output), reads, proto)

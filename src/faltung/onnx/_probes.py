@@ -60,10 +60,28 @@ def feeds_inputs(run_options: Any) -> bool:
 
 
 @cache
+def channel_block() -> int:
+    """The channels in a block of its NCHWc tensors on this CPU. Its files do not record that."""
+    domain = "com.microsoft.nchwc"
+    model = ModelProto(ir_version=10, opset_import=[{"domain": domain, "version": 1}])
+    model.graph.initializer.add(
+        name="x", data_type=TensorProto.FLOAT, dims=(1, 4, 1, 1), float_data=[0] * 4
+    )
+    model.graph.node.add(op_type="ReorderInput", domain=domain, input=["x"], output=["blocks"])
+    model.graph.output.add(name="blocks")
+    (blocks,) = _on_one_thread(model.SerializeToString()).run([], {}, None)
+    return int(blocks.shape[1])
+
+
+@cache
 def _idle() -> HostSession:
+    return _on_one_thread(_model())
+
+
+def _on_one_thread(model: bytes) -> HostSession:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = 1
-    return HostSession("a probe", lambda: open_session(_model(), options))
+    return HostSession("a probe", lambda: open_session(model, options))
 
 
 def _stub(name: str) -> Any:

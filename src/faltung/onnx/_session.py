@@ -14,6 +14,7 @@ from faltung.onnx._feeds import checked_feed
 from faltung.onnx._model import Model, as_source, load
 from faltung.onnx._partitions import Partitions
 from faltung.onnx._report import Report, whole_report
+from faltung.onnx._rewrites import rewritten
 from faltung.onnx._runtime import HostSession
 from faltung.onnx._settings import SessionOptions, get_available_providers
 from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
@@ -56,7 +57,7 @@ class InferenceSession:
                 model = load(source, config_entry(settings, FOLDER))
                 setup = Setup(settings, kwargs, model)
                 model.fix_sizes(setup.fixed_sizes(model))
-                self._partitions = Partitions(model, setup)
+                self._partitions = Partitions(rewritten(model), setup)
             except Exception as error:
                 if not may_be_offered(source, error):
                     raise
