@@ -91,11 +91,11 @@ def test_piper_has_its_flow_and_decoder_in_one_region():
     assert region.operators["ConvTranspose"] == 3
 
 
-def test_whisper_keeps_its_attention_in_one_piece(torch, tmp_path):
+def test_whisper_is_native(torch, tmp_path):
     from transformers import WhisperModel
 
     download("openai/whisper-tiny")
     encoder, path = WhisperModel.from_pretrained("openai/whisper-tiny").encoder, tmp_path / "e.onnx"
     x = np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32)
     export(torch, encoder, x, path, "x", {})
-    assert runtimes(matching(path, {"x": x})) == ["faltung", "onnxruntime"]
+    assert runtimes(matching(path, {"x": x})) == ["faltung"]

@@ -178,8 +178,8 @@ def test_a_newer_version_is_refused(value, monkeypatch):
 
 
 def test_an_unknown_kind_is_refused():
-    with pytest.raises(pickle.UnpicklingError, match=r"has no 'graph\.Attention'"):
-        faltung.unpickle(VERSION, "graph.Attention")
+    with pytest.raises(pickle.UnpicklingError, match=r"has no 'graph\.Telepathy'"):
+        faltung.unpickle(VERSION, "graph.Telepathy")
 
 
 def test_a_plan_says_that_it_does_not_pickle():

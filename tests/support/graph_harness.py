@@ -85,6 +85,21 @@ class Reference:
     def linear(self, x, w, bias=None):
         return F.linear(x, tensor(w), tensor(bias))
 
+    def matmul(self, a, b):
+        return tensor(a) @ tensor(b)
+
+    def einsum(self, subscripts, *operands):
+        return torch.einsum(subscripts, *map(tensor, operands))
+
+    def attention(self, q, k, v, mask=None, *, scale=None, causal=False, grouped=False):
+        if grouped:
+            k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+        scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+        scores = scores if mask is None else scores + tensor(mask)
+        if causal:
+            scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1) > 0, -math.inf)
+        return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0) @ v
+
     def batch_norm(self, x, mean, variance, weight=None, bias=None, eps=1e-5):
         return F.batch_norm(x, *map(tensor, (mean, variance, weight, bias)), eps=eps)
 

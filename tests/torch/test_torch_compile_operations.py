@@ -56,6 +56,18 @@ def reductions(x, v):
     )
 
 
+def products(x, v):
+    q, k, rows = x * 0.5, x[:, :2], x[0]
+    attend = F.scaled_dot_product_attention
+    return (
+        (x @ x.mT, torch.bmm(rows, rows.mT), x.permute(0, 2, 3, 1) @ v, torch.mv(x[0, :, 0].T, v)),
+        torch.baddbmm(rows @ rows.mT, rows, rows.mT, beta=0.5, alpha=2),
+        torch.einsum("bchw,bdhw->bcd", x, q),
+        (attend(q, x, x), attend(q, x, x, x @ q.mT, scale=0.3), attend(q, x, x, is_causal=True)),
+        (attend(q, k, k, enable_gqa=True), (q @ x.mT * 0.2).softmax(-1) @ x),
+    )
+
+
 def pools(x, v):
     line, volume = x.flatten(2), x[:, None]
     return (
@@ -106,7 +118,7 @@ def arranging(x, v):
     )
 
 
-FAMILIES = arithmetic, activations, norms, reductions, pools, resizing, padding, arranging
+FAMILIES = arithmetic, activations, norms, reductions, products, pools, resizing, padding, arranging
 
 
 @pytest.mark.parametrize("function", FAMILIES)

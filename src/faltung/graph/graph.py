@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.graph.building.core import Tensor, checked_extents
-from faltung.graph.building.quantizing import Quantizing
+from faltung.graph.building.products import Products
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network, needed
 from faltung.graph.ops.convolution import Convolution, Sliding
@@ -24,7 +24,7 @@ from faltung.problem.quantization import Quantization
 
 
 @stored("graph.Graph")
-class Graph(Quantizing):
+class Graph(Products):
     """A network, built node by node. Each method infers its result's shape, or names the node.
 
     Shapes are PyTorch's, with a batch axis. Where a method takes a tensor, an array will do.

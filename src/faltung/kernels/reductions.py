@@ -88,6 +88,25 @@ class Reduced:
                 running.value = running.value.settled()
         return running.value
 
+    def by_lane(
+        self, builder: Builder, zero: Vector, term: Callable[[Shape, int | None], Vector]
+    ) -> Wide:
+        """Each lane's total, of vectors along the last axis. A term takes its index and count."""
+        neutral, lanes = self.neutral(zero), zero.lanes
+
+        def vector(first: Shape, i: int, count: int | None = None) -> Vector:
+            return term((*first[:-1], first[-1] + i * lanes), count)
+
+        running = _Running(builder, neutral)
+        for first, length in self.runs(builder, _RUN * lanes):
+            whole, left, terms = length // lanes, length % lanes, partial(vector, first)
+            running.value = self.extended(builder, running.value, whole, terms, lanes)
+            with builder.when(left > 0):
+                real = Mask.first(builder.code, left, lanes)
+                last = neutral.high.where(real, vector(first, whole, left))
+                running.value = self.added(running.value, last)
+        return running.value
+
     def store(self, total: Wide, y: Pointer, count: int | None, step: int) -> None:
         value, zero = total.high, total.high.like(0.0)
         if self.low is not None:
@@ -155,21 +174,10 @@ def reduce_along_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced:
     neutral = reduced.neutral(builder.zero(sweep.dtype))
     lanes, step = neutral.high.lanes, sweep.strides[0][-1]
 
-    def term(lines: Lines, i: int, count: int | None = None) -> Vector:
-        return sweep.value(builder, lines, i * lanes, count)
-
-    def row_total(starts: Sequence[Pointer]) -> Wide:
-        running = _Running(builder, neutral)
-        for first, length in reduced.runs(builder, _RUN * lanes):
-            operands = zip(starts, reduced.strides, strict=True)
-            lines = [(start + dot(first, by), by[-1]) for start, by in operands]
-            whole, left, terms = length // lanes, length % lanes, partial(term, lines)
-            running.value = reduced.extended(builder, running.value, whole, terms, lanes)
-            with builder.when(left > 0):
-                real = Mask.first(builder.code, left, lanes)
-                last = neutral.high.where(real, term(lines, whole, left))
-                running.value = reduced.added(running.value, last)
-        return running.value
+    def term(starts: Sequence[Pointer], index: Shape, count: int | None) -> Vector:
+        operands = zip(starts, reduced.strides, strict=True)
+        lines = [(start + dot(index[:-1], by[:-1]), by[-1]) for start, by in operands]
+        return sweep.value(builder, lines, index[-1], count)
 
     for task in worker.tasks(builder):
         (y, *corners), (columns,) = sweep.corners(builder, worker, task)
@@ -180,7 +188,8 @@ def reduce_along_kernel(builder: Builder, worker: Worker, sweep: Sweep, reduced:
                 totals[row * lanes] = neutral
             for row in builder.range(rows):
                 operands = zip(corners, sweep.strides[1:], strict=True)
-                totals[row * lanes] = row_total([c + (first + row) * by[-1] for c, by in operands])
+                starts = [corner + (first + row) * by[-1] for corner, by in operands]
+                totals[row * lanes] = reduced.by_lane(builder, neutral.low, partial(term, starts))
             total = _by_row(reduced, [totals[row * lanes] for row in range(lanes)])
             for is_whole in builder.branch(rows == lanes):
                 reduced.store(total, y + first * step, None if is_whole else rows, step)

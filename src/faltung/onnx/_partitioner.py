@@ -153,6 +153,8 @@ class Partitioner:
             return 0.0
         w: Any = self.info(node.inputs[position]).shape
         y: Any = self._estimate(node.outputs[0]).shape
+        if node.operator in _MATRIX_PRODUCTS and (len(w) != 2 or None in w):
+            return 0.0
         if node.operator in _MATRIX_PRODUCTS:  # the host's are as good, and it fuses around them
             loss = convolution_gain((*w, 1), pixels=prod(n or 1 for n in y[:-1]))
             return -loss if min(w) >= 8 else 0.0

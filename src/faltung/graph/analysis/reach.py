@@ -17,7 +17,9 @@ import numpy as np
 
 from faltung.graph.network import Network
 from faltung.graph.node import Node, Op
+from faltung.graph.ops.attention import Attention, Softmax
 from faltung.graph.ops.convolution import Convolution
+from faltung.graph.ops.matrices import MatMul
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.pointwise import Map, Reduce
 from faltung.graph.ops.stencils import AdaptivePool, Pool, Resize
@@ -138,8 +140,14 @@ def _through(op: Op, inputs: Sequence[_Operand], shape: Shape) -> Trace:
     """The trace of a node's result, whose shape is given."""
     if isinstance(op, Convolution):
         return _convolved(op, inputs, shape)
-    if isinstance(op, Map | Reduce | Concat):
+    if isinstance(op, MatMul | Attention):
+        return _multiplied(op, inputs, len(shape))
+    if isinstance(op, Map | Reduce | Concat | Softmax):
         trace = _joined(inputs, len(shape))
+        if isinstance(op, Softmax) and trace.axis == op.axis % len(shape):
+            raise NotLocalError("reduces over the whole axis")
+        if isinstance(op, Softmax) and op.causal and trace.axis == len(shape) - 2:
+            raise NotLocalError(_DEPENDS_ON_SIZE)
         if isinstance(op, Reduce) and trace.axis in op.axes:
             raise NotLocalError("reduces over the whole axis")
         if isinstance(op, Concat) and trace.axis == op.axis:
@@ -172,6 +180,16 @@ def _through(op: Op, inputs: Sequence[_Operand], shape: Shape) -> Trace:
         case Resize():
             return _resized(op, trace, size, shape[axis])
     raise NotLocalError(_DEPENDS_ON_SIZE)
+
+
+def _multiplied(op: MatMul | Attention, inputs: Sequence[_Operand], rank: int) -> Trace:
+    """Along a batch axis, or along the rows of a product's first factor."""
+    from_the_end = [trace and trace.axis - len(shape) for shape, trace in inputs]
+    if isinstance(op, MatMul) and from_the_end == [-2, None]:
+        return _joined(inputs[:1], rank)
+    if {-1, -2} & {*from_the_end}:
+        raise NotLocalError("mixes values from the whole axis")
+    return _joined(inputs, rank)
 
 
 def _convolved(op: Convolution, inputs: Sequence[_Operand], shape: Shape) -> Trace:

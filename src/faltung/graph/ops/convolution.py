@@ -29,7 +29,7 @@ from faltung.problem.quantization import magnitude
 from faltung.problem.values import changed
 
 _STAND_IN = 5040  # for a spatial size that is not known yet; any usual stride divides it
-_MOST_LINEAR_AXES = 5
+MOST_LINEAR_AXES = 5
 
 
 @stored("graph.Sliding")
@@ -82,7 +82,7 @@ class Convolution(Op):
         if self.kind != "wgrad" and not are_known(w):
             raise ValueError(f"w must have a fixed shape, got {w}")
         if self.kind == "linear":
-            if len(w) != 2 or not 1 <= len(x) <= _MOST_LINEAR_AXES:
+            if len(w) != 2 or not 1 <= len(x) <= MOST_LINEAR_AXES:
                 raise ValueError(
                     f"x must be (..., C) with at most 5 axes and w (K, C), got {x} and {w}"
                 )
@@ -287,7 +287,7 @@ def _unknown_where(x: Extents, shape: Shape) -> Inferred:
 
 def _as_image(features: Placed) -> Placed:
     """(N, ..., C) as (N, C, *spatial), with three spatial axes."""
-    batch, missing = int(len(features.shape) > 1), _MOST_LINEAR_AXES - len(features.shape)
+    batch, missing = int(len(features.shape) > 1), MOST_LINEAR_AXES - len(features.shape)
     shape, strides = (
         (*values[:batch], *[unit] * missing, *values[batch:])
         for values, unit in ((features.shape, 1), (features.strides, 0))

@@ -47,7 +47,7 @@ class Map(Op):
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         operands = [each.broadcast(site.shape) for each in inputs]
-        result = site.result(_leader(operands).order, reusable=range(len(inputs)))
+        result = site.result(leader(operands).order, reusable=range(len(inputs)))
         site.map(self.formula, operands, result)
         return result
 
@@ -80,14 +80,19 @@ class Reduce(Op):
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         shape = np.broadcast_shapes(*(each.shape for each in inputs))
         operands = [each.broadcast(shape) for each in inputs]
-        result = site.result(_leader(operands).order)
+        result = site.result(leader(operands).order)
+        self.write(site, operands, result)
+        return result
+
+    def write(self, site: Site, operands: list[Placed], y: Placed) -> None:
+        """From operands of one shape."""
+        shape = operands[0].shape
         divisor = prod(shape[axis] for axis in self.axes) if self.kind == "mean" else 1
         op = replace(self, kind="sum" if self.kind == "mean" else self.kind)
         if site.options.deterministic:
-            op._through_rows(site, operands, result, divisor)
+            op._through_rows(site, operands, y, divisor)
         else:
-            op._in_stages(site, operands, result, divisor)
-        return result
+            op._in_stages(site, operands, y, divisor)
 
     def _through_rows(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
         """With each result's terms copied into a row, neither strides nor batch order the sum."""
@@ -101,7 +106,7 @@ class Reduce(Op):
         Reduce(self.kind, (len(rest),), after=self.after)._in_stages(site, [rows], totals, divisor)
 
     def _in_stages(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
-        shape, order = operands[0].shape, _leader(operands).order
+        shape, order = operands[0].shape, leader(operands).order
         longest = max(self.axes, key=shape.__getitem__, default=None)
         if longest is not None and shape[longest] > 4 * _PIECE:
             partial = self._by_pieces(site, operands, longest, order)
@@ -181,6 +186,6 @@ class Reduce(Op):
         return tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
 
 
-def _leader(operands: list[Placed]) -> Placed:
+def leader(operands: list[Placed]) -> Placed:
     """The one whose memory order the result takes: the least broadcast, then channels-last."""
     return max(operands, key=lambda each: (sum(map(bool, each.strides)), each.strides[1:2] == (1,)))

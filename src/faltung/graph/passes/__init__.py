@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from faltung.graph.network import Nodes
+from faltung.graph.passes.attention import fuse_attention, fuse_scores, recognise_softmax
 from faltung.graph.passes.byte_convolutions import convolve_bytes, fuse_byte_epilogue
 from faltung.graph.passes.bytes import (
     dequantize_after_view,
@@ -36,10 +37,12 @@ _FOR_HALVES = (note_bfloat16_factors, skip_redeclarations), (write_as_declared,)
 _PASSES = (
     *_FOR_BYTES,
     (inline_scalars, fold_constant),
-    (recognise_activation, recognise_layer_norm),
+    (recognise_activation, recognise_layer_norm, recognise_softmax),
     (expand_power, fuse_padding, fuse_byte_epilogue),
     (fuse_dequantize, fuse_quantize),
     (fuse_formulas,),
+    (fuse_scores,),
+    (fuse_attention,),
     (fuse_input_activation,),
 )
 

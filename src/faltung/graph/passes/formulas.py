@@ -67,16 +67,14 @@ def _inlined(producer: Node, source: int, reader: Node) -> Node | None:
     assert isinstance(reader.op, Map | Reduce)
     inputs = list(dict.fromkeys([*producer.inputs, *(i for i in reader.inputs if i != source)]))
     refs, first = {index: operand(i) for i, index in enumerate(inputs)}, producer.op.formula
-    second = _rewired(
-        reader.op.formula, reader, refs | {source: result(len(first) - 1)}, len(first)
-    )
-    formula = _rewired(first, producer, refs, 0) + second
+    second = rewired(reader.op.formula, reader, refs | {source: result(len(first) - 1)}, len(first))
+    formula = rewired(first, producer, refs) + second
     if len(formula) > _MOST_TERMS or len(inputs) > _MOST_OPERANDS:
         return None
     return joined(replace(reader.op, formula=formula), inputs, producer, reader, name=reader.name)
 
 
-def _rewired(formula: Formula, node: Node, refs: Mapping[int, Ref], shift: int) -> Formula:
+def rewired(formula: Formula, node: Node, refs: Mapping[int, Ref], shift: int = 0) -> Formula:
     def moved(ref: Ref) -> Ref:
         return refs[node.inputs[ref.index]] if ref.kind == "operand" else result(ref.index + shift)
 

@@ -96,6 +96,9 @@ def gemm(graph: Graph, node: NodeView) -> Any:
 
 @converts("MatMul")
 def matmul(graph: Graph, node: NodeView) -> Any:
-    a, b = node.tensor(0), node.tensor(1)
-    require(b.ndim == 2, "the second factor is not one matrix")
-    return graph.linear(a, graph.transpose(b, (1, 0)))
+    return graph.matmul(node.tensor(0), node.tensor(1))
+
+
+@converts("Einsum")
+def einsum(graph: Graph, node: NodeView) -> Any:
+    return graph.einsum(node.attribute("equation"), *node.tensors())

@@ -1,13 +1,12 @@
-"""Convolutions and the linear layer."""
+"""Convolutions."""
 
 from __future__ import annotations
 
-import operator
 from functools import partial
 from typing import Any
 
 from faltung.graph.graph import Graph
-from faltung.torch._compile.converters.table import batched, converts, per_axis, require
+from faltung.torch._compile.converters.table import batched, converts, per_axis
 from faltung.torch._convolve import serve_or_hand_back
 from faltung.torch._intercept import BINDERS
 from faltung.torch._request import ORDINARY, TRANSPOSED, Settings
@@ -39,14 +38,3 @@ def _convolution(target: Any, graph: Graph, /, *args: Any, **kwargs: Any) -> Any
 
 for _target in (*ORDINARY.values(), *TRANSPOSED.values(), serve_or_hand_back):
     converts(_target)(partial(_convolution, _target))
-
-
-@converts("linear")
-def _linear(graph: Graph, input: Any, weight: Any, bias: Any = None) -> Any:
-    return graph.linear(input, weight, bias)
-
-
-@converts("matmul", "mm", operator.matmul)
-def _matmul(graph: Graph, input: Any, other: Any) -> Any:
-    require(other.ndim == 2, "the second factor is not one matrix")
-    return graph.linear(input, graph.transpose(other, (1, 0)))

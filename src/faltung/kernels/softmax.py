@@ -1,0 +1,109 @@
+"""The softmax of a formula, row by row, so that a row is read from memory once."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from faltung.jit.builder import Builder
+from faltung.jit.integers import ceil_div, minimum, unravel
+from faltung.jit.runner import Worker
+from faltung.jit.vectors import Vector
+from faltung.kernels.formulas import evaluate
+from faltung.kernels.functions import lifted_exp
+from faltung.kernels.matrices import Matrices, Matrix
+from faltung.kernels.reductions import Reduced
+from faltung.problem.formula import COPY, Formula
+from faltung.problem.nest import Shape
+
+
+@dataclass(frozen=True)
+class Weighing:
+    """How scores become weights that add up to 1 in each row.
+
+    If it is `causal`, row i has no weights beyond column i. A row whose scores are all -Inf gives
+    NaN, unless it `allows_empty` rows, which are then 0.
+    """
+
+    formula: Formula
+    causal: bool
+    allows_empty: bool
+
+    def share(self, total: Vector) -> Vector:
+        """What a row's powers are multiplied by, given their total."""
+        return (1.0 / total).where(total.equals(0.0), 0.0 if self.allows_empty else math.nan)
+
+
+@dataclass(frozen=True)
+class SoftmaxRows:
+    """A task is so many rows of one matrix."""
+
+    dtype: np.dtype[Any]
+    weighing: Weighing
+    y: Matrices
+    operands: tuple[Matrices, ...]
+    batch: Shape
+    shape: Shape
+    height: int
+
+    @property
+    def grid(self) -> Shape:
+        return (*self.batch, ceil_div(self.shape[0], self.height))
+
+
+def lowest(zero: Vector) -> Vector:
+    """Where a greatest score starts. From -Inf, a score of -Inf would be at a distance of NaN."""
+    return zero.like(float(np.finfo(zero.dtype).min))
+
+
+def greater(greatest: Vector, score: Vector) -> Vector:
+    """It overlooks a NaN, whose power spoils the total anyway."""
+    return greatest.at_least(score)
+
+
+def softmax_kernel(builder: Builder, worker: Worker, of: SoftmaxRows) -> None:
+    rows, columns = of.shape
+    for task in worker.tasks(builder):
+        *batch, block = unravel(task, of.grid)
+        y, *operands = (x.bind(builder, worker, of.dtype, (*batch,)) for x in (of.y, *of.operands))
+        top = block * of.height
+        for row in builder.range(minimum(top + of.height, rows), top):
+            line, lines = y.at(row, 0), [x.at(row, 0) for x in operands]
+            seen = minimum(row + 1, columns) if of.weighing.causal else columns
+            share = _write_powers(builder, of.weighing, lines, line, seen)
+            for start, count in builder.vectors(seen, share.lanes):
+                line.store(line.load(start, count) * share, start, count)
+            if of.weighing.causal:
+                for start, count in builder.vectors(columns - seen, share.lanes):
+                    line.store(share * 0.0, seen + start, count)
+
+
+def _write_powers(
+    builder: Builder, weighing: Weighing, operands: Sequence[Matrix], y: Matrix, columns: int
+) -> Vector:
+    """Of one row. Returns their share."""
+    zero = builder.zero(y.start.dtype)
+
+    def score(index: Shape, count: int | None) -> Vector:
+        value = evaluate(weighing.formula, [x.load(index[0], count) for x in operands], zero)
+        y.store(value, index[0], count)
+        return value
+
+    def power(greatest: Vector, index: Shape, count: int | None) -> Vector:
+        value = lifted_exp(y.load(index[0], count) - greatest)
+        y.store(value, index[0], count)
+        return value
+
+    maxima, sums = (
+        Reduced(kind, (columns,), (), (1.0, 0.0), COPY, None, paired=True)
+        for kind in ("max", "sum")
+    )
+    greatest = greater(lowest(zero), maxima.by_lane(builder, zero, score).high)
+    total = sums.by_lane(builder, zero, partial(power, greatest.across_lanes(greater)))
+    return weighing.share(total.rounded().across_lanes(operator.add))
