@@ -137,8 +137,9 @@ def test_initializers_are_fed_by_a_call_or_an_adapter(tmp_path):
     session, run = InferenceSession(convolution(", float[1,1,3] w")), onnxruntime.RunOptions()
     assert session.get_overridable_initializers() == [("w", "tensor(float)", [1, 1, 3])]
     assert not session.run(None, {"x": value(X)}, run)[0].any()
-    assert session.report().is_native
     assert session.run(None, {"x": X, "w": ONES})[0].tolist() == SUMS
+    assert session.run(None, {"x": X, "w": -ONES})[0].tolist() == np.negative(SUMS).tolist()
+    assert session.report().is_native
 
     stored, adapter = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
     stored.set_parameters({"w": value(ONES)})
@@ -146,7 +147,7 @@ def test_initializers_are_fed_by_a_call_or_an_adapter(tmp_path):
     adapter.Load(str(tmp_path / "adapter"))
     run.add_active_adapter(adapter)
     assert session.run(None, {"x": X}, run)[0].tolist() == SUMS
-    assert len(session.report().handed_over) == 2
+    assert len(session.report().handed_over) == 1
     assert not session.run(None, {"x": X})[0].any()
     run.terminate = True
     with pytest.raises(ValueError, match="terminate"):
@@ -154,13 +155,8 @@ def test_initializers_are_fed_by_a_call_or_an_adapter(tmp_path):
 
 
 def test_other_methods_are_those_of_onnx_runtime():
-    session = InferenceSession(parsed("(float[1,1,4] x) => (float[] y) { y = Conv(x, w) }", w=ONES))
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", X)
-    binding.bind_output("y")
-    session.run_with_iobinding(binding)
-    assert binding.copy_outputs_to_cpu()[0].tolist() == SUMS
-    assert session.report().handed_over == ("run_with_iobinding is called",)
+    session = InferenceSession(convolution())
+    assert list(session.get_provider_options()) == ["CPUExecutionProvider"]
     assert not hasattr(session, "runn")
 
 
@@ -225,7 +221,7 @@ def test_without_onnx_runtime_what_needs_it_is_refused(monkeypatch):
     with pytest.raises(faltung.UnsupportedError, match="set_denormal_as_zero"):
         InferenceSession(convolution(), settings)
     with pytest.raises(faltung.UnsupportedError, match="pip install onnxruntime"):
-        InferenceSession(convolution(", float[1,1,3] w")).run(None, {"x": X, "w": ONES})
+        InferenceSession(parsed("(float x) => (float[] y) { y = Relu(x) }")).run(None, {"x": X})
 
 
 @pytest.mark.parametrize("stated", ["[]", "[?,?,?]", "[A,B,C]", "[B,7,6]", "[5]", "[B,2,6]"])

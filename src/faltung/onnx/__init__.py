@@ -1,4 +1,7 @@
-"""ONNX models on faltung. `InferenceSession` stands in for ONNX Runtime's."""
+"""ONNX models on faltung. `InferenceSession` stands in for ONNX Runtime's.
+
+Its other names, such as `OrtValue`, `RunOptions` and `__version__`, are ONNX Runtime's own.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -7,7 +10,9 @@ from typing import TYPE_CHECKING
 if find_spec("onnx") is None:
     raise ModuleNotFoundError('faltung.onnx needs onnx: pip install "faltung[onnx]"', name="onnx")
 
+from faltung.onnx import _runtime
 from faltung.onnx._errors import InvalidModelError
+from faltung.onnx._patching import patch, unpatch
 from faltung.onnx._report import Report
 from faltung.onnx._session import InferenceSession
 from faltung.onnx._settings import (
@@ -20,6 +25,14 @@ from faltung.onnx._settings import (
 from faltung.pickles import name_publicly
 
 if TYPE_CHECKING:
+    from onnxruntime import OrtValue as OrtValue
+    from onnxruntime import RunOptions as RunOptions
+    from onnxruntime import __version__ as __version__
+    from onnxruntime import disable_telemetry_events as disable_telemetry_events
+    from onnxruntime import enable_telemetry_events as enable_telemetry_events
+    from onnxruntime import set_default_logger_severity as set_default_logger_severity
+    from onnxruntime import set_default_logger_verbosity as set_default_logger_verbosity
+
     from faltung.onnx import backend
 
 __all__ = [
@@ -32,6 +45,8 @@ __all__ = [
     "backend",
     "get_available_providers",
     "get_device",
+    "patch",
+    "unpatch",
 ]
 name_publicly(__name__, map(globals().get, __all__))
 
@@ -41,6 +56,11 @@ if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt na
     def __getattr__(name: str) -> object:
         if name == "backend":  # It loads all of onnx, and so only on first use.
             return import_module(f"{__name__}.backend")
-        raise AttributeError(
-            f"module 'faltung.onnx' has no attribute {name!r}; it has {', '.join(__all__)}"
-        )
+        message = f"module 'faltung.onnx' has no attribute {name!r}; it has {', '.join(__all__)}"
+        if name.startswith("_") and name != "__version__":
+            raise AttributeError(message)
+        if not _runtime.is_installed():
+            raise AttributeError(f"{message}, and ONNX Runtime's other names if that is installed")
+        if not hasattr(_runtime.onnxruntime(), name):
+            raise AttributeError(message)
+        return getattr(_runtime.onnxruntime(), name)

@@ -24,7 +24,6 @@ def checked_feed(model: Model, feed: Mapping[str, Any]) -> tuple[dict[str, Any],
         inputs, feed = inputs | fed, dict.fromkeys(optional) | given
         if feed.keys() != inputs.keys():
             raise ValueError(f"the model takes the inputs {list(model.inputs)}, got {list(given)}")
-        reason = f"the initializer {next(iter(fed))!r} is fed" if fed else ""
     values: dict[str, Any] = {}
     for name, info in inputs.items():
         if feed[name] is None and name not in model.used:

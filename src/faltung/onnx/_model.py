@@ -13,7 +13,7 @@ import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.onnx._errors import ForbiddenModelError, InvalidModelError, restated
-from faltung.onnx._expansion import check_expansion, subgraphs
+from faltung.onnx._expansion import check_expansion, has_convolutions, subgraphs
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
 from faltung.onnx._tensors import DataFolder, densified, embed, to_array
 from faltung.onnx._values import Info, declared
@@ -102,6 +102,12 @@ def load(source: str | bytes, data_folder: str | None = None) -> Model:
         return _read(name, proto, folder)
     except (ValueError, IndexError) as error:
         raise restated(error, f"{name} is invalid") from None
+
+
+def mentions_convolutions(source: str | bytes) -> bool:
+    """A quick test, which reads no external data."""
+    proto = ModelProto.FromString(_content(Path(source)) if isinstance(source, str) else source)
+    return any(has_convolutions(owner.node) for owner in (proto.graph, *proto.functions))
 
 
 def _content(path: Path) -> bytes:

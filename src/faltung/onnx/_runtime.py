@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
+from inspect import unwrap
 from typing import Any
 from weakref import WeakSet
 
@@ -34,14 +35,26 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
+def session_class() -> Any:
+    """From where it is defined, since a program may have put ours in its place."""
+    return onnxruntime().capi.onnxruntime_inference_collection.InferenceSession
+
+
 def has_method(name: str) -> bool:
-    return is_installed() and hasattr(onnxruntime().InferenceSession, name)
+    return is_installed() and hasattr(session_class(), name)
+
+
+def initialize(session: Any, *arguments: Any, **keywords: Any) -> None:
+    """By ONNX Runtime's own constructor, even under the patch."""
+    unwrap(session_class().__init__)(session, *arguments, **keywords)
 
 
 def open_session(source: str | bytes, options: Any, **keywords: Any) -> Any:
     keywords["enable_fallback"] = False  # it would only try the CPU again
+    session = object.__new__(session_class())
     with delaying_forks():
-        return onnxruntime().InferenceSession(source, options, ["CPUExecutionProvider"], **keywords)
+        initialize(session, source, options, ["CPUExecutionProvider"], **keywords)
+    return session
 
 
 class HostSession:

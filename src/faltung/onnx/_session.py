@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from faltung.api.entries import entry_point
 from faltung.graph.report import Profile
-from faltung.onnx import _probes, _runtime, _signature
+from faltung.onnx import _background, _probes, _runtime, _signature
+from faltung.onnx._binding import IOBinding, as_ort_value
 from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._feeds import checked_feed
 from faltung.onnx._model import Model, as_source, load
@@ -20,11 +23,14 @@ from faltung.onnx._settings import SessionOptions, get_available_providers
 from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
 from faltung.onnx._signature import ModelMetadata, NodeArg
 from faltung.onnx._values import Info
+from faltung.onnx._variants import Variants
 from faltung.onnx._whole import may_be_offered, own_session
 from faltung.pickles import stored
 from faltung.problem.checks import integer
+from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import MAX_THREADS, Options, current_options, options
 from faltung.problem.values import lazy
+from faltung.runtime.program import interruption
 
 
 @stored("onnx.InferenceSession")
@@ -46,23 +52,39 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._settings = settings = SessionOptions() if sess_options is None else sess_options
+        self._open(as_source(path_or_bytes), sess_options, kwargs, may_hand_over=True)
+
+    @classmethod
+    def _on_faltung(
+        cls, source: str | bytes, settings: Any, keywords: Mapping[str, Any]
+    ) -> InferenceSession:
+        """It raises where ONNX Runtime would run all of the model."""
+        session = cls.__new__(cls)
+        session._open(source, settings, keywords, may_hand_over=False)
+        if (latest := session._partitions.latest) and not latest.report.graphs:
+            raise UnsupportedError(f"no part of it would gain:\n{latest.report}")
+        return session
+
+    def _open(
+        self, source: str | bytes, given: Any, keywords: Mapping[str, Any], may_hand_over: bool
+    ) -> None:
+        self._settings = settings = SessionOptions() if given is None else given
         if not is_settings(settings):
-            raise TypeError(f"sess_options must be a SessionOptions or None, got {sess_options!r}")
+            raise TypeError(f"sess_options must be a SessionOptions or None, got {given!r}")
         threads = min(integer("intra_op_num_threads", settings.intra_op_num_threads), MAX_THREADS)
-        source, model = as_source(path_or_bytes), None
+        model = None
         with options(threads=threads) if threads > 0 else options():
             threads = current_options().threads
             try:
                 model = load(source, config_entry(settings, FOLDER))
-                setup = Setup(settings, kwargs, model)
+                setup = Setup(settings, keywords, model)
                 model.fix_sizes(setup.fixed_sizes(model))
                 self._partitions = Partitions(rewritten(model), setup)
             except Exception as error:
-                if not may_be_offered(source, error):
+                if not (may_hand_over and may_be_offered(source, error)):
                     raise
                 try:
-                    self._host = own_session(source, settings, kwargs, threads)
+                    self._host = own_session(source, settings, keywords, threads)
                 except InvalidModelError:
                     if model is None:  # and so the error tells what is wrong with the file
                         raise error from None
@@ -70,7 +92,7 @@ class InferenceSession:
                 self._report = whole_report(model, str(error))
             else:
                 if getattr(settings, "optimized_model_filepath", ""):
-                    own_session(source, settings, kwargs, threads)  # which writes that file
+                    own_session(source, settings, keywords, threads)  # which writes that file
 
     @entry_point
     def run(
@@ -80,6 +102,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None, with the shapes of `get_outputs`.
+
+        Only those are computed.
 
         input_feed: for each of `get_inputs`, an array of its shape and type, with any strides.
         run_options: ONNX Runtime's `RunOptions`.
@@ -94,20 +118,58 @@ class InferenceSession:
                 f"got {output_names!r}"
             )
         values, reason = checked_feed(model, input_feed)
-        if run_options is not None:
-            if getattr(run_options, "terminate", False):
-                raise ValueError("run_options.terminate is set")
+        if run_options is None:
+            return self._run(names, values, None, reason)
+        with _terminable(run_options):
             if model.overridable and _probes.feeds_inputs(run_options):
                 reason = "run_options has active adapters"
-        if reason:
-            return self._partitions.fallback.run(names, values, run_options, reason)
-        return self._partitions.run(names, values, run_options)
+            return self._run(names, values, run_options, reason)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """As `run`, from and to ONNX Runtime's `OrtValue`s."""
+        arguments = output_names, input_dict_ort_values, run_options
+        if self._host or not all(each.type.startswith("tensor") for each in self.get_outputs()):
+            return list(self._delegate("run_with_ort_values", *arguments))
+        return list(map(as_ort_value, self.run(*arguments)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: _background.Callback,
+        user_data: Any = None,
+        run_options: Any = None,
+    ) -> None:
+        """Start `run` on another thread, with arrays of the same shapes, and return at once.
+
+        That thread then calls `callback(results, user_data, error)`. The error is "" or a message.
+        """
+        run = partial(self.run, output_names, dict(input_feed), run_options)
+        _background.start(run, callback, user_data)
+
+    def io_binding(self) -> IOBinding:
+        """An empty set of inputs and outputs for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Compute the bound outputs from the bound inputs."""
+        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
+            raise ValueError("iobinding must come from this session's io_binding()")
+        iobinding._run(run_options)
 
     def report(self) -> Report:
-        """What runs where. Print it, or read its `parts`, `graphs` and `unsupported`."""
+        """What runs where. Print it, or read its `parts`, `graphs` and `unsupported`.
+
+        It covers the outputs that the latest call asked for.
+        """
         if self._host:
             return self._report
-        latest, reasons = self._partitions.latest, self._partitions.fallback.reasons
+        latest, reasons = self._variants.latest.latest, self._partitions.fallback.reasons
         if latest is None and not reasons:
             raise RuntimeError(
                 f"run the model first: its graph depends on {self._partitions.parameters}"
@@ -122,7 +184,9 @@ class InferenceSession:
         values, reason = checked_feed(self._model, input_feed)
         if reason or self._partitions.fallback.has_rescued(values):
             return []
-        return self._partitions.find(values).profile(values, repeats)
+        return (
+            self._variants.find(self._model.outputs, values).find(values).profile(values, repeats)
+        )
 
     def get_inputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each. A size that varies is a name or None."""
@@ -138,7 +202,7 @@ class InferenceSession:
         return _arguments(self._output_arguments)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """The initializers that a call may feed. Such a call runs on ONNX Runtime."""
+        """The initializers that a call may feed."""
         if self._host:
             return _arguments(self._host.opened.get_overridable_initializers())
         return list(map(_signature.argument, self._model.overridable))
@@ -146,6 +210,9 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         """The same whichever were named: the session runs on the CPU."""
         return get_available_providers()
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Without effect: the session runs on the CPU."""
 
     def get_session_options(self) -> Any:
         """The `sess_options` that were given, or the defaults."""
@@ -161,18 +228,27 @@ class InferenceSession:
     if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.
 
         def __getattr__(self, name: str) -> Any:
-            """ONNX Runtime's other methods, such as `io_binding`, run the whole model there."""
+            """ONNX Runtime's other methods, such as `end_profiling`, use the whole model there."""
             if name.startswith("_") or not _runtime.has_method(name):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return partial(self._delegate, name)
 
-            def method(*arguments: Any, **keywords: Any) -> Any:
-                if self._host:
-                    return self._host.call(name, *arguments, **keywords)
-                if name.startswith("run"):
-                    self._partitions.fallback.note(f"{name} is called")
-                return self._partitions.fallback.session.call(name, *arguments, **keywords)
+    def _run(
+        self, names: Sequence[str], values: Mapping[str, Any], run_options: Any, reason: str
+    ) -> list[Any]:
+        fallback = self._partitions.fallback
+        if reason:
+            return fallback.run(names, values, run_options, reason)
+        try:
+            variant = self._variants.find(names, values)
+        except Exception as error:
+            return fallback.rescue(error, names, values, run_options)
+        return variant.run(names, values, run_options)
 
-            return method
+    def _delegate(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+        if method.startswith("run") and not self._host:
+            self._partitions.fallback.note(f"{method} is called")
+        return self._whole_session.call(method, *arguments, **keywords)
 
     def _stored(self) -> dict[str, Any]:
         if self._host:
@@ -182,7 +258,7 @@ class InferenceSession:
             )
         own, given = self._partitions, self._settings
         ours = given if isinstance(given, SessionOptions) else own._setup._stored()["_settings"]
-        derived = "_partitions", "_settings", "_output_arguments"
+        derived = "_partitions", "_settings", "_output_arguments", "_variants"
         return {name: value for name, value in vars(self).items() if name not in derived} | {
             "model": own._model,
             "setup": own._setup,
@@ -202,6 +278,14 @@ class InferenceSession:
     def _model(self) -> Model:
         return self._partitions._model
 
+    @lazy
+    def _variants(self) -> Variants:
+        return Variants(self._partitions)
+
+    @property
+    def _whole_session(self) -> HostSession:
+        return self._host or self._partitions.fallback.session
+
     @property
     def _inputs(self) -> dict[str, Info]:
         if self._host:
@@ -214,6 +298,28 @@ class InferenceSession:
         if latest and not latest.report.is_native and _signature.eludes_onnx(self._model):
             return _arguments(self._partitions.fallback.open().opened.get_outputs())
         return _signature.outputs(self._model, latest.outputs if latest else {})
+
+
+class _TerminatedError(Exception):
+    """It is no refusal, and so nothing tries the call again."""
+
+
+@contextmanager
+def _terminable(run_options: Any) -> Iterator[None]:
+    """Another thread may set `terminate` meanwhile."""
+
+    def check() -> None:
+        if getattr(run_options, "terminate", False):
+            raise _TerminatedError
+
+    token = interruption.set(check)
+    try:
+        check()
+        yield
+    except _TerminatedError:
+        raise ValueError("run_options.terminate is set") from None
+    finally:
+        interruption.reset(token)
 
 
 def _arguments(values: Sequence[Any]) -> list[NodeArg]:

@@ -6,6 +6,7 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _STEP_WORDS = len(StepField)
 _WORD, _RECORD = ctypes.c_int64, ctypes.c_char_p
 _RUN = ctypes.CFUNCTYPE(_WORD, _RECORD, _WORD, _RECORD, _WORD, _WORD)
 _job_pool = BufferPool("a job's record", 4 << 20, 16)
+# Long work calls it now and then, and ends if it raises.
+interruption = ContextVar[Callable[[], None] | None]("interruption", default=None)
 
 
 class NativeRunner(NamedTuple):
@@ -74,7 +77,8 @@ class Program:
         job, serve, resume = _job_pool.take(job_bytes), self._runner.serve, 0
         # Each return to Python lets it handle signals. No thread is inside the job then.
         while resume := run(record, team.address_for(threads, serve), table, job.address, resume):
-            pass
+            if check := interruption.get():
+                check()
         _job_pool.give_back(job)
 
     @lazy
