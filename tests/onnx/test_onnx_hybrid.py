@@ -29,10 +29,10 @@ def block(b, x):
 
 def sandwich(b):
     """A value of each runtime skips a part of the other."""
-    first = b.Sin(b.input("x", ["n", 8, "h", 6]))
+    first = b.Asinh(b.input("x", ["n", 8, "h", 6]))
     second = block(b, block(b, first))
-    third = b.Add(block(b, b.Cos(second)), second)
-    return b.model(b.Atan(b.Mul(b.Sin(third), first)), second)
+    third = b.Add(block(b, b.Atan(second)), second)
+    return b.model(b.Atan(b.Mul(b.Asinh(third), first)), second)
 
 
 def test_parts_alternate_and_share_one_host_session():
@@ -44,7 +44,7 @@ def test_parts_alternate_and_share_one_host_session():
     assert len({id(part.session) for part in session._partitions.latest._parts[::2]}) == 1
     report = session.report()
     assert "Conv + Relu" in str(report.graphs[0])
-    assert "2 Sin, 1 Cos, 1 Atan: faltung lacks this operator" in str(report)
+    assert "2 Asinh, 2 Atan: faltung lacks this operator" in str(report)
     assert len(session.profile({"x": b.normal(1, 8, 6, 6)}, repeats=1)) == 2
 
 
@@ -94,7 +94,7 @@ def test_lengths_may_depend_on_data():
     count = b.Cast(b.ReduceSum(b.Floor(b.Abs(keep))), to=7)
     y = block(b, b.Slice(y, [0], b.Add(count, [1]), [3]))
     feeds = [{"x": b.normal(1, 8, 9, 6), "keep": b.normal(9)} for _ in range(4)]
-    session = compare(b.model(b.Sin(b.Reshape(b.Sin(y), b.Shape(y)))), *feeds, native=False)
+    session = compare(b.model(b.Asinh(b.Reshape(b.Asinh(y), b.Shape(y)))), *feeds, native=False)
     assert runtimes(session) == [HOST, OURS, HOST]
 
 
@@ -108,7 +108,7 @@ def test_a_subgraph_reads_from_a_region():
 
     z = b.If(b.input("flag", [], "bool"), then_branch=branch("Neg"), else_branch=branch("Exp"))
     feeds = [{"x": b.normal(1, 8, 6, 6), "flag": np.array(flag)} for flag in (True, False)]
-    session = compare(b.model(b.Sin(block(b, z))), *feeds, native=False)
+    session = compare(b.model(b.Asinh(block(b, z))), *feeds, native=False)
     assert runtimes(session) == [OURS, HOST, OURS, HOST]
 
 
@@ -130,17 +130,17 @@ def test_a_sequence_does_not_wait_between_parts():
 POOL = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
 SAME = {"auto_pad": "SAME_UPPER", "strides": [2, 2], "output_padding": [1, 1]}
 MISJUDGED = {
-    "pool": lambda b, x: b.MaxPool(b.Cos(x), **POOL),
+    "pool": lambda b, x: b.MaxPool(b.Atan(x), **POOL),
     "resize": lambda b, x: b.Resize(x, "", [1, 1, 1, 0.7], mode="linear", antialias=1),
     "transposed": lambda b, x: b.ConvTranspose(x, b.weights(8, 8, 3, 3), **SAME),
 }
 
 
-@pytest.mark.parametrize("last", ["Relu", "Sin"])
+@pytest.mark.parametrize("last", ["Relu", "Asinh"])
 @pytest.mark.parametrize("first", MISJUDGED)
 def test_a_size_that_onnx_infers_wrongly_costs_no_region(first, last):
     b = Builder()
-    y = block(b, b.Sin(MISJUDGED[first](b, b.input("x", [1, 8, 5, 10]))))
+    y = block(b, b.Asinh(MISJUDGED[first](b, b.input("x", [1, 8, 5, 10]))))
     feed = {"x": b.normal(1, 8, 5, 10)}
     session = compare(b.model(getattr(b, last)(y)), feed, feed, native=False)
     assert OURS in runtimes(session)
@@ -149,7 +149,7 @@ def test_a_size_that_onnx_infers_wrongly_costs_no_region(first, last):
 
 def test_a_shape_is_not_folded_from_a_hint():
     b = Builder()
-    hidden = b.Sin(MISJUDGED["resize"](b, b.input("x", [1, 8, 5, 10])))
+    hidden = b.Asinh(MISJUDGED["resize"](b, b.input("x", [1, 8, 5, 10])))
     session = InferenceSession(b.model(b.Shape(block(b, hidden))))
     assert session.run(None, {"x": b.normal(1, 8, 5, 10)})[0].tolist() == [1, 8, 5, 7]
 
@@ -194,7 +194,7 @@ sys.exit(os.waitpid(child, 0)[1] != 0)
 
 def test_a_stale_declared_size_is_not_trusted():
     b = Builder()
-    hidden = b.Sin(b.input("x", ["n", 8, 6, 6]))
+    hidden = b.Asinh(b.input("x", ["n", 8, 6, 6]))
     model = b.model(block(b, hidden))
     model.graph.value_info.append(helper.make_tensor_value_info(hidden, 1, [1, 8, 6, 6]))
     compare(model, {"x": b.normal(3, 8, 6, 6)}, native=False)

@@ -12,7 +12,7 @@ from faltung import UnsupportedError
 from faltung.onnx import _runtime, backend
 from faltung.onnx._converters import ON_TENSORS, OPERATORS
 
-LEAST_PASSING = 505  # of the 730 in onnx 1.24; later releases add cases
+LEAST_PASSING = 714  # of the 905 in onnx 1.24; later releases add cases
 # Its expected values count the window's overhang as padding, which ONNX Runtime does not do either.
 WRONG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
@@ -51,7 +51,7 @@ def test_each_case_passes_natively_or_is_refused(monkeypatch):
             pass
 
     assert failures.keys() <= {WRONG}, failures
-    assert {name for name in ON_TENSORS if "." not in name} - set(passed) <= {"Cast", "CastLike"}
+    assert {name for name in ON_TENSORS if "." not in name} - set(passed) <= {"Not"}  # in opset 1
     assert len(passed) >= LEAST_PASSING
 
 

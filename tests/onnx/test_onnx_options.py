@@ -199,7 +199,7 @@ def test_an_interruption_or_a_forced_algorithm_is_not_handed_over(monkeypatch):
         ("(optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }", {}),
         ("(optional(float[1,1,4]) x) => (bool y) { y = OptionalHasElement(x) }", {"x": X}),
         ("(float x) => (float[] y) { y = Relu(x) }", {"x": X}),
-        ("(float[1,1,4] x, float[2] u) => (float[] y) { y = Sin(x) }", {"x": X, "u": None}),
+        ("(float[1,1,4] x, float[2] u) => (float[] y) { y = Atan(x) }", {"x": X, "u": None}),
     ],
 )
 def test_odd_feeds(text, feed):

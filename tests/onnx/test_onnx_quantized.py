@@ -77,7 +77,7 @@ def test_static_quantization_is_native_and_in_bytes(
 def test_both_runtimes_keep_their_bytes(tmp_path, monkeypatch, form):
     def build(b, x):
         first = conv(b, x)
-        return [b.Add(conv(b, b.Sin(first)), first)]
+        return [b.Add(conv(b, b.Asinh(first)), first)]
 
     monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
     source, target = saved(tmp_path / "float.onnx", build), tmp_path / "int8.onnx"

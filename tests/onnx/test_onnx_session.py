@@ -195,6 +195,6 @@ def test_providers_in_the_place_of_the_options_are_refused(model):
 def test_without_onnxruntime_the_missing_operators_are_listed(monkeypatch):
     monkeypatch.setattr(_runtime, "is_installed", lambda: False)
     b = Builder()
-    y = b.Cos(b.Relu(b.Sin(b.input("x", [3]))))
-    with pytest.raises(faltung.UnsupportedError, match=r"(?s)pip install onnxruntime.*Cos.*Sin"):
+    y = b.Atan(b.Relu(b.Asinh(b.input("x", [3]))))
+    with pytest.raises(faltung.UnsupportedError, match=r"(?s)pip install onnxruntime.*Asinh.*Atan"):
         InferenceSession(b.model(y))

@@ -42,6 +42,11 @@ EXACT = {
     "log": np.log,
     "log1p": np.log1p,
     "sqrt": np.sqrt,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
     "erf": _erf,
     "sigmoid": _sigmoid,
     "tanh": np.tanh,
@@ -55,9 +60,10 @@ EXACT = {
 }
 # The largest errors, as docs/functions.md promises them.
 BOUNDS = {
+    **dict.fromkeys(["floor", "ceil", "round"], 0),
     "sqrt": 0.5,
     "pow": 1,
-    **dict.fromkeys(["exp", "log", "erf"], 1.5),
+    **dict.fromkeys(["exp", "log", "erf", "sin", "cos"], 1.5),
     "log1p": 2,
     **dict.fromkeys(["expm1", "elu", "sigmoid", "hardswish", "softplus"], 3),
     **dict.fromkeys(["tanh", "silu", "gelu_tanh"], 4),

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from faltung.jit.integers import Const
 from faltung.jit.storage import Storage
-from faltung.jit.vectors import Vector
-from faltung.kernels import functions, typed
+from faltung.jit.vectors import Mask, Vector
+from faltung.kernels import circular, functions, typed
 from faltung.kernels.activations import activate
 from faltung.problem.formula import Formula, Ref, Term, Typed
+
+
+def _tested(test: Callable[[Vector, Vector], Mask], a: Vector, b: Vector) -> Vector:
+    return a.like(0.0).where(test(a, b), 1.0)
+
 
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copy": lambda x: x,
@@ -30,6 +36,19 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "expm1": functions.expm1,
     "log1p": functions.log1p,
     "erf": functions.erf,
+    "sin": circular.sin,
+    "cos": circular.cos,
+    "floor": circular.floor,
+    "ceil": circular.ceil,
+    "round": circular.nearest,
+    # A boolean is 0 or 1.
+    **{name: partial(_tested, test) for name, test in typed.COMPARISONS.items()},
+    "cast": lambda x: x.like(1.0).where(x.equals(0.0), 0.0),
+    "not": lambda x: 1.0 - x,
+    "and": operator.mul,
+    "or": Vector.at_least,
+    "xor": lambda a, b: abs(a - b),
+    "where": lambda condition, a, b: a.where(condition.equals(0.0), b),
     "binade": functions.binade,
     "prelu": lambda x, slope: x.where(x < 0.0, x * slope),
     "quantize": lambda x, scale, zero, low, high: ((x / scale).rounded() + zero).clamped(low, high),

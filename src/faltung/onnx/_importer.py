@@ -12,9 +12,12 @@ from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import derive
-from faltung.onnx._converters import convert
+from faltung.onnx._converters import REFUSALS, convert
+from faltung.onnx._converters.node_view import Check
 from faltung.onnx._model import Model, Node
-from faltung.onnx._values import BYTES, FLOATS, Info, Symbolic, Value, is_plain, settled
+from faltung.onnx._parameters import parameters
+from faltung.onnx._values import STORED, Info, Symbolic, Value, info_of, settled
+from faltung.problem.values import lazy
 
 FIRST_OPSET = 11
 _ALSO_IN_OPSET_10 = "QuantizeLinear", "DequantizeLinear", "ConvInteger", "QLinearConv"
@@ -42,7 +45,9 @@ class Importer:
         self.graph = Graph()
         self.values: dict[str, Value] = dict(constants)
         self.feeds: list[Feed] = []
+        self.checks: list[Check] = []
         self._model, self._outside = model, outside
+        self._seen: dict[str, Info] = {}  # of results that are refused after all
         self._size_names: set[str] = set()
 
     def add(self, node: Node) -> str | None:
@@ -55,35 +60,51 @@ class Importer:
             if isinstance(x, Info) and x.shape is None and isinstance(w, np.ndarray):
                 inputs[0] = self._take(node.inputs[0], x._replace(shape=(None,) * w.ndim))
         wanted = [name in self._model.used for name in node.outputs]
-        results = convert(self.graph, node, inputs, wanted, self._model.opset)
-        if isinstance(results, str):
-            return results
-        self.values.update(zip(node.outputs, results, strict=False))
+        try:
+            results, checks = convert(self.graph, node, inputs, wanted, self._model.opset)
+        except REFUSALS as refusal:
+            return str(refusal)
+        named = dict(zip(node.outputs, results, strict=False))
+        if any(isinstance(y, Tensor) and self._is_sizes(n, info_of(y)) for n, y in named.items()):
+            self._seen |= {name: info_of(y) for name, y in named.items()}
+            return "it turns data into sizes"  # which the next part can then be planned for
+        self.values |= named
+        self.checks += checks
         return None
 
     def value(self, name: str) -> Value:
         """As it is known so far, without making it an input."""
-        return self.values[name] if name in self.values else self._outside(name)
+        return self.values[name] if name in self.values else self._info(name)
 
     def _value(self, name: str) -> Value:
-        return self.values[name] if name in self.values else self._take(name, self._outside(name))
+        return self.values[name] if name in self.values else self._take(name, self._info(name))
+
+    def _info(self, name: str) -> Info:
+        return self._seen.get(name) or self._outside(name)
 
     def _take(self, name: str, info: Info) -> Value:
         value: Tensor | Array | Symbolic
         if info.dtype is None or info.shape is None:
             return info
-        if info.dtype in FLOATS + BYTES:
-            value = self.graph.input(name, list(map(self._named_once, info.shape)), info.dtype)
-        elif info.is_small and is_plain(info.dtype) and info.dtype.kind != "f":
+        if self._is_sizes(name, info):
             shape: Any = info.shape
             sizes = [self._integer(f"{name}[{i}]") for i in range(prod(shape))]
             entries = np.array(sizes, object).reshape(shape)
             value = settled(entries, info.dtype)
+        elif info.dtype in STORED:
+            value = self.graph.input(name, list(map(self._named_once, info.shape)), info.dtype)
         else:
             return info
         self.feeds.append(Feed(name, not isinstance(value, Tensor)))
         self.values[name] = value
         return value
+
+    def _is_sizes(self, name: str, info: Info) -> bool:
+        return info.is_whole_and_small and name in self._parameters
+
+    @lazy
+    def _parameters(self) -> set[str]:
+        return parameters(self._model)
 
     def _named_once(self, size: int | str | None) -> int | str | None:
         """ONNX Runtime lets sizes of one name differ, and models rely on that."""

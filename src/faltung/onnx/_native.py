@@ -36,7 +36,9 @@ class NativePart:
         self._tensors = list(tensors)
         self._symbolic = {n: value for n, value in values.items() if isinstance(value, Symbolic)}
         self._constants = {n: value for n, value in values.items() if isinstance(value, np.ndarray)}
-        self.graph = graph.compile(list(tensors.values())) if tensors else None
+        self._faults = [check.message for check in importer.checks]
+        results = [*tensors.values(), *(check.flag for check in importer.checks)]
+        self.graph = graph.compile(results) if results else None
         if self._symbolic:
             entries = tuple(n for value in self._symbolic.values() for n in value.entries.flat)
             wanted = [*graph._inputs, *nodes_behind(entries)]
@@ -50,7 +52,11 @@ class NativePart:
     def run(self, values: dict[str, Any], run_options: Any = None) -> None:
         arguments = self.arguments(values)
         if self.graph:
-            values.update(zip(self._tensors, self.graph(*arguments), strict=True))
+            results = self.graph(*arguments)
+            for message, flag in zip(self._faults, results[len(self._tensors) :], strict=True):
+                if flag > 0:
+                    raise ValueError(message)
+            values.update(zip(self._tensors, results, strict=False))
         if self._symbolic:
             shapes: Mapping[int, Shape] = self._shapes(tuple(array.shape for array in arguments))
             for name, (entries, dtype) in self._symbolic.items():

@@ -20,7 +20,7 @@ from faltung.onnx._messages import attribute_value
 from faltung.onnx._model import Model, Node
 from faltung.onnx._native import NativePart
 from faltung.onnx._setup import Setup
-from faltung.onnx._values import Info, info_of, is_plain
+from faltung.onnx._values import Info, info_of
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options
 from faltung.problem.values import lazy
@@ -120,7 +120,7 @@ class Partitioner:
     @lazy
     def _types(self) -> dict[str, Info]:
         return {
-            name: info if self.trusts_hints or _is_parameter(info) else info.without_sizes()
+            name: info if self.trusts_hints or info.is_whole_and_small else info.without_sizes()
             for name, info in infer_types(self.model).items()
         }
 
@@ -219,11 +219,6 @@ class Partitioner:
             f"{self.model.name} needs ONNX Runtime (pip install onnxruntime) for these operators:"
             + "".join(line for _, line in sorted(first.items()))
         )
-
-
-def _is_parameter(info: Info) -> bool:
-    """Whether it could be a shape, whose length is a rank."""
-    return info.is_small and is_plain(info.dtype) and np.dtype(info.dtype).kind != "f"
 
 
 def _crossing(info: Info) -> float:

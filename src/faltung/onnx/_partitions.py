@@ -13,6 +13,7 @@ from faltung.graph.report import Profile
 from faltung.onnx._converters import OPERATORS
 from faltung.onnx._model import Model
 from faltung.onnx._native import NativePart
+from faltung.onnx._parameters import parameters
 from faltung.onnx._partitioner import Partitioner
 from faltung.onnx._report import make_report
 from faltung.onnx._settings import SessionOptions
@@ -24,7 +25,6 @@ from faltung.problem.options import current_options, options
 from faltung.problem.values import lazy
 
 _MOST_SPECIALISED = 8  # each has its own packed weights
-_FLOAT_PARAMETERS = {"Resize": [2], "Pad": [2], "Dropout": [1], "Range": [0, 1, 2]}  # by position
 
 
 class Partition:
@@ -152,15 +152,9 @@ class Partitions:
 def _parameters(model: Model) -> list[str]:
     if any(node.operator not in OPERATORS for node in model.nodes):
         return []
-    floats = {
-        name
-        for node in model.nodes
-        for position, name in enumerate(node.inputs)
-        if position in _FLOAT_PARAMETERS.get(node.operator, ())
-    }
+    wanted = parameters(model)
     return [
         name
         for name, info in model.inputs.items()
-        if info.is_small and info.dtype is not None and is_plain(info.dtype)
-        if name in model.used and (info.dtype.kind != "f" or name in floats)
+        if name in wanted and info.is_small and is_plain(info.dtype)
     ]

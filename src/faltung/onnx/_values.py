@@ -17,7 +17,9 @@ FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 BYTES = np.dtype(np.uint8), np.dtype(np.int8)
 INTEGERS = tuple(map(np.dtype, core.INTEGERS))
 BOOL = np.dtype(bool)
-DTYPES = *FLOATS, *INTEGERS, BOOL  # those that a graph has
+NUMBERS = FLOATS + INTEGERS
+DTYPES = *NUMBERS, BOOL  # those that a graph computes on
+STORED = *DTYPES, np.dtype(np.float16)  # and those that it moves and casts
 MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes
 MOST_PARAMETERS = 10  # the pads of a volume
 
@@ -38,6 +40,11 @@ class Info(NamedTuple):
         """Whether it could be axes, pads, a shape or scales."""
         shape: Any = self.shape
         return self.is_fixed and len(shape) <= 1 and sum(shape) <= MOST_PARAMETERS
+
+    @property
+    def is_whole_and_small(self) -> bool:
+        """Whether it could be a shape, whose length is a rank."""
+        return self.is_small and is_plain(self.dtype) and np.dtype(self.dtype).kind != "f"
 
     def admits(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None or self.shape == shape:

@@ -154,7 +154,8 @@ def _through(op: Op, inputs: Sequence[_Operand], shape: Shape) -> Trace:
             raise NotLocalError("concatenates along the axis")
         return trace
     before, found = inputs[0]
-    assert found is not None
+    if found is None:
+        raise NotLocalError("looks up another tensor along the axis")
     axis, trace = found.axis, found._replace(needed=1)
     size = before[axis]
     match op:

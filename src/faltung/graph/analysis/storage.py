@@ -21,6 +21,7 @@ from faltung.graph.ops.views import Concat
 from faltung.jit.target import Target
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import FLOAT32, numpy_dtype
+from faltung.problem.formula import is_typed
 from faltung.problem.options import Options
 
 _FEWEST_ELEMENTS = 4096  # of a sample. A smaller tensor stays in the nearest cache anyway
@@ -33,7 +34,9 @@ def takes_halves(op: Op) -> bool:
     """Whether its kernels convert as they load and store."""
     if isinstance(op, Convolution):
         return op.bytes is None
-    return op.is_view or isinstance(op, Map | Reduce | Spatial | Pad | Concat)
+    if isinstance(op, Map):
+        return not is_typed(op.formula)
+    return op.is_view or isinstance(op, Reduce | Spatial | Pad | Concat)
 
 
 def storage_dtypes(network: Network, options: Options, target: Target) -> dict[int, np.dtype[Any]]:

@@ -64,6 +64,9 @@ class Arithmetic(Arranging):
     neg, abs, sqrt = _unary("neg", "-x"), _unary("abs", "|x|"), _unary("sqrt", "√x")
     exp, log = _unary("exp", "e ** x"), _unary("log", "ln x")
     expm1, log1p = _unary("expm1", "e ** x - 1"), _unary("log1p", "ln(1 + x)")
+    sin, cos = _unary("sin", "sin x"), _unary("cos", "cos x")
+    floor, ceil = _unary("floor", "x rounded down"), _unary("ceil", "x rounded up")
+    round = _unary("round", "x rounded half to even")
     erf = _unary("erf", "The error function")
     sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
 

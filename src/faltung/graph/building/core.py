@@ -142,10 +142,16 @@ class Core:
             yield
             return
         self._counts[kind] += 1
-        self._current = name or f"{kind}{self._counts[kind]}", kind
+        name = name or f"{kind}{self._counts[kind]}"
+        with self._calling(kind, name), naming(name, kind):
+            yield
+
+    @contextmanager
+    def _calling(self, kind: str, name: str) -> Iterator[None]:
+        """As `_adding`, but errors keep their words."""
+        self._current = name, kind
         try:
-            with naming(*self._current):
-                yield
+            yield
         finally:
             self._current = None
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor, checked_axis
-from faltung.graph.building.windows import Windows
+from faltung.graph.building.logic import Logic
 from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.quantized import quantizing
 from faltung.graph.sizes import agreed
@@ -16,7 +16,7 @@ from faltung.problem.dtypes import BYTES, FLOAT32, dtype_among
 from faltung.problem.formula import Term, operand
 
 
-class Quantizing(Windows):
+class Quantizing(Logic):
     def quantize(
         self,
         x: Any,

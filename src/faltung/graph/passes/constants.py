@@ -10,6 +10,7 @@ from faltung.graph.network import Network
 from faltung.graph.node import Node, Source
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
 from faltung.graph.sizes import are_known
+from faltung.problem.formula import Typed
 from faltung.problem.options import current_options
 
 
@@ -18,10 +19,14 @@ def inline_scalars(rewriter: Rewriter, node: Node) -> Node | None:
     function, arguments = applied(node)
     tensors = {a: rewriter.nodes[a] for a in arguments if type(a) is Use}
     numbers = {
-        a: n.value.item() for a, n in tensors.items() if n.value is not None and n.value.size == 1
+        a: float(n.value.item())
+        for a, n in tensors.items()
+        if n.value is not None and n.value.size == 1
     }
-    if not numbers or all(
-        len(n.shape) < len(node.shape) or a in numbers for a, n in tensors.items()
+    if (
+        not numbers
+        or isinstance(function, Typed)
+        or all(len(n.shape) < len(node.shape) or a in numbers for a, n in tensors.items())
     ):
         return None
     return applying(

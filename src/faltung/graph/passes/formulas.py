@@ -9,7 +9,7 @@ from faltung.graph.node import Node
 from faltung.graph.ops.pointwise import Map, Reduce
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
 from faltung.graph.sizes import Extents
-from faltung.problem.formula import Formula, Ref, Term, operand, result
+from faltung.problem.formula import Formula, Ref, Term, is_typed, operand, result
 
 _MOST_TERMS, _MOST_OPERANDS = 24, 8  # more would spill registers
 _X = operand(0)
@@ -44,6 +44,8 @@ def _is_better_inlined(rewriter: Rewriter, source: int, reader: Node) -> bool:
     """Not if it is broadcast, which would repeat it. Several readers may repeat one subtraction."""
     producer = rewriter.nodes[source]
     if not isinstance(producer.op, Map):
+        return False
+    if is_typed(producer.op.formula) != is_typed(reader.op.formula):  # type: ignore[attr-defined]
         return False
     if any(_spreads(producer.shape, rewriter.nodes[other].shape) for other in reader.inputs):
         return False

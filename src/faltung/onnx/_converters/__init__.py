@@ -15,41 +15,40 @@ from faltung.onnx._converters import (  # noqa: F401
     arranging,
     convolutions,
     evaluation,
+    logic,
+    lookups,
     pointwise,
     quantized,
     reductions,
     shapes,
     windows,
 )
-from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView, require
+from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, Check, NodeView, require
 from faltung.onnx._model import Node
 from faltung.onnx._values import MOST_ENTRIES, Info, Symbolic, Tabulated, Value
 from faltung.pickles import stored
 
 OPERATORS = frozenset([*ON_TENSORS, *ON_ARRAYS])
-_REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
+REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
 
 
 def convert(
-    graph: Graph, node: Node, inputs: Sequence[Value | None], wanted: Sequence[bool], opset: int
-) -> list[Value] | str:
-    """The node's results, or the reason why it is unsupported."""
-    results = _by_rule(graph, node, inputs, wanted, opset)
-    if any(isinstance(each, Tensor | Info) for each in inputs):
-        return results
-    if isinstance(results, str) and not evaluation.is_evaluable(node):
-        return results
-    varies = any(isinstance(each, Symbolic | Tabulated) for each in inputs)
+    graph: Graph, node: Node, inputs: Sequence[Any], wanted: Sequence[bool], opset: int
+) -> tuple[list[Value], list[Check]]:
+    """The node's results, and what each call must check. It raises `REFUSALS` if unsupported."""
+    reads_data = any(isinstance(each, Tensor | Info) for each in inputs)
+    varies = not reads_data and any(isinstance(each, Symbolic | Tabulated) for each in inputs)
     try:
-        if isinstance(results, str):
-            if not varies:
-                return evaluation.evaluate(node, inputs, opset)  # type: ignore[arg-type]
-            return _tabulated(node, inputs, wanted, opset, evaluation.infer(node, inputs, opset))
-        if varies and any(isinstance(each, Tensor) for each in results):
-            return _tabulated(node, inputs, wanted, opset, results)
-    except _REFUSALS as refusal:
-        return str(refusal)
-    return results
+        results, checks = _by_rule(graph, node, inputs, wanted, opset)
+    except REFUSALS:
+        if reads_data or not evaluation.is_evaluable(node):
+            raise
+        if not varies:
+            return evaluation.evaluate(node, inputs, opset), []
+        return _tabulated(node, inputs, wanted, opset, evaluation.infer(node, inputs, opset)), []
+    if varies and any(isinstance(each, Tensor) for each in results):
+        return _tabulated(node, inputs, wanted, opset, results), []
+    return results, checks
 
 
 def _tabulated(
@@ -76,9 +75,10 @@ def _tabulated(
 
 @stored("onnx.at_one_size")
 def _at_one_size(node: Node, inputs: Sequence[Any], wanted: Sequence[bool], opset: int) -> Any:
-    results = convert(graph := Graph(), node, inputs, wanted, opset)
-    if isinstance(results, str):
-        raise ValueError(f"{node.name!r} ({node.operator}): {results}")
+    try:
+        results, _ = convert(graph := Graph(), node, inputs, wanted, opset)
+    except REFUSALS as refusal:
+        raise ValueError(f"{node.name!r} ({node.operator}): {refusal}") from None
     return [_evaluated(graph, each) for each in results]
 
 
@@ -91,27 +91,27 @@ def _result(arrays: Sequence[Any], position: int, inferred: Any) -> Any:
 
 def _by_rule(
     graph: Graph, node: Node, inputs: Sequence[Value | None], wanted: Sequence[bool], opset: int
-) -> list[Value] | str:
-    reason = "faltung lacks this operator"
+) -> tuple[list[Value], list[Check]]:
+    require(node.operator in OPERATORS, "faltung lacks this operator")
     if rule := ON_ARRAYS.get(node.operator):
         try:
             with np.errstate(all="ignore"):
                 view = NodeView(graph, node, inputs, wanted, opset)
-                return view.finish(rule(view))
-        except _REFUSALS as refusal:
-            reason = str(refusal)
-    if node.operator not in ON_TENSORS:
-        return reason
+                return view.finish(rule(view)), []
+        except REFUSALS:
+            if node.operator not in ON_TENSORS:
+                raise
     is_constant = all(each is None or isinstance(each, np.ndarray) for each in inputs)
     if is_constant and node.operator in quantized.DEQUANTIZERS:  # weights must stay bytes
         is_constant = all(np.size(each) == 1 for each in inputs[:1])  # type: ignore[arg-type]
     view = NodeView(Graph() if is_constant else graph, node, inputs, wanted, opset)
-    with view.graph._adding(node.operator, node.name):
-        try:
-            results = view.finish(ON_TENSORS[node.operator](view.graph, view))
-        except _REFUSALS as refusal:
-            return str(refusal)
-    return [_evaluated(view.graph, each) for each in results] if is_constant else results
+    with view.graph._calling(node.operator, node.name):
+        results = view.finish(ON_TENSORS[node.operator](view.graph, view))
+    if not is_constant:
+        return results, view.checks
+    for flag, message in view.checks:
+        require(_evaluated(view.graph, flag) <= 0, message)
+    return [_evaluated(view.graph, each) for each in results], []
 
 
 def _evaluated(graph: Graph, value: Any) -> Any:

@@ -13,8 +13,9 @@ import numpy as np
 from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import Size, are_known, derive
+from faltung.onnx._converters import lookups
 from faltung.onnx._converters.node_view import ON_ARRAYS, ON_TENSORS, NodeView, converts, require
-from faltung.onnx._values import DTYPES, settled
+from faltung.onnx._values import STORED, Symbolic, settled
 from faltung.pickles import stored
 
 _TO_THE_END = 2**63 - 1
@@ -37,7 +38,7 @@ class _Arrays:
 
 
 def _tensor(node: NodeView, position: int) -> Any:
-    return node.tensor(position, DTYPES)
+    return node.tensor(position, STORED)
 
 
 def _arranges(operator: str) -> Callable[[Converter], Converter]:
@@ -160,7 +161,10 @@ def _last_part(sizes: Sequence[int], extent: int) -> int:
 
 @_arranges("Gather")
 def gather(graph: Any, node: NodeView, x: Any) -> Any:
-    axis, indices = node.axis(x.ndim, 0), node.array(1)
+    axis = node.axis(x.ndim, 0)
+    if graph is not _Arrays and not isinstance(node.value(1), np.ndarray | Symbolic):
+        return lookups.gather(graph, node, x, axis)
+    indices = node.array(1)
     if graph is _Arrays:
         return (
             x.take(indices.astype(np.int64), axis)
@@ -172,9 +176,10 @@ def gather(graph: Any, node: NodeView, x: Any) -> Any:
     if len(steps) == 1 and (step := steps.pop()):
         stop = taken[-1] + step
         parts = [graph.slice(x, axis, taken[0], None if stop < 0 else stop, step)]
-    else:
-        require(0 < len(taken) <= _MOST_GATHERED, "the indices are not a slice")
+    elif 0 < len(taken) <= _MOST_GATHERED:
         parts = [graph.slice(x, axis, index, index + 1) for index in taken]
+    else:
+        return lookups.gather(graph, node, x, axis)
     joined = graph.concat(parts, axis) if len(parts) > 1 else parts[0]
     return graph.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 

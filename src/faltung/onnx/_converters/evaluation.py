@@ -24,9 +24,9 @@ _WINDOWS |= {"GridSample", "LpPool", "MaxPool", "QLinearConv", "Resize", "RoiAli
 
 
 def is_evaluable(node: Node) -> bool:
-    """Nor are loops, which may be long, or DequantizeLinear, whose weights must stay narrow."""
+    """Loops may be long, quantised weights must stay narrow, and a division by zero must fail."""
     has_graphs = any(each.HasField("g") for each in node.proto.attribute)
-    excluded = _RANDOM | _WINDOWS | {"DequantizeLinear"}
+    excluded = _RANDOM | _WINDOWS | {"DequantizeLinear", "Div", "Mod"}
     return not ("." in node.operator or node.operator in excluded or has_graphs)
 
 

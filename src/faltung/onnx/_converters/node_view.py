@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from faltung.api.arrays import Array
-from faltung.graph.building.core import checked_axis
+from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
 from faltung.onnx._messages import attribute_value
@@ -31,6 +31,13 @@ def require(condition: object, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
+class Check(NamedTuple):
+    """Kernels cannot raise, so a graph returns a `flag`, which is positive after a fault."""
+
+    flag: Tensor
+    message: str
+
+
 class NodeView:
     """An attribute that the converter does not ask for makes the node unsupported."""
 
@@ -43,7 +50,7 @@ class NodeView:
         opset: int,
     ) -> None:
         self.graph, self.inputs, self.wanted, self.opset = graph, inputs, wanted, opset
-        self._node = node
+        self._node, self.checks = node, list[Check]()
         self._attributes = {attribute.name: attribute for attribute in node.proto.attribute}
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -79,8 +86,8 @@ class NodeView:
     def optional(self, position: int) -> Any:
         return self.tensor(position) if self.has(position) else None
 
-    def tensors(self) -> list[Any]:
-        return [self.tensor(position) for position in range(len(self.inputs))]
+    def tensors(self, dtypes: Sequence[Any] = FLOATS) -> list[Any]:
+        return [self.tensor(position, dtypes) for position in range(len(self.inputs))]
 
     def array(self, position: int) -> Array:
         """A constant, or an array of numbers and sizes."""
@@ -107,6 +114,13 @@ class NodeView:
         axes = None if given is None else [checked_axis(axis, rank) for axis in given]
         require(axes is None or len(set(axes)) == len(axes), f"axes {given} are not distinct")
         return axes
+
+    def forbid(self, condition: Tensor, reason: str) -> None:
+        """A call must fail if this holds for any element."""
+        flag = self.graph.max(self.graph._cast(condition, np.float32))
+        self.checks.append(
+            Check(flag, f"node {self._node.name!r} ({self._node.operator}): {reason}")
+        )
 
     def finish(self, result: Any) -> list[Value]:
         results = result if type(result) is list else [result]

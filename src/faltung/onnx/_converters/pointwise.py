@@ -11,8 +11,7 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
-from faltung.onnx._messages import numpy_dtype
-from faltung.onnx._values import FLOATS, INTEGERS
+from faltung.onnx._values import BOOL, NUMBERS
 from faltung.problem.activation import GELU_TANH, MISH, Clip, LeakyReLU, softplus
 
 
@@ -36,14 +35,12 @@ def _formula(operator: str, formula: Callable[..., Any], **defaults: Any) -> Non
     ON_TENSORS[operator] = convert
 
 
-for _name in ("Add", "Sub", "Mul", "Div", "PRelu", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf"):
+for _name in ("PRelu", "Sqrt", "Exp", "Log", "Erf", "Sin", "Cos", "Floor", "Ceil", "Round"):
     _formula(_name, getattr(Graph, _name.lower()))
 for _name in ("Relu", "Sigmoid", "Tanh", "HardSwish"):
     _formula(_name, partial(Graph.activation, activation=_name.lower()))
 _formula("Sum", lambda g, *terms: reduce(g.add, terms))
 _formula("Mean", lambda g, *terms: reduce(g.add, terms) / len(terms))
-_formula("Max", lambda g, *terms: reduce(g.maximum, terms))
-_formula("Min", lambda g, *terms: reduce(g.minimum, terms))
 _formula("Reciprocal", lambda g, x: 1 / x)
 _formula("LeakyRelu", lambda g, x, alpha: g.activation(x, LeakyReLU(alpha)), alpha=0.01)
 _formula(
@@ -67,6 +64,9 @@ _formula(
     gamma=1.0507010221481323,
 )
 _formula("Softplus", partial(Graph.activation, activation=softplus()))
+_formula(
+    "ThresholdedRelu", lambda g, x, alpha: g._where(g._test("less", alpha, x), x, 0), alpha=1.0
+)
 _formula("Softsign", lambda g, x: x / (abs(x) + 1))
 _formula("Mish", partial(Graph.activation, activation=MISH))
 
@@ -77,17 +77,19 @@ def power(graph: Graph, node: NodeView) -> Any:
     x, exponent = node.tensor(0), node.value(1)
     if isinstance(exponent, np.ndarray):
         return graph.pow(x, node.array(1).astype(x.dtype))
-    return graph.pow(x, node.tensor(1))
+    return graph.pow(x, graph._cast(node.tensor(1, NUMBERS), x.dtype))
 
 
 @converts("Clip")
 def clip(graph: Graph, node: NodeView) -> Any:
-    x = node.tensor(0)
-    if all(each is None or isinstance(each, np.ndarray) for each in node.inputs[1:]):
+    x, bounds = node.tensor(0, NUMBERS), node.inputs[1:]
+    if x.dtype.kind == "f" and all(each is None or isinstance(each, np.ndarray) for each in bounds):
         (low,), (high,) = node.numbers(1) or [-inf], node.numbers(2) or [inf]
         return graph.activation(x, Clip(min(low, high), high))
-    x = graph.maximum(x, node.tensor(1)) if node.has(1) else x
-    return graph.minimum(x, node.tensor(2)) if node.has(2) else x
+    for position, function in enumerate(("maximum", "minimum"), 1):
+        if node.has(position):
+            x = graph._arithmetic(function, x, node.tensor(position, NUMBERS))
+    return x
 
 
 @converts("Dropout")
@@ -95,22 +97,5 @@ def dropout(graph: Graph, node: NodeView) -> Any:
     node.attribute("seed"), node.attribute("ratio")
     is_training = any(node.numbers(2) or ())
     require(not is_training or node.numbers(1) == [0], "it is in training mode")
-    return node.tensor(0)
-
-
-def cast_target(node: NodeView) -> np.dtype[Any]:
-    """Of Cast or CastLike. Their other attributes concern 8-bit floats."""
-    node.attribute("saturate"), node.attribute("round_mode")
-    dtype: np.dtype[Any] = node.value(1).dtype if node.has(1) else numpy_dtype(node.attribute("to"))
-    require(dtype is not None, "the type to cast to is unknown")
-    return dtype
-
-
-@converts("Cast")
-@converts("CastLike")
-def cast(graph: Graph, node: NodeView) -> Any:
-    x, dtype = node.tensor(0, FLOATS + INTEGERS), cast_target(node)
-    if x.dtype in INTEGERS and dtype == np.float32:
-        return graph.dequantize(x, 1.0)
-    require(x.dtype == dtype, f"it casts to {dtype}")
-    return x
+    x = node.tensor(0)
+    return [x, graph.expand(np.ones((), BOOL), x.shape)] if any(node.wanted[1:]) else x

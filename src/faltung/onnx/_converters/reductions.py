@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
+from faltung.onnx._values import DTYPES, FLOATS
 from faltung.problem.activation import Clip
 
 
@@ -34,16 +36,22 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _reduce(formula: Callable[..., Any], graph: Graph, node: NodeView) -> Any:
-    x, keeps_all = node.tensor(0), node.attribute("noop_with_empty_axes")
+def _reduce(operator: str, graph: Graph, node: NodeView) -> Any:
+    formula = _REDUCTIONS[operator]
+    dtypes = DTYPES if operator in ("ReduceMax", "ReduceMin") else FLOATS
+    given, keeps_all = node.tensor(0, dtypes), node.attribute("noop_with_empty_axes")
+    x = graph._as_float(given)
     axes = node.axes(1, x.ndim) or ([] if keeps_all else list(range(x.ndim)))
     y = formula(graph, x, lambda kind, t: getattr(graph, kind)(t, axes, True) if axes else t)
+    if given.dtype not in FLOATS:  # of no elements, it is an end of their range
+        ends = (0, 1) if given.dtype == bool else attrgetter("min", "max")(np.iinfo(given.dtype))
+        y = graph._cast(graph.activation(y, Clip(*ends)), given.dtype)
     if node.attribute("keepdims", 1):
         return y
     return graph.reshape(y, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
-ON_TENSORS.update({name: partial(_reduce, formula) for name, formula in _REDUCTIONS.items()})
+ON_TENSORS.update({name: partial(_reduce, name) for name in _REDUCTIONS})
 
 
 def _softmax_axes(node: NodeView, rank: int) -> list[int]:

@@ -12,8 +12,8 @@ import numpy as np
 from faltung.api.arrays import Array
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
+from faltung.onnx._converters.logic import cast_target
 from faltung.onnx._converters.node_view import ON_ARRAYS, NodeView, converts, require
-from faltung.onnx._converters.pointwise import cast_target
 from faltung.onnx._tensors import to_array
 from faltung.onnx._values import MOST_ENTRIES, Info, Symbolic, Tabulated, is_plain, settled
 from faltung.pickles import stored
