@@ -18,16 +18,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 else:
     CODE.mkdir(0o700)
     os.environ["FALTUNG_TESTS_CODE"] = str(CODE)
+# The suite's bits and plans do not depend on a matrix unit, unless --matrix-unit asks for one.
+NO_MATRIX_UNIT = {"FALTUNG_MAX_ISA": os.environ.get("FALTUNG_MAX_ISA", "avx512")}
 
 from support import harness  # noqa: E402
 from support.harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
 
 import faltung  # noqa: E402
+from faltung.algorithms.arithmetic import FORMS  # noqa: E402
+from faltung.jit.target import host_target  # noqa: E402
+from faltung.planner import trials  # noqa: E402
 from faltung.planner.cache import plan_cache  # noqa: E402
 from faltung.planner.database import tuning_database  # noqa: E402
 
 # Scripts inherit none of our variables.
-harness.run_python = partial(harness.run_python, FALTUNG_CACHE_DIR=CACHE_FOLDER)
+harness.run_python = partial(harness.run_python, FALTUNG_CACHE_DIR=CACHE_FOLDER, **NO_MATRIX_UNIT)
 
 
 # Tests with one of these markers run only under the option of the same name.
@@ -40,11 +45,20 @@ OPTIONAL = {
 def pytest_addoption(parser):
     for marker, purpose in OPTIONAL.items():
         parser.addoption(f"--{marker.replace('_', '-')}", action="store_true", help=purpose)
+    parser.addoption(
+        "--matrix-unit", action="store_true", help="plan with AMX, emulated if this CPU has none"
+    )
 
 
 def pytest_configure(config):
     for marker, purpose in OPTIONAL.items():
         config.addinivalue_line("markers", f"{marker}: {purpose}")
+    if not config.getoption("--matrix-unit"):
+        os.environ.update(NO_MATRIX_UNIT)
+    elif not (host := host_target()).has_matrix_unit:
+        vars(host).update(emulates_matrix=True, has_matrix_unit=True)
+    # A trial is timed, so its verdict would depend on the load.
+    trials.verdicts.update(dict.fromkeys(FORMS, trials.TRUSTED))
     # Triton reads this as it is imported, which PyTorch may do in any test.
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"

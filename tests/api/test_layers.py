@@ -116,8 +116,13 @@ def test_new_image_sizes_compile_few_kernels(tmp_path):
         import numpy as np, faltung
         layer = faltung.Conv(np.ones((32, 32, 3, 3), "f"), padding=1, activation="relu")
         sizes = np.random.default_rng(0).permutation(120 * 120)[:200]
+        families = set()
         for height, width in zip(*np.divmod(sizes, 120)):
-            layer(np.ones((1, height + 1, width + 1, 32), "f").transpose(0, 3, 1, 2))
-        print(faltung.cache_info().kernels_compiled)
+            x = np.ones((1, height + 1, width + 1, 32), "f").transpose(0, 3, 1, 2)
+            layer(x)
+            families.add(layer.plan(x).configuration.split()[0])
+        print(faltung.cache_info().kernels_compiled, len(families))
     """
-    assert int(run_python(script, FALTUNG_CACHE_DIR=str(tmp_path))) <= 20
+    kernels, families = map(int, run_python(script, FALTUNG_CACHE_DIR=str(tmp_path)).split())
+    assert families <= 12
+    assert kernels <= 6 + 2 * families  # each packs and convolves; the rest are shared

@@ -99,6 +99,7 @@ def test_what_spreadsheets_and_logs_pad_still_reads():
     assert [layer.count for layer in load_workload([log]).layers] == [30_000]
 
 
-def test_a_huge_file_in_the_place_of_the_database():
-    with pytest.raises(OSError, match="the limit for a damaged database"):
-        database_file.read(Path("huge.onnx"))
+def test_a_huge_file_in_the_place_of_the_database_is_set_aside_unread():
+    size = Path("huge.onnx").stat().st_size
+    assert database_file.read(Path("huge.onnx")) == []
+    assert Path("huge.onnx.corrupt1").stat().st_size == size

@@ -20,7 +20,7 @@ from support.harness import LAYOUTS, normal
 
 import faltung
 from faltung.algorithms import sweeps
-from faltung.graph import lowering
+from faltung.graph import site
 from faltung.graph.ops import pointwise
 
 SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0:16").split(":")))
@@ -221,7 +221,7 @@ def test_random_graph(seed, monkeypatch):
         monkeypatch.setattr(sweeps, "TASK_ELEMENTS", 1024)
         monkeypatch.setattr(pointwise, "TASK_ELEMENTS", 16)
         monkeypatch.setattr(pointwise, "_PIECE", 3)
-        monkeypatch.setattr(lowering, "TASK_ELEMENTS", 16)
+        monkeypatch.setattr(site, "TASK_ELEMENTS", 16)
     draw = Draw(seed)
     graph, outputs, calls = random_graph(draw)
     for context in (nullcontext(), unfused()):

@@ -90,8 +90,9 @@ def test_the_environment_sets_the_defaults():
         FALTUNG_WORKSPACE_LIMIT="4096",
         FALTUNG_NUM_THREADS="3",
         FALTUNG_ALLOW_TF32="1",
+        FALTUNG_PRECISION="BFloat16",
     )
-    assert printed == "heuristic strict True 4096 None 3 True"
+    assert printed == "heuristic strict True 4096 None 3 True bfloat16"
 
 
 def test_an_invalid_variable_warns_once(monkeypatch):

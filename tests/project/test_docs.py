@@ -17,7 +17,7 @@ from typer.main import get_command
 import faltung
 from faltung.bench.workloads import load_workload
 from faltung.cli import app
-from faltung.onnx._converters.call import ON_TENSORS
+from faltung.onnx._converters.node_view import ON_TENSORS
 from faltung.planner import backends
 from faltung.problem import options
 

@@ -1,12 +1,17 @@
-"""The types that halves and bytes are multiplied in. For bytes, all give the same integers."""
+"""The types that factors are multiplied in, and on which unit. For bytes, all give the same sums."""
 
 from __future__ import annotations
 
-from faltung.jit.target import Target
+from collections.abc import Iterator
+
+from faltung.algorithms.base import Request
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.nest import Nest
 from faltung.problem.precision import largest_sum
 from faltung.problem.values import changed
+
+FORMS = "matrix split", "matrix bfloat16", "matrix uint8", "vector bfloat16", "vector int8"
+_FEWEST_MATRIX_CHANNELS = 8
 
 
 def in_pairs(nest: Nest) -> Nest:
@@ -14,11 +19,12 @@ def in_pairs(nest: Nest) -> Nest:
     return changed(nest, terms="int16")
 
 
-def in_words(nest: Nest, target: Target) -> Nest:
-    """The densest dot product. Those of bytes need weights whose zero point is mid-range."""
-    centred = nest.w_zero is None and nest.w.zero == (128 if nest.w.dtype == "uint8" else None)
-    terms = next((terms for terms in ("uint8", "int8") if terms in target.dots), None)
-    return changed(nest, terms=terms) if terms and centred and nest.inputs > 2 else in_pairs(nest)
+def in_words(nest: Nest, request: Request) -> Nest:
+    """The densest dot product of the vector units."""
+    terms = next((terms for terms in ("uint8", "int8") if terms in request.target.dots), None)
+    able = terms and _is_centred(nest) and nest.inputs > 2
+    dense = changed(nest, terms=terms)
+    return dense if able and _is_trusted(dense, request) else in_pairs(nest)
 
 
 def in_lanes(nest: Nest) -> Nest:
@@ -28,7 +34,50 @@ def in_lanes(nest: Nest) -> Nest:
     return nest
 
 
-def in_native_bfloat16(nest: Nest, target: Target) -> Nest | None:
-    """With an odd channel, a word would be filled up with whatever follows, which may be NaN."""
-    able = nest.x.dtype == nest.w.dtype == "bfloat16" in target.dots and nest.inputs % 2 == 0
-    return changed(nest, terms="bfloat16") if able and not nest.input_activation else None
+def on_special_units(nest: Nest, request: Request) -> Nest | None:
+    """The fastest form that this CPU has beside those above, and that the options allow."""
+    forms = () if request.deterministic else _special_forms(nest, request)
+    return next((form for form in forms if _is_trusted(form, request)), None)
+
+
+def form_of(terms: str | None, matrix: bool) -> str | None:
+    """The name under which such products are tried on a CPU. x86's integer vectors need no trial."""
+    if matrix or terms in ("bfloat16", "int8"):
+        return f"{'matrix' if matrix else 'vector'} {terms}"
+    return None
+
+
+def math_of(terms: str | None) -> str:
+    return {"bfloat16": "bfloat16", "split": "split bfloat16"}.get(terms or "", "ieee")
+
+
+def _is_trusted(nest: Nest, request: Request) -> bool:
+    form = form_of(nest.terms, nest.matrix)
+    return form is None or request.trusts(form)
+
+
+def _special_forms(nest: Nest, request: Request) -> Iterator[Nest]:
+    wide = request.forced or min(nest.inputs, nest.outputs) >= _FEWEST_MATRIX_CHANNELS
+    matrix = request.target.has_matrix_unit and wide
+    if nest.quantized:
+        if matrix and _is_centred(nest):
+            yield changed(nest, terms="uint8", matrix=True)
+    elif nest.dtype == FLOAT32 and not request.strict:
+        if _may_round(nest, request):
+            if matrix:
+                yield changed(nest, terms="bfloat16", matrix=True)
+            if "bfloat16" in request.target.dots:
+                yield changed(nest, terms="bfloat16")
+        elif matrix:
+            yield changed(nest, terms="split", matrix=True)
+
+
+def _may_round(nest: Nest, request: Request) -> bool:
+    if nest.x.dtype == nest.w.dtype == "bfloat16" and not nest.input_activation:
+        return True  # which changes nothing
+    return request.bfloat16 and "float16" not in (nest.x.dtype, nest.w.dtype)
+
+
+def _is_centred(nest: Nest) -> bool:
+    """Dot products of bytes need weights whose zero point is mid-range."""
+    return nest.w_zero is None and nest.w.zero == (128 if nest.w.dtype == "uint8" else None)

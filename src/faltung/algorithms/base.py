@@ -35,12 +35,15 @@ class Request:
     family: str | None = None  # the only one of interest, so others need not be offered
     tf32: bool = False  # float32 operands may be cut to it
     limits_workspace: bool = False
+    bfloat16: bool = False  # float32 factors may be rounded to it
+    trusts: Callable[[str], bool] = lambda _: True  # a form of product; asking may run its trial
 
 
 class Schedule(ABC):
     """One way to compute a nest: a frozen dataclass, which compiles nothing."""
 
     math = "ieee"  # how products are formed: here, at the full precision of the dtype
+    form: str | None = None  # of its products, if they must pass a trial on each CPU
     notes: tuple[str, ...] = ()  # where its results differ from plain summation's
     grows_with_kernel = False  # its workspace does, and may then exceed LARGEST_WORKSPACE
 

@@ -10,7 +10,8 @@ from operator import mul
 
 from faltung.jit.integers import ceil_div
 from faltung.jit.target import Target
-from faltung.problem.values import lazy
+from faltung.problem.nest import MATRIX_SIDE
+from faltung.problem.values import changed, lazy
 
 Counts = dict[str, float]
 
@@ -38,6 +39,9 @@ _STREAMING_CYCLES = {"l3_byte": 0.07, "memory_byte": 0.08}  # they add up: 14 an
 _COLD_CYCLES, _UNHIDDEN = 0.2, 0.2  # for a byte from memory, and the least of it that shows
 _LAUNCH_CYCLES = 4000.0  # waking a team and waiting for it
 _TAIL = 0.3  # cores differ in speed, so this much of the last task is spent waiting
+# A pair of bands on the matrix unit. Its loads from L2 set the pace of a step, not its products.
+_MATRIX_STEP, _SPLIT_STEP = 150.0, 290.0
+_MATRIX_EPILOGUE, _MATRIX_TURN = 250.0, 150.0  # the first runs beside the steps
 
 
 def price(counts: Counts) -> float:
@@ -73,9 +77,18 @@ class Work:
         fetching = self.weight_bytes * _COLD_CYCLES / ceil_div(threads, self.blocks)
         return max(fetching - first_block, _UNHIDDEN * fetching)
 
+    def times(self, factor: float) -> Work:
+        return changed(self, counts={name: n * factor for name, n in self.counts.items()})
+
     @lazy
     def _prices(self) -> tuple[float, float]:
         return price(self.counts), price(self.per_block)
+
+
+def matrix_cycles(terms: str | None, bands: float, depth: int) -> float:
+    """For one panel. A band without a partner loads as many weights as a pair."""
+    steps = depth / MATRIX_SIDE * (_SPLIT_STEP if terms == "split" else _MATRIX_STEP)
+    return max(bands / 2 + 0.2, 0.7) * (max(steps, _MATRIX_EPILOGUE) + _MATRIX_TURN)
 
 
 def add(counts: Counts, name: str, count: float) -> None:

@@ -155,7 +155,10 @@ class Window:
         if sampling[3] == 1 and nest.x.channel != 1:
             sampling[3] = Const(1)
         source = TileInput(staging, by_pixel, (channel, *by_tap[1:]), tuple(sampling), strides)
-        return cls(nest, source, tuple(extents), channels, lanes)
+        window = cls(nest, source, tuple(extents), channels, lanes)
+        if nest.terms != "split":
+            return window
+        return changed(window, source=changed(source, low=odd_lines(window.size, nest.dtype)))
 
     @property
     def size(self) -> int:
@@ -169,6 +172,8 @@ class Window:
         kind = copy_kind(x.channel, x.axes[3] * self.source.sampling[3])
         narrow = kind == "copy" and channels < self.lanes and x.axes[3] == channels * self.nest.fold
         vectors = channels / self.lanes if narrow else ceil_div(channels, self.lanes)
+        if self.nest.rounds_factors and x.dtype != self.nest.terms:
+            vectors *= 5 if self.nest.terms == "split" else 2  # a word is made from two floats
         counts: Counts = {
             kind: rows * self.extents[3] * vectors,
             "row": 3 * rows,

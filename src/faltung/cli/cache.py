@@ -29,8 +29,8 @@ from faltung.cli.reports.summaries import Json
 from faltung.gpu import devices
 from faltung.gpu.target import is_gpu_machine
 from faltung.planner.database import Record, tuning_database
+from faltung.planner.machine import machine_name
 from faltung.planner.records import from_export, to_entry, to_export
-from faltung.planner.tuning import machine_name
 from faltung.runtime.code_cache import code_cache
 
 _LARGEST_EXPORT = 64 << 20  # Bytes.

@@ -15,7 +15,7 @@ from faltung.cli.console import byte_size, print_json
 from faltung.cli.reports.summaries import Json
 from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
-from faltung.planner.tuning import machine_name
+from faltung.planner.machine import machine_name
 from faltung.problem.options import current_options
 from faltung.system.cores import cpu_model, usable_cores
 from faltung.system.folders import cache_folder

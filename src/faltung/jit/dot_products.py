@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from faltung.jit.vectors import Vector
+from faltung.jit.vectors import Bfloat16Type, Vector
 from faltung.problem.dtypes import INT32, bit_dtype
 
 _INSTRUCTIONS = {  # by whether the target is x86
@@ -30,19 +30,6 @@ _INSTRUCTIONS = {  # by whether the target is x86
 _PAIR_PRODUCTS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
 
-class _Bfloat16(ir.Type):  # type: ignore[misc]
-    """llvmlite has none."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat16)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat16)
-
-
 def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
     """total + Σ x * w, over the terms of each word."""
     code, target, kind = total.code, total.code.target, total.value.type
@@ -56,7 +43,7 @@ def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
     if fits and terms in target.native_dots:
         name = _INSTRUCTIONS[target.x86][terms].format(bits=8 * target.vector_bytes)
         if terms == "bfloat16":
-            return call(name, _Bfloat16(), 2, total.value)
+            return call(name, Bfloat16Type(), 2, total.value)
         # On x86 the factors go as words, which LLVM 22 still accepts and earlier releases require.
         return call(name, *((kind.element, 1) if target.x86 else (ir.IntType(8), 4)), total.value)
     if fits and terms == "int16" and target.x86:
@@ -64,12 +51,12 @@ def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
         total = (total + pairs).pinned()
         pairs.pinned()  # else the sum takes its register, and the sums go round and spill
         return total
-    for a, b in zip(_split(x, terms), _split(w, terms.removeprefix("u")), strict=True):
+    for a, b in zip(terms_of(x, terms), terms_of(w, terms.removeprefix("u")), strict=True):
         total = a.fma(b, total)
     return total
 
 
-def _split(words: Vector, terms: str) -> list[Vector]:
+def terms_of(words: Vector, terms: str) -> list[Vector]:
     bits, width = words.as_bits_of(INT32), 8 * bit_dtype(terms).itemsize
     if terms == "bfloat16":
         return [half.as_bits_of(words.dtype) for half in (bits << 16, bits & -(1 << 16))]

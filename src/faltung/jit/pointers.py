@@ -53,6 +53,14 @@ class Pointer:
     def lanes(self) -> int:
         return self.code.target.lanes(self.dtype)
 
+    @property
+    def planes(self) -> list[Pointer]:
+        """Of the high and the low parts, if numbers are split."""
+        if self.storage is None or self.storage.low is None:
+            return [self]
+        high = self.cast(self.dtype, replace(self.storage, low=None))
+        return [high, high + self.storage.low]
+
     def load(self, count: int | None = None, stride: int = 1) -> Vector:
         kind = ir.VectorType(self._element, self.lanes)
         if count is None and is_known(stride, 1):
@@ -65,6 +73,10 @@ class Pointer:
         return self._decoded(self.code.external(name, kind, *operands, kind(None)))
 
     def store(self, vector: Vector, count: int | None = None, stride: int = 1) -> None:
+        if self.storage and self.storage.low is not None:
+            for place, part in zip(self.planes, self.storage.split(vector), strict=True):
+                place.store(part, count, stride)
+            return
         code, stored = self.code, self.storage.encode(vector) if self.storage else vector.value
         if count is None and is_known(stride, 1):
             code.store(stored, self.value, align=self.itemsize)
@@ -79,6 +91,11 @@ class Pointer:
 
     def store_all(self, vectors: Sequence[Vector]) -> None:
         """One after another."""
+        if self.storage and self.storage.low is not None:
+            highs, lows = zip(*map(self.storage.split, vectors), strict=True)
+            for place, parts in zip(self.planes, (highs, lows), strict=True):
+                place.store_all(parts)
+            return
         step = 2 if self.storage else 1
         for first in range(0, len(vectors), step):
             some, place = vectors[first : first + step], self + first * self.lanes

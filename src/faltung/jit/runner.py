@@ -18,6 +18,7 @@ import numpy as np
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import callback, routine
 from faltung.jit.integers import minimum, select
+from faltung.jit.matrix_unit import MatrixUnit
 from faltung.jit.pointers import BYTES, Pointer
 from faltung.runtime.records import (
     LINE_WORDS,
@@ -42,6 +43,7 @@ class Worker:
     """What a step's kernel knows of the thread that runs it."""
 
     record: Pointer
+    matrix_unit: MatrixUnit | None = None  # if the step asks for it
 
     def tasks(self, builder: Builder) -> Iterator[int]:
         """Loop over the tasks that this thread gets. Variables carry over between them."""

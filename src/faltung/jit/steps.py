@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import count, repeat
@@ -16,6 +17,7 @@ from faltung.jit.arguments import Signature, Static, flatten, rebuild
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import compile_function, specialisations
 from faltung.jit.integers import round_up
+from faltung.jit.matrix_unit import configured
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.target import Target, host_target
 from faltung.jit.vectors import Real
@@ -39,6 +41,7 @@ class Step:
     arguments: tuple[Any, ...]
     tasks: int
     scratch_bytes: int = 0
+    uses_matrix_unit: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,12 @@ def _booked(scratch_bytes: int) -> int:
 class _StepKernel(Static):
     generator: Callable[..., None]
     signature: Signature
+    uses_matrix_unit: bool
 
 
 def _compile(step: Step, stage: Stage, target: Target) -> CompiledStep:
     leaves: list[int | float] = []
-    kernel = _StepKernel(step.kernel, flatten(step.arguments, leaves))
+    kernel = _StepKernel(step.kernel, flatten(step.arguments, leaves), step.uses_matrix_unit)
     address = compile_function(_step_entry, target, kernel, _ANY_RECORD, _ANY_RECORD)
     layout = "".join(map(_FORMATS.get, map(type, leaves), repeat("q")))
     scratch = round_up(stage.shared_bytes, CACHE_LINE), _booked(step.scratch_bytes)
@@ -108,7 +112,8 @@ def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: P
             return Real(builder.code.load((words + next(positions)).value, typ=ir.DoubleType()))
         return words[next(positions)]
 
-    kernel.generator(builder, runner.Worker(worker), *rebuild(kernel.signature, read))
+    with configured(builder) if kernel.uses_matrix_unit else nullcontext() as unit:
+        kernel.generator(builder, runner.Worker(worker, unit), *rebuild(kernel.signature, read))
 
 
 @cache

@@ -10,23 +10,30 @@ import numpy as np
 from llvmlite import ir
 
 from faltung.jit.integers import lower
-from faltung.jit.vectors import Code, Vector, element_type, suffix
+from faltung.jit.target import Target
+from faltung.jit.vectors import Bfloat16Type, Code, Vector, element_type, suffix
 from faltung.problem.dtypes import BYTE_RANGES, HALVES, bit_dtype
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 _INFINITY, _HALF_INFINITY = 0x7F80_0000, 0x7C00
 _LEAST_NORMAL_HALF, _HALF_OVERFLOW = (127 - 14) << 23, (127 + 16) << 23
+SPLIT_LIFT = 2.0**24  # every bit of a float32 then lies above the denormals, which products drop
 
 
 @dataclass(frozen=True)
 class Storage:
     """An element stands for its value less `zero`.
 
-    Floats are stored rounded half to even, and saturated if as bytes. Integers wrap.
+    Floats are stored rounded half to even, and saturated if as bytes. Integers wrap. With
+    `flushes`, a denormal may become zero, as it does where the CPU rounds to bfloat16 by itself.
+    With `low`, numbers are split: multiplied by SPLIT_LIFT and rounded, and what that leaves of
+    them is stored so many elements further on.
     """
 
     name: str
     zero: int | None = None
+    flushes: bool = False
+    low: int | None = None
 
     @property
     def bits(self) -> np.dtype[Any]:
@@ -58,6 +65,8 @@ class Storage:
             wide = _joined(vectors)
             halves = code.fptrunc(wide, _like(wide, ir.HalfType()))
             return code.bitcast(halves, _like(wide, element_type(self.bits)))
+        if self.flushes and _rounds_to_bfloat16(code.target):
+            return _natively_rounded(vectors)
         if floats and self.name in BYTE_RANGES:
             words = _saturated(code, _joined([_nearest(vector) for vector in vectors]), "int16")
             if self.zero is not None:
@@ -67,6 +76,11 @@ class Storage:
         convert = {"float16": _to_float16, "bfloat16": _to_bfloat16}.get(self.name, self._shifted)
         wide = _joined([convert(vector) for vector in vectors])
         return code.trunc(wide, _like(wide, element_type(self.bits)))
+
+    def split(self, vector: Vector) -> tuple[Vector, Vector]:
+        """What to round into the two places."""
+        lifted = vector * SPLIT_LIFT
+        return lifted, lifted - self.decode(vector.code, self.encode(lifted), vector.dtype)
 
     def _shifted(self, integers: Vector) -> Vector:
         return integers if self.zero is None else integers + self.zero
@@ -98,6 +112,21 @@ def _saturated(code: Code, integers: ir.Value, dtype: str) -> ir.Value:
             f"llvm.{name}.{suffix(kind)}", kind, integers, kind([end] * kind.count)
         )
     return code.trunc(integers, _like(integers, ir.IntType(ends.bits)))
+
+
+def _rounds_to_bfloat16(target: Target) -> bool:
+    return "bfloat16" in target.native_dots and target.vector_bytes == target.register_bytes
+
+
+def _natively_rounded(vectors: Sequence[Vector]) -> ir.Value:
+    code, count = vectors[0].code, len(vectors) * vectors[0].lanes
+    kind = ir.VectorType(Bfloat16Type(), count)
+    if code.target.x86:
+        name = f"llvm.x86.avx512bf16.cvtne{'2' * (len(vectors) - 1)}ps2bf16.512"
+        rounded = code.external(name, kind, *(vector.value for vector in reversed(vectors)))
+    else:
+        rounded = code.fptrunc(_joined(vectors), kind)
+    return code.bitcast(rounded, ir.VectorType(ir.IntType(16), count))
 
 
 def _to_bfloat16(vector: Vector) -> Vector:

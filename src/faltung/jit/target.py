@@ -14,6 +14,7 @@ from faltung.system.arm import arm_features
 from faltung.system.caches import cache_sizes
 from faltung.system.environment import read_variable
 from faltung.system.fork import no_fork
+from faltung.system.matrix_state import request_tile_state
 
 # The plainest CPU of each instruction set, the bytes in a vector register, and their number.
 _ISAS = {
@@ -23,7 +24,8 @@ _ISAS = {
     "neon": ("generic", 16, 32),
 }
 # Narrowest first. NEON stands beside SSE, so that no cap leaves Arm without a vector unit.
-_ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2}
+_ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2, "amx": 3}
+_MATRIX_FEATURES = ("amx-tile", "amx-bf16", "amx-int8")
 # The terms of the dot products that each extension of an instruction set brings.
 _DOTS: dict[str, dict[str, tuple[str, ...]]] = {
     "avx2": {"avxvnni": ("int16", "uint8")},
@@ -45,6 +47,7 @@ class Target:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
     emulated_dots: tuple[str, ...] = ()  # to run another target's kernels on this one
+    emulates_matrix: bool = False
 
     @property
     def x86(self) -> bool:
@@ -68,6 +71,11 @@ class Target:
     @property
     def dots(self) -> tuple[str, ...]:
         return self.native_dots + self.emulated_dots
+
+    @lazy
+    def has_matrix_unit(self) -> bool:
+        native = {f"+{name}" for name in _MATRIX_FEATURES} <= set(self.features.split(","))
+        return native or self.emulates_matrix
 
     def with_usual_caches(self) -> Target:
         return replace(
@@ -97,9 +105,14 @@ def host_target() -> Target:
     else:
         best = "avx2" if features.get("avx2") and features.get("fma") else "sse"
     caches = {f"l{level}_bytes": size for level, size in cache_sizes().items() if level <= 3}
-    cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, best)
+    cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, "amx")
     if _ISA_RANK[cap] < _ISA_RANK[best]:
         return named_target("sse" if cap == "neon" else cap, triple, **caches)
+    # By its features, since LLVM misnames some of these CPUs.
+    if features.get("amx-tile") and not (
+        cap == "amx" and best == "avx512" and request_tile_state()
+    ):
+        features.update({name: False for name in features if name.startswith("amx-")})
     usable = (best == "neon" and arm_features()) or features.flatten()
     return replace(named_target(best, triple, **caches), cpu=cpu, features=usable)
 

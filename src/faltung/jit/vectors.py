@@ -40,6 +40,19 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         return self.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
 
 
+class Bfloat16Type(ir.Type):  # type: ignore[misc]
+    """llvmlite has none."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bfloat16Type)
+
+    def __hash__(self) -> int:
+        return hash(Bfloat16Type)
+
+
 def element_type(dtype: np.dtype[Any]) -> ir.Type:
     if dtype.kind == "f":
         return {4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from math import prod
 
-from faltung.jit.builder import Builder
+from faltung.jit.builder import Builder, Variable
 from faltung.jit.integers import Const, ceil_div, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import add_round
 from faltung.kernels.epilogue import Output, store_block
+from faltung.kernels.matrix import Bands, form_bands, multiply_bands
 from faltung.kernels.operands import Operand, block_at, input_zero
 from faltung.kernels.panels import RawWeights, Reduction
+from faltung.kernels.splitting import flag_words, has_huge
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
 from faltung.kernels.window import TileInput, first_input
-from faltung.problem.nest import Box, Nest, Shape, dense_strides, dot
+from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,24 @@ class Scratch:
 
 
 @dataclass(frozen=True)
+class Banding:
+    """For the matrix unit: the stride within a band, its scratch, and the weights' low parts."""
+
+    stride: int
+    scratch: int
+    w_low: int
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """How a task is done whose factors must not be split. `flags` marks such panels."""
+
+    w: View
+    blocks: DirectBlocks
+    flags: View
+
+
+@dataclass(frozen=True)
 class DirectBlocks:
     tile: Tile
     block: Shape
@@ -47,6 +68,8 @@ class DirectBlocks:
     raw_weights: bool
     stores_from_registers: bool
     round_length: int | None  # the pieces that are added up apart, in a very long sum
+    banding: Banding | None = None
+    unsplit: Unsplit | None = None
 
     def grid(self, nest: Nest) -> Shape:
         blocks = map(ceil_div, nest.pixels, self.block)
@@ -54,15 +77,27 @@ class DirectBlocks:
 
 
 def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks) -> None:
-    task = _DirectTask(builder, worker, blocks, worker.scratch(builder))
+    _sum_blocks(builder, worker, nest, blocks, worker.tasks(builder))
+
+
+def _sum_blocks(
+    builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks, indices: Iterator[int]
+) -> None:
+    unsplit, unfit = blocks.unsplit, builder.variable(0) if blocks.unsplit else None
+    task = _DirectTask(builder, worker, blocks, worker.scratch(builder), unfit)
     reduction, grid = blocks.reduction, blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
-    for index in worker.tasks(builder):
+    for index in indices:
         group, *position, chunk = unravel(index, grid)
         box, first = block_at(position, blocks.block, nest.pixels), chunk * blocks.chunk
         part = nest.crop(group, first, minimum(blocks.chunk, nest.outputs - first), box)
         if blocks.tile.depthwise:
             part = replace(part, x=part.x.moved(channel=blocks.tile.inputs_of(first)))
+        if unsplit and unfit:
+            flags = flag_words(builder, worker, unsplit.flags, group) + first // blocks.tile.width
+            unfit.value = 0
+            for panel in builder.range(ceil_div(part.outputs, blocks.tile.width)):
+                unfit.value |= flags[panel]
         if not blocks.contiguous_steps:
             with builder.when(tabled_shape.value < 0):
                 task.fill_step_table()
@@ -72,11 +107,17 @@ def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: DirectBl
             task.fill_row_tables(part)
         if blocks.source.staging == "block":
             block = index if blocks.tile.depthwise else index // grid[-1]
-            with builder.when(block != staged_block.value):
+            with builder.when(block != staged_block.value), task.if_fit():
                 staged_block.value = block
                 task.stage(part, Box((0, 0, 0, 0), reduction.extents))
         streams = blocks.lookahead.streams(builder, worker, part, part.y.moved(channel=-first))
         task.convolve(part, [stream.part(chunk, grid[-1]) for stream in streams])
+        if unsplit and unfit:
+            with builder.when(unfit.value != 0):
+                plain = replace(part, terms=None, matrix=False, w=unsplit.w.moved(group, first))
+                again = builder.range(prod(unsplit.blocks.grid(plain)))
+                _sum_blocks(builder, worker, plain, unsplit.blocks, again)
+                tabled_shape.value = staged_block.value = -1  # it has used the same scratch
 
 
 def sum_pixels(
@@ -107,6 +148,18 @@ class _DirectTask:
     worker: Worker
     blocks: DirectBlocks
     scratch: Pointer
+    unfit: Variable[int] | None = None  # not 0 once a factor is known that must not be split
+
+    def if_fit(self) -> AbstractContextManager[None]:
+        return self.builder.when(self.unfit is None or self.unfit.value == 0)
+
+    @property
+    def bands(self) -> Bands | None:
+        banding, unit = self.blocks.banding, self.worker.matrix_unit
+        if not (banding and unit):
+            return None
+        low = 0 if self.blocks.source.low is None else self.blocks.source.low
+        return Bands(unit, self.scratch + banding.scratch, banding.stride, low, banding.w_low)
 
     def table(self, offset: int) -> Pointer:
         return (self.scratch + offset).cast(WORDS)
@@ -128,6 +181,9 @@ class _DirectTask:
                 tables.append((layout.residual_rows, part.residual.axes))
         for offset, strides in tables:
             fill_offsets(self.builder, self.table(offset), part.pixels, strides)
+        if bands := self.bands:
+            in_place = self.blocks.source.staging == "none"
+            form_bands(self.builder, bands, self.table(layout.x_rows), prod(part.pixels), in_place)
 
     def stage(self, part: Nest, summed: Box) -> None:
         tile = self.blocks.tile
@@ -135,7 +191,11 @@ class _DirectTask:
         if tile.group[0] > 1:  # the inputs of its groups are interleaved, so all are taken
             summed = Box((0, *summed.start[1:]), summed.extents)
         window = self.buffer(self.blocks.scratch.window, part)
-        self.blocks.source.stage(self.builder, self.worker, part, summed, channels, window)
+        source = self.blocks.source
+        source.stage(self.builder, self.worker, part, summed, channels, window)
+        if self.unfit:
+            pixels = tuple(span.count for span in source.spans(part, summed))
+            self.unfit.value |= has_huge(self.builder, window, pixels, source.strides, channels)
 
     def convolve(self, part: Nest, streams: list[Stream]) -> None:
         builder, blocks = self.builder, self.blocks
@@ -146,13 +206,20 @@ class _DirectTask:
             series = replace(series, streams=tuple(s.part(piece, pieces) for s in streams))
             for storing in builder.branch(blocks.stores_from_registers and last):
                 rows = self.table(blocks.scratch.y_rows), self.table(blocks.scratch.residual_rows)
-                multiply(
-                    builder, blocks.tile, product, series, Store(output, *rows) if storing else None
-                )
+                self._multiply(product, series, Store(output, *rows) if storing else None)
         if not blocks.stores_from_registers:
             sums = self.buffer(blocks.scratch.sums, part)
             strides = dense_strides(part.pixels, blocks.chunk)
-            store_block(builder, sums, strides, part.pixels, part.outputs, output)
+            with self.if_fit():
+                store_block(builder, sums, strides, part.pixels, part.outputs, output)
+
+    def _multiply(self, product: Product, series: Series, store: Store | None) -> None:
+        builder, tile = self.builder, self.blocks.tile
+        if bands := self.bands:
+            with self.if_fit():
+                multiply_bands(builder, tile, product, series, store, bands)
+        else:
+            multiply(builder, tile, product, series, store)
 
     def pieces(self, part: Nest) -> Iterator[tuple[int, Product, Series]]:
         """Loop over the reduction. Its products, once multiplied, end up in the sums."""

@@ -13,7 +13,7 @@ from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
 from faltung.kernels.activations import activate
 from faltung.kernels.copies import copy_rows, fill_with_zeros
-from faltung.kernels.operands import Operand, block_at, runs
+from faltung.kernels.operands import Operand, block_at, rounding, runs
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import FLOAT32, INT32
 from faltung.problem.nest import Nest, Shape, View, dot
@@ -56,7 +56,10 @@ class Output:
             scaling = Scaling(operand(nest.scale), table, nest.sum_levels)
             bias = bias and replace(bias, dtype="int32")
         addends = (operand(view) if view else None for view in (bias, nest.residual))
-        return cls(operand(nest.y), next(addends), next(addends), nest.activation, scaling)
+        y = operand(nest.y)
+        if nest.terms == nest.y.dtype == "bfloat16":  # the products have dropped denormals anyway
+            y = replace(y, start=rounding(y.start))
+        return cls(y, next(addends), next(addends), nest.activation, scaling)
 
     def moved(self, pixel: Shape) -> Output:
         residual = self.residual and replace(self.residual, start=self.residual.at(pixel=pixel))

@@ -13,7 +13,7 @@ from faltung.jit.integers import Const, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
-from faltung.problem.dtypes import BYTES
+from faltung.problem.dtypes import BYTES, FLOAT32
 from faltung.problem.nest import Box, Nest, Shape, View, dot
 from faltung.problem.values import changed
 
@@ -41,11 +41,18 @@ def bind_input(builder: Builder, worker: Worker, nest: Nest, x: View) -> Operand
     A byte less its zero point would fit no byte. It stays as it is or, if it has the wrong
     signedness, moves by 128, and `input_zero` is what then stands for zero.
     """
-    if nest.terms == "bfloat16":
-        x = changed(x, dtype=None)
+    if nest.rounds_factors:
+        if x.dtype != nest.terms or nest.input_activation:
+            return Operand.bind(builder, worker, x, nest.dtype)
+        x = changed(x, dtype=None)  # its bits are copied
     elif nest.terms in BYTES:
         x = changed(x, zero=None if x.dtype == nest.terms else Const(-128))
     return Operand.bind(builder, worker, x, nest.input_dtype)
+
+
+def rounding(words: Pointer, low: int | None = None) -> Pointer:
+    """Stores floats as the words' terms. Split ones have their low parts so many words on."""
+    return words.cast(FLOAT32, Storage("bfloat16", None, True, None if low is None else 2 * low))
 
 
 def input_zero(nest: Nest) -> int | None:

@@ -16,7 +16,7 @@ from faltung.jit.runner import Worker
 from faltung.jit.steps import Step
 from faltung.jit.storage import Storage
 from faltung.kernels.copies import copy_rows, fill_with_zeros
-from faltung.kernels.operands import Operand, along_axis, along_channels, block_at, runs
+from faltung.kernels.operands import Operand, along_axis, along_channels, block_at, rounding, runs
 from faltung.problem.dtypes import INT32, bit_dtype
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import changed
@@ -37,12 +37,13 @@ class Reduction:
     channel_major: bool
 
     @classmethod
-    def cut(cls, extents: Shape, longest: int, channel_major: bool) -> Reduction:
-        piece = [1] * 4
+    def cut(cls, extents: Shape, longest: int, channel_major: bool, grain: int = 1) -> Reduction:
+        """The channels are cut at multiples of `grain` only."""
+        piece, grains, longest = [1] * 4, (extents[0] // grain, *extents[1:]), longest // grain
         for axis in (3, 2, 1, 0) if channel_major else (0, 3, 2, 1):
-            piece[axis] = ceil_div(extents[axis], ceil_div(extents[axis], longest))
-            longest = longest // piece[axis] if piece[axis] == extents[axis] else 1
-        return cls(extents, tuple(piece), channel_major)
+            piece[axis] = ceil_div(grains[axis], ceil_div(grains[axis], longest))
+            longest = longest // piece[axis] if piece[axis] == grains[axis] else 1
+        return cls(extents, (piece[0] * grain, *piece[1:]), channel_major)
 
     def ordered(self, values: Sequence[int]) -> Shape:
         """From (channel, *taps) to the order of summation."""
@@ -106,9 +107,10 @@ class RawWeights:
     def bind(
         cls, builder: Builder, worker: Worker, nest: Nest, group: int, output: int, start: Shape
     ) -> RawWeights:
-        first, dtype = start[0] * nest.fold, INT32 if nest.terms else nest.dtype
+        first, dtype = start[0] * nest.fold, nest.dtype
+        if nest.terms and not nest.rounds_factors:
+            dtype = INT32
         w = nest.w.moved(group, output, (first, *start[1:]))
-        w = replace(w, dtype="uint16") if nest.terms == "bfloat16" else w
         zeros = None
         if nest.w_zero:
             zeros = Operand.bind(builder, worker, nest.w_zero.moved(group, output), dtype)
@@ -122,31 +124,39 @@ class RawWeights:
         channels: int,
         panel: Pointer,
         width: int,
+        low: int | None = None,
     ) -> None:
-        """Pack a box of the reduction. Channels past the last are harmless."""
+        """Pack a box of the reduction. Channels past the last are harmless.
+
+        Split weights have their low parts in another panel, at a distance of `low`.
+        """
         source = replace(self, w=replace(self.w, axes=reduction.ordered(self.w.axes)))
-        _pack(builder, source, reduction.ordered(extents), channels, panel, Const(width))
+        rows = panel
+        if self.terms and self.w.start.dtype == INT32:
+            rows = panel.cast(INT32, Storage(bit_dtype(self.terms).name))
+        elif self.terms:
+            rows = rounding(panel, low)
+        _pack(builder, source, reduction.ordered(extents), channels, rows, Const(width))
 
 
 @routine
 def _pack(
-    builder: Builder, raw: RawWeights, extents: Shape, channels: int, panel: Pointer, width: int
+    builder: Builder, raw: RawWeights, extents: Shape, channels: int, rows: Pointer, width: int
 ) -> None:
     """Terms first get a row each. Their input channels are the last of the `extents`."""
-    w, rows = raw.w, panel.cast(INT32, Storage(bit_dtype(raw.terms).name)) if raw.terms else panel
-    fold = panel.itemsize // rows.itemsize
+    w, fold = raw.w, rows.dtype.itemsize // rows.itemsize
     strides = dense_strides((*extents[:3], extents[3] * fold), width)
     real = (*extents[:3], minimum(extents[3] * fold, raw.inputs)) if raw.terms else extents
     with builder.when((channels < width) | (prod(real) < prod(extents) * fold)):
-        fill_with_zeros(builder, panel, prod(extents) * width)
+        for plane in rows.planes:
+            fill_with_zeros(builder, plane.cast(rows.dtype), prod(extents) * width)
     for first, length in runs(builder, real, [w.axes, strides]):
         source, target = w.at(pixel=first), rows + dot(first, strides)
         copy_rows(builder, source, (w.axes[3], w.channel), target, width, (length, channels))
         if raw.zeros:
             _subtract(builder, raw.zeros, target, width, (length, channels))
     if raw.terms:
-        for row in builder.range(prod(extents)):
-            _interleave(rows + row * fold * width, panel.cast(INT32) + row * width, width)
+        interleave(builder, rows, prod(extents), width)
 
 
 def _subtract(
@@ -159,17 +169,20 @@ def _subtract(
             place.store(place.load() - zero)
 
 
-def _interleave(rows: Pointer, words: Pointer, width: int) -> None:
-    """Rows of terms become one row of words, in the same place."""
-    bits, starts = 8 * rows.itemsize, range(0, width, rows.lanes)
-    columns = [[(rows + (i * width + k)).load() for i in range(32 // bits)] for k in starts]
-    for k, terms in zip(starts, columns, strict=True):
-        placed = [(term & (1 << bits) - 1) << i * bits for i, term in enumerate(terms)]
-        (words + k).store(reduce(or_, placed))
+def interleave(builder: Builder, terms: Pointer, depth: int, width: int) -> None:
+    """Rows of terms become `depth` rows of words, in the same place."""
+    bits, starts = 8 * terms.itemsize, range(0, width, terms.lanes)
+    for row in builder.range(depth):
+        for plane in terms.planes:
+            words = plane.cast(INT32) + row * width
+            rows = words.cast(INT32, Storage(f"uint{bits}"))
+            columns = [[(rows + (i * width + k)).load() for i in range(32 // bits)] for k in starts]
+            for k, column in zip(starts, columns, strict=True):
+                (words + k).store(reduce(or_, (term << i * bits for i, term in enumerate(column))))
 
 
 def packing_step(nest: Nest, channel_major: bool, width: int, slot: int, offset: int = 0) -> Step:
-    reduction = Reduction.cut(nest.reduction, _PACKED_AT_ONCE, channel_major)
+    reduction = Reduction.cut(nest.reduction, _PACKED_AT_ONCE, channel_major, nest.grain)
     raw = changed(nest, w=specialise_weights(nest, reduction)).weights_only()
     packed = panels_view(nest, reduction, width, slot, offset)
     grid = (nest.groups, ceil_div(nest.outputs, width), prod(reduction.counts))

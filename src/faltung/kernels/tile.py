@@ -168,14 +168,14 @@ def multiply(
                 # Rows past the end repeat the last one, and store the same result again.
                 rows = [first + i for i in range(height)]
                 rows = [minimum(row, of.height - 1) for row in rows] if lowest else rows
-                starts = [x + offset_at(of.rows, row) for row in rows]
+                starts = [(x + offset_at(of.rows, row)).cast(w.dtype, x.storage) for row in rows]
                 totals = accumulate(
                     builder, tile, starts, of.steps, of.depth, w, fetch_ahead, of.panel_rows
                 )
                 if offsets:
                     for i, total in enumerate(totals):
                         total.value -= (offsets + i % tile.vectors * tile.lanes).load()
-                _finish(builder, tile, of, rows, totals, sums, store, repeat * tile.width)
+                finish_rows(builder, tile, of, rows, totals, sums, store, repeat * tile.width)
 
 
 def accumulate(
@@ -237,7 +237,7 @@ def _sums_of_zeros(builder: Builder, tile: Tile, of: Product, w: Pointer) -> Poi
     return sums
 
 
-def _finish(
+def finish_rows(
     builder: Builder,
     tile: Tile,
     of: Product,

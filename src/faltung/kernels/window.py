@@ -12,7 +12,7 @@ from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, se
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import Slices, copy_rows, fill_with_zeros
-from faltung.kernels.operands import Operand, bind_input, input_zero
+from faltung.kernels.operands import Operand, bind_input, input_zero, rounding
 from faltung.problem.activation import Activation
 from faltung.problem.nest import Box, Nest, Shape, dot
 
@@ -27,7 +27,7 @@ class TileInput:
     """Where the tile finds x: its strides by pixel and by summed axis, in place or in the window.
 
     The window samples each axis of the input at every `sampling`th position, and is laid out with
-    `strides`.
+    `strides`. If x is split, a second window with the low parts follows at a distance of `low`.
     """
 
     staging: Staging
@@ -35,6 +35,7 @@ class TileInput:
     step_strides: Shape
     sampling: Shape
     strides: Shape
+    low: int | None = None
 
     def stage(
         self,
@@ -54,8 +55,22 @@ class TileInput:
                 copy = window + dot(tap, self.step_strides[1:])
                 single.stage(builder, worker, nest, box, channels, copy, slices)
             return
+        first, room, spans = summed.start[0] * nest.fold, channels, self.spans(nest, summed)
+        if nest.terms:
+            channels = minimum(channels * nest.fold, nest.inputs - first)
+        x, form = bind_input(builder, worker, nest, nest.x.moved(0, first)), InputRules.of(nest)
+        rounds = nest.rounds_factors and x.start.dtype == nest.dtype
+        target = rounding(window, self.low) if rounds else window.cast(x.start.dtype)
+        strides = tuple(stride * nest.fold for stride in self.strides)
+        gather_window(builder, x, spans, channels, form, target, strides, slices)
+        if nest.rounds_factors:  # the weights there are zero, but NaN times zero is not
+            counts, spare = tuple(span.count for span in spans), room * nest.fold - channels
+            with builder.when(spare > 0):
+                _clear_channels(builder, target + channels, counts, strides, spare)
+
+    def spans(self, nest: Nest, summed: Box) -> tuple[Span, ...]:
         first_taps, taps = (0, *summed.start[1:]), (1, *summed.extents[1:])
-        spans = tuple(
+        return tuple(
             Span(
                 first * axis.dilation - axis.before,
                 ceil_div(axis.span(axis.outputs, count), step),
@@ -66,11 +81,15 @@ class TileInput:
                 nest.axes, first_taps, taps, self.sampling, strict=True
             )
         )
-        first = summed.start[0] * nest.fold
-        if nest.terms:
-            channels = minimum(channels * nest.fold, nest.inputs - first)
-        x, form = bind_input(builder, worker, nest, nest.x.moved(0, first)), InputRules.of(nest)
-        gather_window(builder, x, spans, channels, form, window, self.strides, slices)
+
+
+@routine
+def _clear_channels(
+    builder: Builder, start: Pointer, pixels: Shape, strides: Shape, channels: int
+) -> None:
+    for pixel in builder.grid(pixels):
+        for c, count in builder.vectors(channels, start.lanes):
+            (start + (dot(pixel, strides) + c)).store(builder.zero(start.dtype), count)
 
 
 def first_input(builder: Builder, worker: Worker, nest: Nest) -> Pointer:
@@ -117,6 +136,9 @@ def gather_window(
 
     It may write one vector too far. The window's elements may be words of several channels.
     """
+    if window.storage is None:
+        fold = window.itemsize // x.start.dtype.itemsize
+        window, strides = window.cast(x.start.dtype), tuple(stride * fold for stride in strides)
     if slices is None or (is_known(x.channel, 1) and reading.activation is None):
         _gather(builder, x, spans, channels, reading, window, strides, slices)
         return
@@ -136,8 +158,6 @@ def _gather(
     strides: Shape,
     slices: Slices | None,
 ) -> None:
-    fold = window.itemsize // x.start.dtype.itemsize
-    window, strides = window.cast(x.start.dtype), tuple(stride * fold for stride in strides)
     padding_mode, activation = reading.padding_mode, reading.activation
     *outer, row = spans
     pitch = strides[-1]

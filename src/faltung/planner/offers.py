@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from operator import attrgetter, contains
 
@@ -12,6 +12,7 @@ from faltung.algorithms.base import Family, Request, Schedule, Setting
 from faltung.jit.steps import threads_within
 from faltung.planner.backends import AnyTarget, backend_of
 from faltung.planner.executable import Choice, shared_bytes
+from faltung.planner.trials import is_trusted
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
 from faltung.problem.options import Options
@@ -118,6 +119,8 @@ class Offers:
             family,
             options.allow_tf32 and not strict,
             options.workspace_limit is not None,
+            options.allows_bfloat16,
+            partial(is_trusted, self.target),
         )
         for algorithm in self._backend.algorithms:
             name = algorithm.name

@@ -77,9 +77,9 @@ class Testbed:
         strides = [stride * size for stride in view.strides]
         reaches = [max(n - 1, 0) * stride for n, stride in zip(extents, strides, strict=True)]
         origin = -sum(reach for reach in reaches if reach < 0)
-        memory = mapped(sum(map(abs, reaches)) + size, dtype)
         distinct = [n if stride else 1 for n, stride in zip(extents, strides, strict=True)]
         check_memory(prod(distinct) * size, "an operand to measure on")
+        memory = mapped(sum(map(abs, reaches)) + size, dtype)
         # Pages that were never written would all be one page of zeros, and flatter the caches.
         np.ndarray(distinct, dtype, memory, origin, strides).fill(_VALUE)
         self._memory.append(memory)

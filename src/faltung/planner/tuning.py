@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
 from math import inf
 from typing import Any
 
 from faltung.algorithms import KERNEL_VERSION
 from faltung.gpu.target import GpuTarget
-from faltung.jit.target import Target, host_target
 from faltung.planner.database import Decision, Key, Record, tuning_database
 from faltung.planner.executable import Choice
+from faltung.planner.machine import machine_name
 from faltung.planner.nearby import MEASUREMENT_REACH, distance
 from faltung.planner.offers import Offers
 from faltung.problem.nest import View
@@ -49,16 +48,6 @@ def remember(offers: Offers, choice: Choice) -> None:
     tuning_database.save(Record(_key(offers), offers.nest.pixels, limit, decision))
 
 
-@cache
-def machine_name(target: Target | GpuTarget | None = None) -> str:
-    """Machines that agree in this share their tuning."""
-    if isinstance(target, GpuTarget):
-        return target.machine
-    target = target or host_target()
-    caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
-    return f"{target.cpu} {target.isa} {caches}"
-
-
 def _key(offers: Offers) -> Key:
     nest, options = offers.nest, offers.options
     restrictions = {
@@ -70,6 +59,8 @@ def _key(offers: Offers) -> Key:
     }
     if isinstance(offers.target, GpuTarget):
         restrictions |= _on_a_gpu(offers)
+    elif not nest.quantized:
+        restrictions["rounded"] = options.allows_bfloat16
     words = [_layer(offers), *filter(restrictions.get, restrictions)]
     return Key(" ".join(words), machine_name(offers.target), options.threads, KERNEL_VERSION)
 

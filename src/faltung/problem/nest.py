@@ -36,6 +36,7 @@ from faltung.problem.geometry import Shape as Shape
 from faltung.problem.values import changed, lazy
 
 PIXEL_AXES = 4
+MATRIX_SIDE = 16  # the rows of a matrix unit's register, and the words in each
 _ROLES = {"forward": ("x", "w", "y"), "dgrad": ("y", "w", "x"), "wgrad": ("x", "y", "w")}
 
 
@@ -134,7 +135,8 @@ class Box:
 @dataclass(frozen=True)
 class Nest:
     """`dtype` is that of the sums. With `terms`, each product is a dot product over one word of
-    input channels, which are of that narrower type."""
+    input channels, which are of that narrower type. "split" terms are bfloat16 too, but each factor
+    has a high and a low part. On the `matrix` unit, zeros fill the channels up to whole rows."""
 
     dtype: np.dtype[Any]
     groups: int
@@ -154,6 +156,7 @@ class Nest:
     scale: View | None = None  # of integer sums, by output channel
     w_zero: View | None = None  # by output channel, in place of `w.zero`
     sum_levels: tuple[int, int] | None = None
+    matrix: bool = False
 
     @property
     def fold(self) -> int:
@@ -163,7 +166,16 @@ class Nest:
     @property
     def input_dtype(self) -> np.dtype[Any]:
         """What x is gathered as."""
-        return bit_dtype(self.terms) if self.terms else self.dtype
+        return bit_dtype(self.terms.replace("split", "bfloat16")) if self.terms else self.dtype
+
+    @property
+    def rounds_factors(self) -> bool:
+        return self.terms in ("bfloat16", "split")
+
+    @property
+    def grain(self) -> int:
+        """The words of input channels that are multiplied at once."""
+        return MATRIX_SIDE if self.matrix else 1
 
     @property
     def quantized(self) -> bool:
@@ -188,7 +200,8 @@ class Nest:
     @lazy
     def reduction(self) -> Shape:
         """The extents that are summed over, in the order of `w.axes`."""
-        return ((self.inputs + (self.fold - 1)) // self.fold, *self.kernel[1:])
+        at_once = self.fold * self.grain
+        return ((self.inputs + (at_once - 1)) // at_once * self.grain, *self.kernel[1:])
 
     @lazy
     def padded(self) -> bool:
@@ -197,13 +210,13 @@ class Nest:
     @property
     def needs_gathering(self) -> bool:
         """Whether the values that the taps read differ from what is in x."""
-        strides = (self.inputs, *self.x.axes) if self.terms else ()
-        in_words = all(stride % self.fold == 0 for stride in strides)
+        in_words = not self.terms or all(stride % self.fold == 0 for stride in self.x.axes)
         return (
             self.padded
             or self.input_activation is not None
             or self.x.dtype != self.terms
             or not in_words
+            or self.inputs % (self.fold * self.grain) != 0
         )
 
     @property

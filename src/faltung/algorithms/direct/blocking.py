@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 
 from faltung.algorithms.accuracy import round_length
-from faltung.algorithms.arithmetic import in_words
+from faltung.algorithms.arithmetic import form_of, in_words, math_of
 from faltung.algorithms.base import Family, Request, Schedule, last_resort
 from faltung.algorithms.costs import (
     SCATTERED,
@@ -77,7 +77,11 @@ class DirectSchedule(Schedule):
 
     @property
     def math(self) -> str:  # type: ignore[override]
-        return "bfloat16" if self.nest.terms == "bfloat16" else Schedule.math
+        return math_of(self.nest.terms)
+
+    @property
+    def form(self) -> str | None:  # type: ignore[override]
+        return form_of(self.nest.terms, self.nest.matrix)
 
     @property
     def arithmetic(self) -> Hashable:
@@ -112,7 +116,8 @@ class DirectSchedule(Schedule):
 
     def steps(self, slot: int, offset: int) -> list[Step]:
         nest, blocks = self.arguments(slot, offset)
-        return [Step(direct_kernel, (nest, blocks), prod(blocks.grid(nest)), self.scratch_bytes)]
+        tasks = prod(blocks.grid(nest))
+        return [Step(direct_kernel, (nest, blocks), tasks, self.scratch_bytes, nest.matrix)]
 
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
         order = self.reduction.channel_major
@@ -201,13 +206,7 @@ class DirectSchedule(Schedule):
             "product": blocks * chunks * pieces,
             "task": blocks * chunks,
         }
-        if not self._stores_from_registers:
-            results = blocks * pixels * ceil_div(nest.outputs, tile.lanes)
-            add(counts, copy_kind(nest.y.channel, nest.y.axes[3]), results)
-            add(counts, "plane", blocks * nest.outputs * self._runs * (nest.y.channel != 1))
-            # Nothing fetches the planes of a large image ahead of their stores.
-            stored = results * target.vector_bytes * (nest.y.channel != 1)
-            add_traffic(counts, target, 2 * stored, stored)
+        self._count_stores(counts, target, blocks, pixels)
         if tile.depthwise and chunks > 1:  # each task takes a piece of every pixel, twice
             add(counts, "line", 4 * blocks * chunks * pixels)
             # Pixels that lie a power of two apart use few of a cache's sets.
@@ -218,7 +217,7 @@ class DirectSchedule(Schedule):
             add(counts, "line", blocks * pixels * nest.outputs * size / CACHE_LINE)  # out of order
         if self.raw_weights:
             kind = weights_kind(nest, self.reduction.channel_major)
-            add(counts, kind, blocks * panels * depth * tile.vectors)
+            add(counts, kind, blocks * panels * depth * tile.vectors * _packing_passes(nest))
         weights = panels * depth * tile.width * size
         inputs = pixels * size * (self.chunk if tile.depthwise else nest.reduction[0])
         add_weights(counts, target, blocks * weights, weights + inputs)
@@ -236,13 +235,31 @@ class DirectSchedule(Schedule):
 
     def packing_work(self, target: Target) -> Work:
         vectors = panels_size(self.nest, self.tile.width) // self.tile.lanes
+        vectors *= _packing_passes(self.nest)
         counts: Counts = {weights_kind(self.nest, self.reduction.channel_major): vectors}
         add_traffic(counts, target, 2 * self.packed_bytes, 2 * self.packed_bytes)
         return Work(self.nest.groups * ceil_div(self.nest.outputs, self.tile.width), counts)
 
+    def _count_stores(self, counts: Counts, target: Target, blocks: int, pixels: int) -> None:
+        if self._stores_from_registers:
+            return
+        nest = self.nest
+        results = blocks * pixels * ceil_div(nest.outputs, self.tile.lanes)
+        add(counts, copy_kind(nest.y.channel, nest.y.axes[3]), results)
+        add(counts, "plane", blocks * nest.outputs * self._runs * (nest.y.channel != 1))
+        # Nothing fetches the planes of a large image ahead of their stores.
+        stored = results * target.vector_bytes * (nest.y.channel != 1)
+        add_traffic(counts, target, 2 * stored, stored)
+
+
+def _packing_passes(nest: Nest) -> int:
+    """Each term is copied, and then they are interleaved."""
+    return nest.fold + 1 if nest.terms else 1
+
 
 def panels_packing(nest: Nest, tile: Tile, channel_major: bool) -> Hashable:
-    return "panels", nest.dtype.char, nest.terms, tile.width, tile.depthwise, channel_major
+    words = nest.dtype.char, nest.terms, nest.grain
+    return "panels", *words, tile.width, tile.depthwise, channel_major
 
 
 def weights_kind(nest: Nest, channel_major: bool) -> str:
@@ -255,7 +272,7 @@ def direct_families(
     nest: Nest, request: Request, depthwise: bool = False, unfold: bool = False
 ) -> list[Family]:
     if nest.quantized and not depthwise:
-        nest = in_words(nest, request.target)
+        nest = in_words(nest, request)
     tile, raw_weights = thriftiest_tile(nest, request.target, depthwise), request.raw_weights
     channel_major = raw_weights and not request.deterministic and is_channel_major(nest)
     frugal = partial(frugal_schedule, nest, tile, raw_weights, channel_major)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.transformed.noise import trust_ratio
@@ -13,7 +13,7 @@ from faltung.kernels.transformed import filter_profile
 from faltung.kernels.transformed.filter_profile import FilterProfile, Trait
 from faltung.kernels.transformed.guard import UNROLL, Guard, verdict_words
 from faltung.kernels.transformed.strips import Transforms
-from faltung.kernels.transformed.weights import Panels
+from faltung.kernels.transformed.weights import Filters
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import changed, lazy
 from faltung.system.caches import lay_out
@@ -84,9 +84,10 @@ class GuardLayout:
             self.profile(slot, offset), margin, vectors, words, taps, tuple(maps), verdicts
         )
 
-    def profiling_steps(self, raw: Nest, panels: Panels, slot: int, offset: int) -> list[Step]:
+    def profiling_steps(self, raw: Nest, panels: Filters, slot: int, offset: int) -> list[Step]:
         profile, groups, scratch = self.profile(slot, offset), raw.groups, self.profiling_bytes
-        filters = raw, replace(panels, tile=self._panel), profile
+        reading = Filters(self._panel, panels.piece, panels.kernel, panels.order, panels.stacked)
+        filters = raw, reading, profile
         sampled, every = (
             groups * ceil_div(n, self._panel.vectors) for n in (profile.sampled, profile.vectors)
         )

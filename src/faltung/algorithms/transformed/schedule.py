@@ -35,7 +35,7 @@ from faltung.algorithms.transformed.tilings import (
     mixed_tile_penalty,
     strip_buffer,
 )
-from faltung.jit.integers import ceil_div
+from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
@@ -238,12 +238,13 @@ class TransformedSchedule(Schedule):
     @property
     def _panels(self) -> Panels:
         return Panels(
-            self.transforms,
             self.tile,
             self.piece,
-            self._plane,
+            tuple(Const(matrix.width) for matrix in self.transforms.weights),
             self.repair.reduction,
             self.stacked is not None,
+            self.transforms,
+            self._plane,
         )
 
     @property

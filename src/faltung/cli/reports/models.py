@@ -12,7 +12,7 @@ from faltung.bench.whole_model import Race
 from faltung.bench.workloads import Workload
 from faltung.cli.console import counted, milliseconds, print_json
 from faltung.cli.reports.summaries import Json
-from faltung.planner.tuning import machine_name
+from faltung.planner.machine import machine_name
 from faltung.problem.options import Options
 from faltung.problem.text import plain
 

@@ -12,7 +12,7 @@ from faltung.bench.workloads import Workload
 from faltung.cli.console import byte_size, counted
 from faltung.cli.progress import Skipped
 from faltung.planner.backends import target_of
-from faltung.planner.tuning import machine_name
+from faltung.planner.machine import machine_name
 from faltung.problem.options import Options
 
 Json = dict[str, Any]

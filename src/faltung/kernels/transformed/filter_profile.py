@@ -32,7 +32,7 @@ from faltung.kernels.copies import copy_rows, fill_with_zeros, lane_sums
 from faltung.kernels.denormals import Lifts
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import RawWeights
-from faltung.kernels.transformed.weights import Panels, pack_phases
+from faltung.kernels.transformed.weights import Filters, pack_phases
 from faltung.kernels.wholeness import whole_lanes
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 
@@ -137,13 +137,13 @@ def _gathered(
     builder: Builder,
     worker: Worker,
     nest: Nest,
-    panels: Panels,
+    panels: Filters,
     profile: FilterProfile,
     vectors: int,
 ) -> Iterator[tuple[_Filters, Tables, Pointer]]:
     """Loop over the first vectors of each group, and their reports. A task gathers a panel."""
     start, tile = worker.scratch(builder).cast(nest.dtype), panels.tile
-    kernel, width = tuple(matrix.width for matrix in panels.transforms.weights), tile.width
+    kernel, width = panels.kernel, tile.width
     channels, taps = panels.depth(nest), prod(kernel)
     spare = start + channels * taps * width
     for task in worker.tasks(builder):
@@ -166,7 +166,7 @@ def _gathered(
 
 
 def weighing_kernel(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: FilterProfile
+    builder: Builder, worker: Worker, nest: Nest, panels: Filters, profile: FilterProfile
 ) -> None:
     for filters, _, report in _gathered(builder, worker, nest, panels, profile, profile.sampled):
         _weigh(builder, filters, report, report + profile.channels)
@@ -217,7 +217,7 @@ def channels_kernel(
 
 
 def comparing_kernel(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, profile: FilterProfile
+    builder: Builder, worker: Worker, nest: Nest, panels: Filters, profile: FilterProfile
 ) -> None:
     for each in _gathered(builder, worker, nest, panels, profile, profile.vectors):
         _compare(builder, *each, minimum(panels.piece, panels.depth(nest)))

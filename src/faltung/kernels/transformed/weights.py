@@ -28,18 +28,25 @@ from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 
 
 @dataclass(frozen=True)
-class Panels:
-    """The transformed weights. `plane` is the distance from one point to the next."""
+class Filters:
+    """How the weights are read, whichever transform follows."""
 
-    transforms: Transforms
     tile: Tile
     piece: int
-    plane: int
+    kernel: Shape  # of a phase
     order: Reduction
     stacked: bool  # as in `Tiles`; there is then one piece
 
     def depth(self, nest: Nest) -> int:
         return nest.reduction[0] * prod(axis.stride for axis in nest.axes if self.stacked)
+
+
+@dataclass(frozen=True)
+class Panels(Filters):
+    """The transformed weights. `plane` is the distance from one point to the next."""
+
+    transforms: Transforms
+    plane: int
 
     @property
     def piece_size(self) -> int:
@@ -124,7 +131,7 @@ def _pack_slices(
 
 
 def pack_phases(
-    builder: Builder, worker: Worker, nest: Nest, panels: Panels, where: Shape, buffer: Pointer
+    builder: Builder, worker: Worker, nest: Nest, panels: Filters, where: Shape, buffer: Pointer
 ) -> Iterator[tuple[Shape, int, int]]:
     """The same for stacked phases. Those with a tap fewer are filled up with zeros."""
     (group, first_output, _), width = where, panels.tile.width
