@@ -1,4 +1,4 @@
-"""The types that factors are multiplied in, and on which unit. For bytes, all give the same sums."""
+"""The types that factors are multiplied in, and on which unit. Bytes are exact in all."""
 
 from __future__ import annotations
 
@@ -41,10 +41,14 @@ def on_special_units(nest: Nest, request: Request) -> Nest | None:
 
 
 def form_of(terms: str | None, matrix: bool) -> str | None:
-    """The name under which such products are tried on a CPU. x86's integer vectors need no trial."""
+    """The name under which such products are tried on a CPU. Those of x86's VNNI are not."""
     if matrix or terms in ("bfloat16", "int8"):
         return f"{'matrix' if matrix else 'vector'} {terms}"
     return None
+
+
+def family_name(nest: Nest) -> str:
+    return "split" if nest.terms == "split" else "matrix" if nest.matrix else "bfloat16"
 
 
 def math_of(terms: str | None) -> str:

@@ -103,6 +103,11 @@ def thriftiest_tile(nest: Nest, target: Target, depthwise: bool = False, rows: i
     return _thriftiest(nest.outputs, target, target.lanes(nest.dtype), depthwise, rows, nest.terms)
 
 
+def plain_tile(target: Target, special: Tile) -> Tile:
+    """For float32 products, on panels that divide those of a tile with other terms."""
+    return next(t for t in tiles_for(target, special.lanes) if special.width % t.width == 0)
+
+
 @lru_cache(maxsize=1024)
 def _thriftiest(
     outputs: int, target: Target, lanes: int, depthwise: bool, rows: int, terms: str | None

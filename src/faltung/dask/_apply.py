@@ -120,7 +120,7 @@ class _Job:
                     f"got {size}"
                 )
         self._overlaps = self._per_axis("overlap", overlap, 0)
-        self._exact: dict[int, Exact] = {}
+        self._exact: dict[int, ExactCuts] = {}
         self._cuts = [whole(size) for size in x.shape]
         if self._overlaps:
             self._cut_to_blend()

@@ -56,7 +56,7 @@ class Bands:
 
 
 class _Tables(NamedTuple):
-    count: Pointer
+    bands: Pointer  # their number
     starts: Pointer  # of each band, in x
     firsts: Pointer  # each band's first row, and then the height, twice
     places: Pointer  # of each row, among the sums of its pair of bands
@@ -81,7 +81,7 @@ def form_bands(builder: Builder, bands: Bands, rows: Pointer, height: int, tight
             count.value += 1
         within = (rows[i] - start.value) // bands.stride
         tables.places[i] = ((count.value - 1) % 2 * SIDE + within) * WIDTH
-    tables.count[0] = count.value
+    tables.bands[0] = count.value
     tables.firsts[count.value] = tables.firsts[count.value + 1] = height
 
 
@@ -92,7 +92,7 @@ def multiply_bands(
     """As `multiply`, where each 16 steps are neighbours. The vector units finish one pair of bands
     while the matrix unit multiplies the next."""
     unit, tables = bands.unit, _Tables.of(bands, of.height)
-    pairs, waiting = ceil_div(tables.count[0], 2), _Waiting(builder, tile, of, series, store, bands)
+    pairs, waiting = ceil_div(tables.bands[0], 2), _Waiting(builder, tile, of, series, store, bands)
     share, lines = ceil_div(WIDTH * SIDE, of.depth), ceil_div(2 * SIDE, pairs)
     fetchers = [stream.fetcher(builder, series.count * pairs) for stream in series.streams]
     for repeat in builder.range(series.count):
@@ -102,10 +102,10 @@ def multiply_bands(
         )
         ahead = builder.variable(builder.pointer(next_panel, w.dtype))
         initial = _initial_sums(builder, tile, of, w, unit)
-        for band in builder.range(tables.count[0], step=2):
+        for band in builder.range(tables.bands[0], step=2):
             for fetch in fetchers:
                 fetch()
-            for both in builder.branch(band + 1 < tables.count[0]):
+            for both in builder.branch(band + 1 < tables.bands[0]):
                 starts = [of.x + tables.starts[band + i] for i in range(1 + both)]
                 registers = range(2 * len(starts))
                 for register in registers:

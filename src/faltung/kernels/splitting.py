@@ -8,17 +8,15 @@ multiplies, and leaves those to the vector units.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
+from faltung.jit.dot_products import terms_of
 from faltung.jit.integers import minimum, select, unravel
-from faltung.jit.pointers import Pointer
+from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import SPLIT_LIFT
-from faltung.jit.vectors import Vector
 from faltung.kernels.matrix import WIDTH
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import RawWeights, Reduction
@@ -44,26 +42,22 @@ def has_huge(builder: Builder, high: Pointer, extents: Shape, strides: Shape, wo
 
 
 @routine
-def has_whole_column(builder: Builder, high: Pointer, low: int, depth: int) -> int:
+def has_whole_column(builder: Builder, high: Pointer, low: int, depth: int, columns: int) -> int:
     """1 if a column of a panel holds whole numbers alone, and not only zeros."""
     found = builder.variable(0)
-    for k in builder.range(WIDTH, step=high.lanes):
+    for k in builder.range(columns, step=high.lanes):
         fractions, sizes = (builder.variable(builder.zero(high.dtype)) for _ in range(2))
         row = builder.variable(0)
         with builder.loop() as leave_if:
             leave_if((row.value == depth) | (fractions.value.equals(0).bits() == 0))
             for plane in (high, high + low):
-                for part in _parts((plane + (row.value * WIDTH + k)).load()):
+                for lifted in terms_of((plane + (row.value * WIDTH + k)).load(), "bfloat16"):
+                    part = lifted * (1 / SPLIT_LIFT)
                     fractions.value = fractions.value.at_least(abs(part - nearest_whole(part)))
                     sizes.value = sizes.value.at_least(abs(part))
             row.value += 1
         found.value |= (fractions.value.equals(0) & (sizes.value > 0)).bits()
     return minimum(found.value, 1)
-
-
-def _parts(words: Vector) -> list[Vector]:
-    bits: Any = words.as_bits_of(INT32)
-    return [half.as_bits_of(words.dtype) * (1 / SPLIT_LIFT) for half in (bits << 16, bits & -65536)]
 
 
 def splitting_kernel(
@@ -85,10 +79,10 @@ def splitting_kernel(
         channels = minimum(WIDTH, nest.outputs - first)
         raw.pack(builder, reduction, nest.reduction, channels, high, WIDTH, low)
         unfit = has_huge(builder, high, (), (), depth * WIDTH)
-        unfit |= has_whole_column(builder, high, low, depth)
+        unfit |= has_whole_column(builder, high, low, depth, channels)
         flag_words(builder, worker, flags, group)[panel] = unfit
 
 
 def flag_words(builder: Builder, worker: Worker, flags: View, group: int) -> Pointer:
     """One for each panel. The view counts float32s, as the packing does."""
-    return Operand.bind(builder, worker, flags.moved(group), INT32).start.cast(np.dtype(np.int64))
+    return Operand.bind(builder, worker, flags.moved(group), INT32).start.cast(WORDS)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from math import prod
 
+from faltung.algorithms.arithmetic import family_name
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.costs import Counts, Work, add, add_traffic, add_weights, matrix_cycles
 from faltung.algorithms.direct.blocking import (
@@ -14,7 +15,7 @@ from faltung.algorithms.direct.blocking import (
     DirectSchedule,
     frugal_schedule,
 )
-from faltung.algorithms.shapes import even_chunk, pixel_block
+from faltung.algorithms.shapes import even_chunk, pixel_block, plain_tile
 from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
@@ -22,7 +23,7 @@ from faltung.kernels.direct import Banding, DirectBlocks, Unsplit
 from faltung.kernels.matrix import WIDTH, bands_bytes, matrix_tile
 from faltung.kernels.panels import Reduction, panels_size, panels_view, specialise_weights
 from faltung.kernels.splitting import MOST_WORDS, splitting_kernel
-from faltung.kernels.tile import Tile, tiles_for
+from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
 from faltung.problem.nest import MATRIX_SIDE, Nest, Shape, View, dot
 from faltung.problem.values import changed, lazy
@@ -80,7 +81,8 @@ class MatrixSchedule(DirectSchedule):
         """Of a block. A band runs on through as many of its inner axes as is of use."""
         strides, counts = self._window.source.pixel_strides, []
         for axis in range(4):
-            if all(s % self._stride == 0 or n == 1 for s, n in zip(strides[axis:], box[axis:])):
+            inner = zip(strides[axis:], box[axis:], strict=True)
+            if all(stride % self._stride == 0 or count == 1 for stride, count in inner):
                 length = dot([n - 1 for n in box[axis:]], strides[axis:]) // self._stride + 1
                 counts.append(prod(box[:axis]) * ceil_div(length, MATRIX_SIDE))
         return min(counts, default=prod(box))
@@ -114,8 +116,9 @@ class SplitSchedule(MatrixSchedule):
     """Packed weights are the high parts, the low parts, the float32 panels unless the raw weights
     are at hand, and a flag for each panel."""
 
-    vector_tile: Tile = matrix_tile(1, None)
-    keeps_floats: bool = True
+    _: KW_ONLY
+    vector_tile: Tile
+    keeps_floats: bool
 
     @property
     def packing(self) -> Hashable:
@@ -201,12 +204,12 @@ def matrix_family(nest: Nest, request: Request) -> Family:
         shape = nest, tile, block, chunk, reduction, staging, False
         if not split:
             return MatrixSchedule(*shape)
-        vector_tile = next(t for t in tiles_for(request.target, lanes) if WIDTH % t.width == 0)
-        return SplitSchedule(*shape, True, vector_tile, not request.raw_weights)
+        vector_tile = plain_tile(request.target, tile)
+        return SplitSchedule(*shape, vector_tile=vector_tile, keeps_floats=not request.raw_weights)
 
     knobs = {"tiles": (1, 2, 4, 8), "panels": (2, 4, 8, 32), "staging": stagings}
     likely = [(tiles, panels, stagings[0]) for tiles, panels in ((2, 32), (4, 8), (8, 2))]
-    return Family("split" if split else "matrix", build, knobs, likely)
+    return Family(family_name(nest), build, knobs, likely)
 
 
 def _can_read_in_place(nest: Nest) -> bool:

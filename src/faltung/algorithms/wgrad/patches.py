@@ -49,6 +49,10 @@ class PatchSchedule(Schedule):
     def guard(self) -> PatchGuard | None:
         return None
 
+    @property
+    def uses_matrix_unit(self) -> bool:
+        return False
+
     @lazy
     def direct(self) -> PatchSchedule | None:
         """Its repair, if it may need one."""
@@ -110,11 +114,12 @@ class PatchSchedule(Schedule):
         nest = changed(self.nest, x=along_either(self.nest.x), w=along_either(self.nest.w), y=dw)
         direct, patches, scratch = self.direct, self.patches, self.scratch_bytes
         repair = PatchRepair(direct.patches, direct.method, self.guard) if direct else None
+        summing = self.tasks, scratch, self.uses_matrix_unit
         if self.shares == 1:
-            return [Step(alone_kernel, (nest, patches, self.method, repair), self.tasks, scratch)]
+            return [Step(alone_kernel, (nest, patches, self.method, repair), *summing)]
         count = self.tasks // self.shares
         steps = [
-            Step(shares_kernel, (nest, patches, self.method, False), self.tasks, scratch),
+            Step(shares_kernel, (nest, patches, self.method, False), *summing),
             Step(combining_kernel, (nest, patches, repair, False), count),
         ]
         if repair:
