@@ -24,6 +24,7 @@ from faltung.graph.passes.halves import (
     write_as_declared,
 )
 from faltung.graph.passes.patterns import recognise_activation, recognise_layer_norm
+from faltung.graph.passes.reordering import fuse_through_views, resize_last, shuffle_last
 from faltung.graph.passes.rewriter import Rewriter
 
 # The rules of a pass are tried on each node in turn, from the inputs on.
@@ -38,7 +39,8 @@ _PASSES = (
     *_FOR_BYTES,
     (inline_scalars, fold_constant),
     (recognise_activation, recognise_layer_norm, recognise_softmax),
-    (expand_power, fuse_padding, fuse_byte_epilogue),
+    (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views),
+    (resize_last, shuffle_last),
     (fuse_dequantize, fuse_quantize),
     (fuse_formulas,),
     (fuse_scores,),

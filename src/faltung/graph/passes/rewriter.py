@@ -46,6 +46,12 @@ class Rewriter:
         self.nodes[index] = node
         return index
 
+    def add_private(self, node: Node) -> int:
+        """A new node that only one other will read."""
+        index = self.add(node)
+        self.readers[index] = [self.current]
+        return index
+
     def constant(self, value: Array, like: Node) -> int:
         return self.add(Node(Source(value), (), value.shape, value.dtype, like.name, ("constant",)))
 
