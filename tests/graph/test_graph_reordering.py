@@ -18,7 +18,7 @@ def test_a_scale_and_a_residual_pass_through_transposes():
         y = g.linear(g.transpose(x, (0, 2, 3, 1)), weights(48, 48))
         return x + g.mul(g.transpose(g.transpose(y, (0, 1, 3, 2)), (0, 2, 1, 3)), SCALES)
 
-    assert working(check(build, IMAGE, declared=VARYING))[0] == ("linear + mul + add", "2x5x6x32")
+    assert working(check(build, IMAGE, declared=VARYING))[0] == ("linear + mul + add", "2x5x6x48")
 
 
 def test_a_residual_with_fewer_axes_passes_too():
