@@ -6,9 +6,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from support.graph_harness import rows
-from support.onnx_models import Builder, quantized, reference, runtimes
+from support.onnx_models import Builder, compare, quantized, reference
 from support.quantized_harness import random_bytes
 
+import faltung
 from faltung.onnx import InferenceSession
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the quantiser's
@@ -88,10 +89,53 @@ def test_both_runtimes_keep_their_bytes(tmp_path, monkeypatch, form):
     assert rows(first, ["dtype"])[-1] == ["uint8"]
 
 
-def test_dynamic_quantization_is_left_to_the_host(tmp_path):
-    source = saved(tmp_path / "float.onnx", lambda b, x: [conv(b, b.Relu(conv(b, x)))])
-    quantize_dynamic(source, path := str(tmp_path / "int8.onnx"), weight_type=U8)
-    assert runtimes(assert_all_but_ties_agree(path)) == ["onnxruntime"]
+@pytest.mark.parametrize("weights", [U8, S8])
+def test_dynamic_quantization_runs_on_bytes(tmp_path, weights):
+    def build(b, x):
+        y = b.Conv(x, b.weights(12, 12, 3, 3), b.normal(12), pads=[1, 0, 2, 1])
+        y = b.Flatten(b.GlobalMaxPool(conv(b, b.Relu(y))))
+        return [b.MatMul(y, b.weights(12, 12))]
+
+    source = saved(tmp_path / "float.onnx", build)
+    quantize_dynamic(source, path := str(tmp_path / "int8.onnx"), weight_type=weights)
+    session = assert_all_but_ties_agree(path)
+    assert session.report().is_native
+    assert [row[0] for row in rows(session.report().graphs[0], ["dtype"])].count(
+        "uint8 to int32"
+    ) >= 3
+
+
+@pytest.mark.parametrize(
+    "values", [[0, 0], [1, 3.5], [-1, -3.5], [1, np.nan, -2], [1, np.inf, -2], [], range(-99, 900)]
+)
+def test_a_dynamic_range_is_onnx_runtimes(values):
+    b = Builder()
+    model = b.model(*b.DynamicQuantizeLinear(b.input("x", [None]), results=3))
+    compare(model, {"x": np.float32(values)}, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("computed", ["x_zero", "x_zero w", "x_zero w_zero"])
+def test_zero_points_at_run_time_are_exact(dtype, computed):
+    b, x = Builder(), random_bytes((2, 4, 7, 6), dtype)
+    given = {"w": random_bytes((6, 2, 3, 3), "int8"), "w_zero": random_bytes(6, "int8")}
+    given["x_zero"] = np.array(77, dtype)
+    feed = {name: given[name] for name in computed.split()}
+    names = {n: b.input(n, a.shape, a.dtype) if n in feed else a for n, a in given.items()}
+    operands = b.input("x", [None, 4, None, 6], dtype), names["w"], names["x_zero"], names["w_zero"]
+    sums = b.ConvInteger(*operands, group=2, strides=[2, 1], auto_pad="SAME_LOWER")
+    sums = b.Add(np.arange(6, dtype="int32").reshape(6, 1, 1) << 25, sums)
+    matrix = random_bytes((6, 6), "int8")
+    session = InferenceSession(b.model(sums, b.MatMulInteger("x", matrix, *operands[2:])))
+
+    for part in (x, x[:1, :, :4]):
+        centred, w_zero = part - np.float64(77), given["w_zero"].astype(float)
+        w = given["w"] - w_zero.reshape(6, 1, 1, 1)
+        expected = faltung.conv(centred, w, groups=2, stride=(2, 1), padding="same_lower")
+        sums, products = session.run(None, feed | {"x": part})
+        np.testing.assert_array_equal(sums, expected + (np.arange(6).reshape(6, 1, 1) << 25))
+        np.testing.assert_array_equal(products, centred @ (matrix - w_zero))
+    assert session.report().is_native
 
 
 def test_conv_integer_is_exact_on_the_full_range():

@@ -11,16 +11,13 @@ from faltung.graph.building.products import Products
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.network import Network, needed
 from faltung.graph.ops.convolution import Convolution, Sliding
-from faltung.graph.ops.quantized import ByteOperands, Levels
 from faltung.graph.passes import optimise
 from faltung.pickles import stored
 from faltung.problem.activation import ActivationLike
 from faltung.problem.checks import is_sequence
-from faltung.problem.dtypes import BYTES, INT32, dtype_among
 from faltung.problem.errors import AssumptionWarning
 from faltung.problem.geometry import Padding, PerAxis
 from faltung.problem.options import current_options
-from faltung.problem.quantization import Quantization
 
 
 @stored("graph.Graph")
@@ -90,19 +87,12 @@ class Graph(Products):
     ) -> Tensor:
         """`conv` of uint8 or int8 less their zero points, exactly and in int32.
 
-        `w_zero_point` is a number or has shape (K,).
+        `x_zero_point` is a number, or a tensor of one byte. `w_zero_point` is a number or has
+        shape (K,).
         """
         with self._adding("conv_integer", name):
-            x, w = self._tensor(x), self._tensor(w)
-            x_dtype = dtype_among("the dtype of x", x.dtype, BYTES)
-            w_dtype = dtype_among("the dtype of w", w.dtype, BYTES)
-            checked = Quantization(x_zero_point=x_zero_point, w_zero_point=w_zero_point)
-            levels = Levels(1.0, checked._encoding.x_zero, x_dtype)
-            sliding = _sliding(stride, padding, dilation, groups, "zeros")
-            op = Convolution("forward", sliding, bytes=ByteOperands(levels, None, checked._w_zeros))
-            shape = op.infer(x.shape, w.shape)
-            op.check_bytes(w.shape, w_dtype)
-            return self._append(op, (x._index, w._index), shape, INT32)
+            op = Convolution("forward", _sliding(stride, padding, dilation, groups, "zeros"))
+            return self._on_bytes(op, self._tensor(x), self._tensor(w), x_zero_point, w_zero_point)
 
     def conv_dgrad(
         self,

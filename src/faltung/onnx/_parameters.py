@@ -10,7 +10,6 @@ _FIRST_PARAMETER = {
     **dict.fromkeys(["ConstantOfShape", "Range"], 0),
     **dict.fromkeys(["Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"], 1),
     **dict.fromkeys(["Squeeze", "Tile", "Unsqueeze"], 1),
-    "ConvInteger": 2,
 }
 
 

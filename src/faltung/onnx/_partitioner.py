@@ -30,7 +30,8 @@ _PLANNING_CYCLES = 2.35e6  # where lengths vary, most calls bring a region a siz
 # The positions of their weights.
 _CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
 _CONVOLUTIONS["com.microsoft.QLinearConv"] = 3
-_MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "QLinearMatMul": 3, "com.microsoft.QGemm": 3}
+_MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
+_MATRIX_PRODUCTS["com.microsoft.QGemm"] = 3
 
 
 class Partitioner:

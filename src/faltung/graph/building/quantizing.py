@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,14 @@ import numpy as np
 from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.building.logic import Logic
+from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.pointwise import Map
-from faltung.graph.ops.quantized import quantizing
-from faltung.graph.sizes import agreed
-from faltung.problem.dtypes import BYTES, FLOAT32, dtype_among
+from faltung.graph.ops.quantized import ByteOperands, Levels, quantizing
+from faltung.graph.sizes import agreed, derive
+from faltung.pickles import stored
+from faltung.problem.dtypes import BYTES, FLOAT32, INT32, dtype_among
 from faltung.problem.formula import Term, operand
+from faltung.problem.quantization import Quantization
 
 
 class Quantizing(Logic):
@@ -50,6 +55,50 @@ class Quantizing(Logic):
             numbers = self._scale_and_zero(tensors, scale, zero_point, dtype, axis)
             return self._converted(Term("dequantize", (operand(0), *numbers)), tensors, FLOAT32)
 
+    def _on_bytes(self, op: Convolution, x: Tensor, w: Tensor, x_zero: Any, w_zero: Any) -> Tensor:
+        """The exact sums of a forward or linear layer, in int32."""
+        x_dtype = dtype_among("the dtype of x", x.dtype, BYTES)
+        w_dtype = dtype_among("the dtype of w", w.dtype, BYTES)
+        if isinstance(x_zero, Tensor):
+            dtype_among("the dtype of x_zero_point", x_zero.dtype, [x_dtype])
+            return self._around_zero(op, x, w, self.reshape(x_zero, ()), w_zero)
+        checked = Quantization(x_zero_point=x_zero, w_zero_point=w_zero)
+        levels = Levels(1.0, checked._encoding.x_zero, x_dtype)
+        op = replace(op, bytes=ByteOperands(levels, None, checked._w_zeros))
+        shape = op.infer(x.shape, w.shape)
+        op.check_bytes(w.shape, w_dtype)
+        return self._append(op, (x._index, w._index), shape, INT32)
+
+    def _around_zero(
+        self, op: Convolution, x: Tensor, w: Tensor, zero: Tensor, w_zero: Any
+    ) -> Tensor:
+        """Σ (x - zero) w is Σ x w - zero Σ w, once x is padded with its zero point."""
+        if op.kind == "forward":
+            op.infer(x.shape, w.shape)
+            geometry = op.geometry(w.shape)
+            sizes = x.shape[2:] if geometry.keeps_size else geometry.stride
+            for axis in reversed(range(2, x.ndim)):
+                before, after = (
+                    []
+                    if n == 0
+                    else [self.expand(zero, (*x.shape[:axis], n, *x.shape[axis + 1 :]))]
+                    for n in (derive(_border, op, w.shape, sizes, axis - 2, end) for end in (0, 1))
+                )
+                x = self.concat([*before, x, *after], axis) if before or after else x
+            op = replace(op, sliding=replace(op.sliding, padding=0))
+        y = self._on_bytes(op, x, w, 0, w_zero)
+        totals = self._cast(self._filter_sums(w, w_zero), INT32)
+        shifts = self._arithmetic("mul", self._cast(zero, INT32), self._arithmetic("neg", totals))
+        return self._arithmetic("add", y, self.reshape(shifts, (-1, *[1] * (w.ndim - 2))))
+
+    def _filter_sums(self, w: Tensor, zero: Any) -> Tensor:
+        """In float64, which holds them."""
+        values, shift = self._nodes[w._index].value, np.ravel(zero) * float(prod(w.shape[1:]))
+        axes = tuple(range(1, w.ndim))
+        if values is None:
+            return self.sub(self.sum(self._cast(w, np.float64), axes), shift)
+        return self._borrow(values.sum(axes, np.int64) - shift)
+
     def _converted(self, term: Term, tensors: list[Tensor], dtype: Any) -> Tensor:
         op, inputs = Map((term,)), tuple(tensor._index for tensor in tensors)
         return self._append(op, inputs, op.infer(*(t.shape for t in tensors)), np.dtype(dtype))
@@ -82,6 +131,11 @@ class Quantizing(Logic):
             return float(values.flat[0])
         tensors.append(self.reshape(values, shape))
         return operand(len(tensors) - 1)
+
+
+@stored("graph.border")
+def _border(op: Convolution, w_shape: Any, sizes: Any, axis: int, end: int) -> int:
+    return op.geometry(w_shape).padding_for(sizes)[axis][end]
 
 
 def _checked_scales(scale: Any) -> Array:

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 from faltung.graph.network import Nodes
 from faltung.graph.passes.attention import fuse_attention, fuse_scores, recognise_softmax
-from faltung.graph.passes.byte_convolutions import convolve_bytes, fuse_byte_epilogue
+from faltung.graph.passes.byte_convolutions import (
+    convolve_bytes,
+    fuse_byte_epilogue,
+    fuse_integer_bias,
+)
 from faltung.graph.passes.bytes import (
     dequantize_after_view,
     fuse_dequantize,
@@ -32,7 +36,7 @@ _FOR_BYTES = (
     (inline_scalars, fold_unless_dequantized, dequantize_after_view),
     (skip_copies, quantize_early),
     (prefer_unsigned,),
-    (fuse_padding, convolve_bytes),
+    (fuse_padding, convolve_bytes, fuse_integer_bias),
 )
 _FOR_HALVES = (note_bfloat16_factors, skip_redeclarations), (write_as_declared,)
 _PASSES = (

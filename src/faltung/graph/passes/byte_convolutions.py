@@ -16,6 +16,7 @@ from faltung.graph.passes.bytes import levels_of
 from faltung.graph.passes.convolutions import fuse_epilogue
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
 from faltung.problem.dtypes import BYTES
+from faltung.problem.formula import Typed
 
 _BIAS_ROUNDING = 2.0**-22  # relative: what an integer suffers as it is scaled in float32
 
@@ -57,6 +58,27 @@ def fuse_byte_epilogue(rewriter: Rewriter, node: Node) -> Node | None:
             if fused and index not in fused.inputs:
                 return fused
     return _extended(rewriter, node)
+
+
+def fuse_integer_bias(rewriter: Rewriter, node: Node) -> Node | None:
+    """An int32 for each channel, computed or not, joins the bias of a convolution's exact sums."""
+    function, arguments = applied(node)
+    if function != Typed("add", "int32", "int32"):
+        return None
+    for index, other in (arguments, arguments[::-1]):
+        conv, shape = rewriter.nodes[index], rewriter.nodes[other].shape
+        op = conv.op
+        if not (isinstance(op, Convolution) and rewriter.is_private(index)):
+            continue
+        channels = rewriter.nodes[conv.inputs[1]].shape[:1]
+        column = channels + (1,) * (0 if op.kind == "linear" else len(conv.shape) - 2)
+        if shape not in ((1,) * n + column for n in range(len(conv.shape) - len(column) + 1)):
+            continue
+        bias = rewriter.add(replace(node, op=Reshape(channels), inputs=(other,), shape=channels))
+        if op.bias:
+            bias = rewriter.add(replace(node, inputs=(conv.inputs[2], bias), shape=channels))
+        return joined(replace(op, bias=True), (*conv.inputs[:2], bias), conv, node)
+    return None
 
 
 def _extended(rewriter: Rewriter, node: Node) -> Node | None:

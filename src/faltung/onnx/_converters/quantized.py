@@ -6,11 +6,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from faltung.graph.graph import Graph
+from faltung.graph.ops.convolution import Convolution
 from faltung.onnx._converters.convolutions import forward_geometry
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
 from faltung.onnx._messages import numpy_dtype
@@ -67,11 +69,59 @@ def dequantize(graph: Graph, node: NodeView) -> Any:
     return _dequantized(graph, node, 0, _axis(node))
 
 
+@converts("DynamicQuantizeLinear")
+def quantize_dynamically(graph: Graph, node: NodeView) -> Any:
+    """The range takes in 0, and passes over a NaN, as in ONNX Runtime."""
+    x = node.tensor(0, [FLOAT32])
+    low = graph.minimum(graph.min(graph._where(graph._test("less", x, 0), x, 0)), 0)
+    high = graph.maximum(graph.max(graph._where(graph._test("less", 0, x), x, 0)), 0)
+    scale = graph._where(graph._test("equal", low, high), 1, (high - low) / 255)
+    zero = graph.quantize(-low, scale)
+    return [graph.quantize(x, scale, zero), scale, zero]
+
+
+def _has_fixed_weights(node: NodeView) -> bool:
+    """Whether integer kernels will do. They take one zero point for x, even a computed one."""
+    is_single = not node.has(2) or all(n == 1 for n in node.value(2).shape)
+    return is_single and (not node.has(3) or isinstance(node.value(3), np.ndarray))
+
+
+def _zero_points(node: NodeView) -> tuple[Any, Any]:
+    is_computed = node.has(2) and not isinstance(node.value(2), np.ndarray)
+    return node.tensor(2, BYTES) if is_computed else node.numbers(2) or 0, node.numbers(3) or 0
+
+
+def _centred(graph: Graph, node: NodeView, position: int, later_axes: int) -> Any:
+    """In float64, whose sums are exact too. A vector of zero points has so many axes after it."""
+    x = graph._cast(node.tensor(position, BYTES), np.float64)
+    if not node.has(position + 2):
+        return x
+    zero = graph._cast(node.tensor(position + 2, BYTES), np.float64)
+    return x - (graph.reshape(zero, (*zero.shape, *[1] * later_axes)) if zero.ndim == 1 else zero)
+
+
+def _wrapped(graph: Graph, sums: Any) -> Any:
+    return graph._cast(graph._cast(sums, np.int64), INT32)
+
+
 @converts("ConvInteger")
 def conv_integer(graph: Graph, node: NodeView) -> Any:
     x, w = node.tensor(0, BYTES), node.tensor(1, BYTES)
-    x_zero, w_zero = (node.numbers(position) or 0 for position in (2, 3))
-    return graph.conv_integer(x, w, x_zero, w_zero, **forward_geometry(node, x, w))
+    geometry = forward_geometry(node, x, w)
+    if _has_fixed_weights(node):
+        return graph.conv_integer(x, w, *_zero_points(node), **geometry)
+    require(not node.has(2) or prod(node.value(2).shape) == 1, "x has several zero points")
+    x, w = _centred(graph, node, 0, 0), _centred(graph, node, 1, w.ndim - 1)
+    return _wrapped(graph, graph.conv(x, w, **geometry))
+
+
+@converts("MatMulInteger")
+def matmul_integer(graph: Graph, node: NodeView) -> Any:
+    a, b = node.tensor(0, BYTES), node.value(1)
+    if isinstance(b, np.ndarray) and b.ndim == 2 and _has_fixed_weights(node):
+        return graph._on_bytes(Convolution("linear"), a, graph._borrow(b.T), *_zero_points(node))
+    factors = _centred(graph, node, 0, min(a.ndim - 1, 1)), _centred(graph, node, 1, 0)
+    return _wrapped(graph, graph.matmul(*factors))
 
 
 def _through(
