@@ -207,7 +207,7 @@ def paired_family(nest: Nest, special: Nest, request: Request) -> Family:
     }
     likely = [
         (*sizes, enough_shares(nest, 8, request.threads, *sizes), staging)
-        for sizes in ((256, 256, 256), (128, 128, 256))
+        for sizes in ((256 if taps == 1 else 32, outputs, 512) for outputs in (128, 256))
         for staging in stagings
     ]
     return Family(family_name(special), build, knobs, likely)
