@@ -94,14 +94,15 @@ def attention_kernel(builder: Builder, worker: Worker, of: AttentionBlocks) -> N
             blocks = [x.at(key, first) for x in operands]
             _finish_scores(of, scores, blocks, (keys, count), key - first, greatest)
             after = [each.value for each in greatest]
-            decays = [_power(a - b, 1.0) for a, b in zip(before, after, strict=True)]
+            decays = [_tamed(lifted_exp(a - b), 1.0) for a, b in zip(before, after, strict=True)]
             added = _exponentiate(scores, keys, after, of.unit)
             for total, decay, more in zip(totals, decays, added, strict=True):
                 total.value = total.value.fma(decay, more)
             with builder.when(key > 0):
                 sums.scale(of.width, decays)
             sums.multiply(v.at(0, key), (of.width, keys), scores, resume=key)
-        sums.scale(of.width, [of.weighing.share(total.value) for total in totals])
+        unit = zero.like(of.unit) * (1 / lift(zero))
+        sums.scale(of.width, [of.weighing.share(total.value * unit) for total in totals])
         unpack(builder, sums.start, tile.width, y.at(0, first), (of.width, count))
 
 
@@ -165,18 +166,21 @@ def _reader(x: Matrix, spare: _Panel, shape: tuple[int, int]) -> Callable[[int, 
 
 
 def _exponentiate(scores: _Panel, keys: int, shifts: Sequence[Vector], unit: float) -> list[Vector]:
-    """Replace the scores by their powers. Returns the totals of those."""
+    """Replace the scores by their powers. Returns the totals of those, lifted."""
     builder = scores.builder
     totals = [builder.variable(shift.like(0.0)) for shift in shifts]
     for key in builder.range(keys):
         for place, shift, total in zip(scores.places(key), shifts, totals, strict=True):
-            power = _power(place.load() - shift, unit)
-            place.store(power)
-            total.value += power
+            lifted = lifted_exp(place.load() - shift)
+            place.store(_tamed(lifted, unit))
+            total.value += lifted
     return [total.value for total in totals]
 
 
-def _power(x: Vector, unit: float) -> Vector:
-    """exp(x) * unit, for x <= 0. It is 0 rather than denormal, which would slow the products."""
-    lifted, factor = lifted_exp(x), x.like(unit) * (1 / lift(x))
-    return lifted.where(lifted < float(np.finfo(x.dtype).tiny) / factor, 0.0) * factor
+def _tamed(lifted: Vector, unit: float) -> Vector:
+    """The power times `unit`. It is 0 for a NaN, which its total keeps, and for a slow denormal."""
+    factor = lifted.like(unit) * (1 / lift(lifted))
+    return (
+        lifted.like(0.0).where(lifted > float(np.finfo(lifted.dtype).tiny) / factor, lifted)
+        * factor
+    )

@@ -12,6 +12,7 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, minimum, round_up, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
+from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
 from faltung.kernels.copies import add_round, copy_rows, fill_with_zeros
 from faltung.kernels.epilogue import Output, store_block
@@ -46,10 +47,11 @@ class Matrices:
     """An operand of a step. Its `strides` are those of the batch axes, and then a matrix's."""
 
     slot: int
+    storage: Storage | None
     strides: Shape
 
     def bind(self, builder: Builder, worker: Worker, dtype: np.dtype[Any], batch: Shape) -> Matrix:
-        start = worker.operand(builder, self.slot, dtype)
+        start = worker.operand(builder, self.slot, dtype).cast(dtype, self.storage)
         return Matrix(start + dot(batch, self.strides[:-2]), *self.strides[-2:])
 
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,22 +22,25 @@ from faltung.kernels.reductions import Reduced
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.nest import Shape
 
+Zeroes = Literal["masked", "undefined"] | None
+
 
 @dataclass(frozen=True)
 class Weighing:
     """How scores become weights that add up to 1 in each row.
 
-    If it is `causal`, row i has no weights beyond column i. A row whose scores are all -Inf gives
-    NaN, unless it `allows_empty` rows, which are then 0.
+    If it is `causal`, row i has no weights beyond column i. A row is undefined, and so NaN, if it
+    has a NaN or Inf, or is masked: all -Inf. `zeroes` says which rows are 0 instead.
     """
 
     formula: Formula
     causal: bool
-    allows_empty: bool
+    zeroes: Zeroes
 
     def share(self, total: Vector) -> Vector:
         """What a row's powers are multiplied by, given their total."""
-        return (1.0 / total).where(total.equals(0.0), 0.0 if self.allows_empty else math.nan)
+        blank = ~(total > 0.0) if self.zeroes == "undefined" else total.equals(0.0)
+        return (1.0 / total).where(blank, 0.0 if self.zeroes else math.nan)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ def softmax_kernel(builder: Builder, worker: Worker, of: SoftmaxRows) -> None:
             seen = minimum(row + 1, columns) if of.weighing.causal else columns
             share = _write_powers(builder, of.weighing, lines, line, seen)
             for start, count in builder.vectors(seen, share.lanes):
-                line.store(line.load(start, count) * share, start, count)
+                weights = line.load(start, count) * share
+                line.store(weights.where(share.equals(0.0), 0.0), start, count)
             if of.weighing.causal:
                 for start, count in builder.vectors(columns - seen, share.lanes):
                     line.store(share * 0.0, seen + start, count)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
+
+import numpy as np
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.building.quantizing import Quantizing
@@ -14,8 +16,10 @@ from faltung.graph.ops.convolution import MOST_LINEAR_AXES, Convolution
 from faltung.graph.ops.matrices import MatMul
 from faltung.graph.ops.pointwise import Map
 from faltung.graph.sizes import agreed, are_known, derive
+from faltung.kernels.softmax import Zeroes
 from faltung.pickles import stored
 from faltung.problem.checks import flag
+from faltung.problem.dtypes import FLOAT32
 
 
 class Products(Quantizing):
@@ -60,9 +64,11 @@ class Products(Quantizing):
     ) -> Tensor:
         """softmax(q @ kᵀ * scale + mask) @ v, for q (..., L, D), k (..., S, D) and v (..., S, E).
 
-        The mask broadcasts with (..., L, S), and the scale is 1 / √D by default. If it is `causal`,
-        query i sees only the keys up to i. A query whose scores are all -Inf gives zeros. If it is
-        `grouped`, each head of k and v, on axis -3, serves several consecutive heads of q.
+        The scale is 1 / √D by default. The mask broadcasts with (..., L, S), and a boolean one adds
+        -Inf where it is false. A query whose scores are all -Inf gives zeros.
+
+        If it is `causal`, query i sees only the keys up to i. If it is `grouped`, each head of k
+        and v, on axis -3, serves several consecutive heads of q.
         """
         with self._adding("attention", name):
             q, k, v = map(self._matrices, "qkv", (q, k, v))
@@ -78,14 +84,25 @@ class Products(Quantizing):
                 y = self.attention(*parts, scale=scale, causal=causal)
                 return self.reshape(y, (*y.shape[:-4], heads, *y.shape[-2:]))
             scores = self._scores(q, k, scale)
-            softmax = Softmax(causal=flag("causal", causal), allows_empty=True)
-            weights = self._add(softmax, scores if mask is None else scores + mask)
-            return self._add(MatMul(), weights, v)
+            if mask is not None:
+                mask = self._tensor(mask)
+                scores = scores + (self._additive(mask, q.dtype) if mask.dtype == bool else mask)
+            return self._add(MatMul(), self._weights(scores, "masked", flag("causal", causal)), v)
+
+    def _weights(self, scores: Tensor, zeroes: Zeroes = None, causal: bool = False) -> Tensor:
+        with self._adding("softmax", None):
+            return self._add(Softmax(causal=causal, zeroes=zeroes), scores)
+
+    def _additive(self, allowed: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        """0 where a boolean mask is true, and -Inf elsewhere."""
+        zero = self._borrow(np.zeros((), np.promote_types(dtype, FLOAT32)))
+        return self._redeclared(self._where(allowed, zero, -inf), dtype)
 
     def _scores(self, q: Tensor, k: Tensor, scale: Any) -> Any:
         factor = derive(_usual_scale, q.shape[-1]) if scale is None else scale
         columns = self.transpose(k, (*range(k.ndim - 2), -1, -2))
-        return self._add(MatMul(), q * factor, columns)
+        with self._adding("matmul", None):
+            return self._add(MatMul(), q * factor, columns)
 
     def _in_groups(self, x: Tensor, groups: Any) -> Tensor:
         return self.reshape(x, (*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:]))

@@ -30,7 +30,7 @@ from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.kernels.attention import AttentionBlocks, attention_kernel
 from faltung.kernels.formulas import specialise_formula
-from faltung.kernels.softmax import SoftmaxRows, Weighing, softmax_kernel
+from faltung.kernels.softmax import SoftmaxRows, Weighing, Zeroes, softmax_kernel
 from faltung.pickles import stored
 from faltung.problem.formula import COPY, Formula, Term, operand, result
 
@@ -48,11 +48,11 @@ class Softmax(Op):
     axis: int = -1
     formula: Formula = COPY
     causal: bool = False
-    allows_empty: bool = False
+    zeroes: Zeroes = None
 
     @property
     def weighing(self) -> Weighing:
-        return Weighing(specialise_formula(self.formula), self.causal, self.allows_empty)
+        return Weighing(specialise_formula(self.formula), self.causal, self.zeroes)
 
     def infer(self, *shapes: Extents) -> Inferred:
         return broadcast(*shapes)
@@ -69,7 +69,7 @@ class Softmax(Op):
             return
         is_row = all(x.strides[self.axis] in (0, 1) for x in (y, *operands))
         suits_rows = y.shape[self.axis] in ROW_LENGTHS and (is_row or site.options.deterministic)
-        if self.causal or self.allows_empty or suits_rows:
+        if self.causal or self.zeroes or suits_rows:
             self._by_rows(site, [y, *operands])
         else:
             self._in_sweeps(site, operands, y)

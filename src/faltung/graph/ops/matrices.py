@@ -19,6 +19,7 @@ from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, broadcast
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
+from faltung.jit.storage import Storage
 from faltung.jit.target import host_target
 from faltung.kernels.matrices import Matrices, Multiplication, multiplication_kernel
 from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
@@ -95,13 +96,14 @@ def as_matrices(operands: Sequence[Placed]) -> tuple[Shape, list[Matrices]]:
     axes = [axis for axis, extent in enumerate(shape) if extent > 1]
     missing = 2 - len(axes)
 
-    def strides(x: Placed) -> Shape:
+    def matrices(slot: int, x: Placed) -> Matrices:
         row, column = x.strides[-2:]
         own = (row, Const(column)) if column in (0, 1) else (Const(1) if row == 1 else row, column)
-        return (*[0] * missing, *(x.strides[axis] for axis in axes), *own)
+        strides = (*[0] * missing, *(x.strides[axis] for axis in axes), *own)
+        return Matrices(slot, Storage("uint8") if x.dtype == bool else None, strides)
 
     batch = (*[1] * missing, *(shape[axis] for axis in axes))
-    return batch, [Matrices(slot, strides(x)) for slot, x in enumerate(operands, 1)]
+    return batch, [matrices(slot, x) for slot, x in enumerate(operands, 1)]
 
 
 def panel_tile(dtype: np.dtype[Any], columns: int, rows: int) -> Tile:

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from faltung.graph.network import Nodes
-from faltung.graph.passes.attention import fuse_attention, fuse_scores, recognise_softmax
+from faltung.graph.passes.attention import (
+    fuse_attention,
+    fuse_scores,
+    fuse_zeroing,
+    recognise_softmax,
+)
 from faltung.graph.passes.byte_convolutions import (
     convolve_bytes,
     fuse_byte_epilogue,
@@ -42,7 +47,7 @@ _FOR_HALVES = (note_bfloat16_factors, skip_redeclarations), (write_as_declared,)
 _PASSES = (
     *_FOR_BYTES,
     (inline_scalars, fold_constant),
-    (recognise_activation, recognise_layer_norm, recognise_softmax),
+    (recognise_activation, recognise_layer_norm, recognise_softmax, fuse_zeroing),
     (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views),
     (resize_last, shuffle_last),
     (fuse_dequantize, fuse_quantize),

@@ -12,7 +12,7 @@ from faltung.graph.ops.pointwise import Map, Reduce
 from faltung.graph.ops.views import Broadcast, Reshape, Transpose
 from faltung.graph.passes.formulas import rewired
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
-from faltung.problem.formula import COPY, operand
+from faltung.problem.formula import COPY, is_typed, operand
 
 _SMALLEST_SCALE = 2.0**-12  # that may move from one factor to the other without an underflow
 
@@ -41,6 +41,20 @@ def recognise_softmax(rewriter: Rewriter, node: Node) -> Node | None:
     return replace(node, op=Softmax(axis), inputs=(int(x),))
 
 
+def fuse_zeroing(rewriter: Rewriter, node: Node) -> Node | None:
+    """where(isnan(weights), 0, weights), by which PyTorch's exporters serve masked rows."""
+    function, arguments = applied(node)
+    if function != "where" or type(arguments[2]) is not Use or repr(arguments[1]) != "0.0":
+        return None
+    index, weights = arguments[2], rewriter.nodes[arguments[2]]
+    compared = rewriter.match((rewriter.match(arguments[0], "not") or [None])[0], "equal") or []
+    if [a for a in compared if type(a) is Use] != [index, index]:
+        return None
+    if not isinstance(weights.op, Softmax) or len(set(rewriter.readers[index])) > 2:
+        return None
+    return joined(replace(weights.op, zeroes="undefined"), weights.inputs, weights, node)
+
+
 def fuse_scores(rewriter: Rewriter, node: Node) -> Node | None:
     """The formula before a softmax becomes its own."""
     if not isinstance(node.op, Softmax) or node.op.formula != COPY:
@@ -48,7 +62,8 @@ def fuse_scores(rewriter: Rewriter, node: Node) -> Node | None:
     scores = rewriter.nodes[node.inputs[0]]
     if not isinstance(scores.op, Map) or not rewriter.is_private(node.inputs[0]):
         return None
-    if any(rewriter.nodes[source].dtype != node.dtype for source in scores.inputs):
+    dtypes = {rewriter.nodes[source].dtype.name for source in scores.inputs}
+    if is_typed(scores.op.formula) or not dtypes <= {node.dtype.name, "bool"}:
         return None
     op = replace(node.op, formula=scores.op.formula)
     return joined(op, scores.inputs, scores, node, name=node.name)

@@ -54,10 +54,12 @@ def resize_last(rewriter: Rewriter, node: Node) -> Node | None:
     op, source = node.op, rewriter.nodes[node.inputs[0]]
     if not isinstance(op, Convolution) or op.residual or op.bytes:
         return None
+    w = rewriter.nodes[node.inputs[1]].value
+    if w is None or not _is_pointwise(op, w.shape):
+        return None
     is_joined = source.op == Concat(1) and rewriter.is_private(node.inputs[0])
     parts = source.inputs if is_joined else node.inputs[:1]
-    w, widths = rewriter.nodes[node.inputs[1]].value, [rewriter.nodes[i].shape[1] for i in parts]
-    if w is None or not _is_pointwise(op, w.shape) or not are_known(*widths):
+    if not are_known(*(widths := [rewriter.nodes[part].shape[1] for part in parts])):
         return None
     weights = [w[:, a:b] for a, b in pairwise(accumulate(widths, initial=0))]
     pairs = list(zip(parts, weights, strict=True))

@@ -13,6 +13,7 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters import (  # noqa: F401
     arranging,
+    attention,
     convolutions,
     evaluation,
     logic,
