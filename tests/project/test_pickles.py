@@ -121,7 +121,8 @@ def test_settings_are_kept(folder, torch):
     assert [each.shape for each in session.get_inputs()] == [["n", 3, "h", "w"]]
     for name in "accelerated", "frozen":
         model, x, _ = models[name]
-        stored.results(model, x)
+        with faltung.options(deterministic=True):  # or layers so small would be left to PyTorch
+            stored.results(model, x)
         assert faltung.torch.report(model).served == ("0", "2")
         assert (model[0]._faltung._snapshot is not None) == (name == "frozen")
 

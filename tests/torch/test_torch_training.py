@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
+import faltung
 from faltung.torch import accelerate, report
 
 PROCESSES = 2
@@ -46,7 +47,8 @@ def work(rank, folder):
         "gloo", f"file://{folder}/store", timedelta(seconds=90), PROCESSES, rank
     )
     model = accelerate(network())
-    train(nn.parallel.DistributedDataParallel(model), slice(rank, None, PROCESSES))
+    with faltung.options(deterministic=True):  # or layers so small would be left to PyTorch
+        train(nn.parallel.DistributedDataParallel(model), slice(rank, None, PROCESSES))
     assert len(report(model).served) == 3
     torch.save(model.state_dict(), folder / f"{rank}.pt")
     distributed.barrier()

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from faltung.problem.dtypes import BYTES, FLOAT32, INT32
+from faltung.problem.dtypes import BYTES, FLOAT32, HALVES, INT32
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest, Slot, View
 from faltung.problem.quantization import Encoding, Factor, magnitude
 from faltung.problem.values import changed
 
 
-def in_halves(nest: Nest, dtype: str) -> Nest:
-    views = {name: getattr(nest, name) for name in ("x", "w", "y", "bias", "residual")}
-    stored = {name: changed(view, dtype=dtype) for name, view in views.items() if view}
-    return changed(nest, dtype=FLOAT32, **stored)
+def in_halves(nest: Nest, *dtypes: str | None) -> Nest:
+    """For x, w, y, a bias and a residual of these dtypes, each of which may be float32."""
+    halves = {
+        name: changed(view, dtype=dtype)
+        for name, dtype in zip(("x", "w", "y", "bias", "residual"), dtypes, strict=True)
+        if dtype in HALVES and (view := getattr(nest, name))
+    }
+    return changed(nest, dtype=FLOAT32, **halves)
 
 
 def in_bytes(nest: Nest, encoding: Encoding, x: str, w: str, residual: str | None) -> Nest:

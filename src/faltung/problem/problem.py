@@ -52,6 +52,7 @@ class Problem:
     dtype: that of all arrays, or "uint8" or "int8" for that of x in a quantised convolution.
     w_dtype, residual_dtype, quantization: for the latter. They default to "int8", the dtype of y,
         and exact sums in int32. The problem keeps no scales: a plan is given them at each call.
+        Beside halves on a CPU, `w_dtype` may be "float32", and is then that of the bias too.
     device: where the arrays are: "cpu", or a GPU such as "cuda:1". "cuda" is the first.
     """
 
@@ -201,7 +202,8 @@ class Problem:
     def dtype_of(self, argument: str) -> str:
         """The dtype of "x", "w", "y", "dy", "bias", "residual" or "out"."""
         if self.quantization is None:
-            return self.dtype
+            is_learnt = argument == "bias" or self._is_weights(self.operand_of(argument))
+            return (self.w_dtype if is_learnt else None) or self.dtype
         y = self.quantization.y_dtype
         dtypes = {"w": self.w_dtype, "y": y, "bias": "int32", "residual": self.residual_dtype or y}
         return dtypes.get(self.operand_of(argument)) or self.dtype
@@ -253,12 +255,17 @@ class Problem:
         )
         if self.quantization:
             return in_bytes(nest, self.quantization, *map(self.dtype_of, ("x", "w", "residual")))
-        return in_halves(nest, self.dtype) if self.dtype in HALVES else nest
+        if self.dtype not in HALVES:
+            return nest
+        return in_halves(nest, *map(self.dtype_of, (*self.inputs, "out", "bias", "residual")))
 
     def _byte_settings(self, w: Any, residual: Any, encoding: Encoding | None) -> dict[str, Any]:
         if self.dtype not in BYTES:
             settings = {"w_dtype": w, "residual_dtype": residual, "quantization": encoding}
-            for name in (name for name, value in settings.items() if value is not None):
+            given = [name for name, value in settings.items() if value is not None]
+            if given == ["w_dtype"] and self.dtype in HALVES and self.device == "cpu":
+                return settings | {"w_dtype": dtype_among("w_dtype", w, ["float32"])}
+            for name in given:
                 raise TypeError(f"{name} is for uint8 and int8, but the dtype is {self.dtype}")
             return settings
         if self.direction != "forward":

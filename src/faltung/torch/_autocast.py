@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from faltung.torch._job import Job
 from faltung.torch._private import is_any_autocast_on
 
 
@@ -17,8 +18,10 @@ def autocast_dtype(image: Tensor) -> torch.dtype | None:
 
 
 def autocast(
-    image: Tensor, weight: Tensor, bias: Tensor | None
+    image: Tensor, weight: Tensor, bias: Tensor | None, job: Job
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     if (dtype := autocast_dtype(image)) is None:
         return image, weight, bias
+    if job.weight_dtype:
+        return image.to(dtype), weight, bias
     return image.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

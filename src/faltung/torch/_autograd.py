@@ -88,7 +88,8 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
         # PyTorch turns forward mode off here, which would hide the sum from an enclosing jvp.
         with forward_mode_enabled(True):
             if d_bias is not None:
-                spread = d_bias.reshape(-1, *[1] * len(job.stride)).expand(job.shape)
+                spread = d_bias.to(first.dtype).reshape(-1, *[1] * len(job.stride))
+                spread = spread.expand(job.shape)
                 terms.append(spread if terms else spread.clone())
             return reduce(torch.add, terms)
 

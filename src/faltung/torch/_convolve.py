@@ -37,7 +37,7 @@ def _serve_if_possible(
 
 
 def cast_and_run(image: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> Tensor:
-    return run(*autocast(image, weight, bias), job)
+    return run(*autocast(image, weight, bias, job), job)
 
 
 def serve(
@@ -49,14 +49,12 @@ def serve(
 ) -> Tensor:
     if image.ndim < len(job.shape):
         return serve(image.unsqueeze(0), weight, bias, job, runner).squeeze(0)
-    if job.result == "x":
-        image = _with_every_position(image, weight, job)
-    return runner(image, weight, bias, job)
+    return runner(with_every_position(image, weight, job), weight, bias, job)
 
 
-def _with_every_position(y: Tensor, weight: Tensor, job: Job) -> Tensor:
+def with_every_position(y: Tensor, weight: Tensor, job: Job) -> Tensor:
     """Output padding of a stride or more makes room for kernel positions that y lacks."""
-    if max(job.dilation) == 1:
+    if job.result != "x" or max(job.dilation) == 1:
         return y
     pairs = zip(job.positions(weight.shape), y.shape[2:], strict=True)
     missing = [wanted - size for wanted, size in pairs]

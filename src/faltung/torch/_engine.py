@@ -8,18 +8,19 @@ address. A new result overlaps nothing.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from faltung.api.arrays import Array, address
 from faltung.api.call import Call, describe
 from faltung.api.dispatch import choose_call
-from faltung.api.functional import conv_bgrad
 from faltung.gpu import devices
 from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache
-from faltung.problem.options import options
+from faltung.problem.geometry import Shape
 from faltung.problem.values import changed
 from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.torch._job import Job
@@ -40,6 +41,15 @@ def compute(
     return on_pytorchs_team(job.options, _launch, first, second, bias, job, pack)
 
 
+def call_for(first: Tensor, second: Tensor, bias: Tensor | None, job: Job, packed: bool) -> Call:
+    """On the CPU. It is planned, but nothing is compiled before it runs."""
+    key = job, _signature(first), _signature(second), _signature(bias), packed
+    call: Call = plan_cache.get(key) or plan_cache.build(
+        key, lambda: _choose(first, second, bias, job.empty(first), job, packed)
+    )
+    return call
+
+
 def _launch(
     first: Tensor,
     second: Tensor,
@@ -47,11 +57,7 @@ def _launch(
     job: Job,
     pack: Callable[[Call, Tensor], Array] | None,
 ) -> Tensor:
-    result = job.empty(first)
-    key = job, _signature(first), _signature(second), _signature(bias), pack is None
-    call = plan_cache.get(key)
-    if call is None:
-        call = plan_cache.build(key, lambda: _choose(first, second, bias, result, job, bool(pack)))
+    call, result = call_for(first, second, bias, job, pack is not None), job.empty(first)
     packed = None if pack is None else pack(call, second)
     call.launch(
         first.data_ptr(),
@@ -91,10 +97,19 @@ def sum_channels(grad: Tensor, job: Job) -> Tensor:
     """The bias gradient."""
     if devices.device_of(grad):
         return grad.sum([0, *range(2, grad.ndim)])
-    total = grad.new_empty(grad.shape[1])
-    with options(**job.options._asdict()):
-        on_pytorchs_team(job.options, lambda: conv_bgrad(array(grad), out=array(total)))
-    return total
+    ones, summing = _summing(grad.shape, grad.dtype, job)
+    return compute(ones, grad, None, summing).view(-1)
+
+
+@lru_cache(maxsize=1024)
+def _summing(shape: Shape, dtype: torch.dtype, job: Job) -> tuple[Tensor, Job]:
+    """A bias is the weights of one tap on an image of ones. A forced algorithm does not bind it."""
+    batch, channels, *sizes = shape
+    unit, order = (1,) * len(sizes), tuple(range(len(shape)))
+    ones = torch.ones((), dtype=dtype, device="cpu").expand(batch, 1, *sizes)
+    geometry = {"stride": unit, "padding": ((0, 0),) * len(unit), "dilation": unit, "groups": 1}
+    result = {"result": "w", "shape": (channels, 1, *unit), "weight_order": order}
+    return ones, changed(job, options=job.options._replace(algorithm=None), **geometry, **result)
 
 
 def _signature(tensor: Tensor | None) -> Any:
@@ -120,6 +135,7 @@ def _choose(
         dilation=job.dilation,
         groups=job.groups,
         packed=packed,
+        w_dtype=job.weight_dtype,
         **kind,
     )
     if problem.device != "cpu":  # its results need even the strides that are never taken

@@ -12,20 +12,24 @@ So the derivatives of a job, to any order, are jobs with the same geometry.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
 from faltung.problem.geometry import Pairs, Shape
 from faltung.problem.options import Options
+from faltung.problem.values import lazy
 
 OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
 
 
 @dataclass(frozen=True)
 class Job:
-    """The orders list the axes of x and y, and of w, from outermost in memory to innermost."""
+    """The orders list the axes of x and y, and of w, from outermost in memory to innermost.
+
+    Under autocast, w and the bias may stay in a `weight_dtype` of their own. Packing converts them.
+    """
 
     result: str
     shape: Shape
@@ -36,14 +40,24 @@ class Job:
     dilation: Shape
     groups: int
     options: Options
+    weight_dtype: torch.dtype | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @lazy
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     def gradient(self, operand: str, shape: Shape) -> Job:
         return replace(self, result=operand, shape=tuple(shape))
 
     def empty(self, like: Tensor) -> Tensor:
         """PyTorch allocates results, so that they can be resized and its profiler counts them."""
-        order = self.weight_order if self.result == "w" else self.image_order
-        return torch.empty_permuted(self.shape, order, dtype=like.dtype, device=like.device)
+        order, dtype = self.image_order, like.dtype
+        if self.result == "w":
+            order, dtype = self.weight_order, self.weight_dtype or dtype
+        return torch.empty_permuted(self.shape, order, dtype=dtype, device=like.device)
 
     def positions(self, w_shape: Shape) -> Shape:
         """How many times the kernel fits along each axis of x, as the result."""

@@ -25,7 +25,11 @@ library.define(
 
 
 def dispatch(first: Tensor, second: Tensor, bias: Tensor | None, job: Job) -> Tensor:
-    return torch.ops.faltung.convolve.default(first, second, bias, *flatten(job))
+    """The operator's tensors have one dtype."""
+    if job.weight_dtype:
+        second, bias = second.to(first.dtype), None if bias is None else bias.to(first.dtype)
+    result = torch.ops.faltung.convolve.default(first, second, bias, *flatten(job))
+    return result.to(job.weight_dtype) if job.weight_dtype and job.result == "w" else result
 
 
 def flatten(job: Job) -> tuple[Any, ...]:

@@ -50,6 +50,7 @@ def layout_check(tensors: Iterable[Tensor]) -> Callable[..., bool]:
 is_script_tracing = torch._C._is_tracing
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+has_function_mode = torch._C._is_torch_function_mode_enabled
 current_function_mode = overrides._get_current_function_mode
 pop_function_mode, push_function_mode = overrides._pop_mode, overrides._push_mode
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -78,6 +79,12 @@ def will_execute(autograd_node: Any) -> bool:
         return True
 
 
+# Convolutions
+
+select_backend = torch._C._select_conv_backend
+# All but oneDNN's. That for transposed convolutions has no name in Python.
+PLAIN_BACKENDS = [v for k, v in torch._C._ConvBackend.__members__.items() if k != "Mkldnn"]
+
 # Modules
 
 ConvolutionLayer = nn.modules.conv._ConvNd
@@ -97,6 +104,10 @@ def set_default_compiled_call(descriptor: object) -> None:
 
 def is_compiled(module: nn.Module) -> bool:
     return bool(hasattr(module, "_orig_mod") or vars(module).get("_compiled_call_impl"))
+
+
+def count_hooks(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

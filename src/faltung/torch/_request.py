@@ -64,13 +64,16 @@ def job_for(image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
     for tensor in (image, weight) if bias is None else (image, weight, bias):
         _check_tensor(tensor, image, gpu)
     options = options_on_gpu() if gpu else options_in_force()
+    half = None if gpu else autocast_dtype(image)
+    stay = half and weight.dtype is torch.float32 and (bias is None or bias.dtype is weight.dtype)
     signature = (
         image.shape,
         image.stride(),
         weight.shape,
         weight.stride(),
         None if bias is None else bias.shape,
-        options,
+        options._replace(precision="bfloat16") if half is torch.bfloat16 else options,
+        weight.dtype if stay else None,
         *settings,
     )
     try:
@@ -106,6 +109,7 @@ def _translate(
     w_strides: Shape,
     bias_shape: Shape | None,
     options: Options,
+    weight_dtype: torch.dtype | None,
     *fields: Any,
 ) -> Job:
     settings = Settings(*fields)
@@ -137,6 +141,7 @@ def _translate(
         dilation=geometry.dilation,
         groups=geometry.groups,
         options=options,
+        weight_dtype=weight_dtype,
     )
 
 

@@ -43,7 +43,7 @@ def storage_dtypes(network: Network, options: Options, target: Target) -> dict[i
     """For each node, the dtype of what it writes."""
     nodes, ends = network.nodes, {*network.inputs, *network.outputs}
     dtypes = {i: node.declared if i in ends else node.dtype for i, node in nodes.items()}
-    if "bfloat16" in target.dots and options.numerics != "strict":
+    if "bfloat16" in target.dots and options.numerics != "strict" and not options.deterministic:
         allowed = {i for i, n in nodes.items() if options.allows_bfloat16 or n.half == "bfloat16"}
         rounded = _worth_rounding(network, allowed - ends) if allowed else ()
         dtypes |= {index: numpy_dtype("bfloat16") for index in rounded}

@@ -1,7 +1,8 @@
-"""Convolutions outside regions, which run one by one as in `faltung.torch.conv2d`."""
+"""Convolutions outside regions, which run one by one as those of an accelerated model do."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor, fx
 
 from faltung.torch._compile.converters.convolutions import bind
 from faltung.torch._convolve import serve
+from faltung.torch._engine import compute
 from faltung.torch._explain import recording
 from faltung.torch._intercept import after_subclasses
-from faltung.torch._request import NotServedError, Settings, hand_back, job_for
+from faltung.torch._request import Settings, hand_back
+from faltung.torch._routes import Routes
 
 
 def redirect_convolutions(graph: fx.Graph) -> set[fx.Node]:
@@ -21,29 +24,34 @@ def redirect_convolutions(graph: fx.Graph) -> set[fx.Node]:
             *tensors, settings = bound
             # fx makes lists of its own, and settings that hash are translated only once.
             fields = (tuple(field) if isinstance(field, list) else field for field in settings)
-            node.target, node.kwargs = faltung_convolution, {}
-            node.args = node.name, *tensors, *fields
+            node.target, node.args, node.kwargs = _convolution(node.name), (*tensors, *fields), {}
             redirected.add(node)
     return redirected
 
 
-def faltung_convolution(
-    name: str, image: Tensor, weight: Tensor, bias: Tensor | None, *fields: Any
-) -> Tensor:
-    return after_subclasses(partial(_convolve, name), image, weight, bias, Settings(*fields))
+def _convolution(name: str) -> Callable[..., Tensor]:
+    handler = partial(_convolve, name, Routes())
+
+    def faltung_convolution(image: Tensor, weight: Tensor, bias: Any, *fields: Any) -> Tensor:
+        return after_subclasses(handler, image, weight, bias, Settings(*fields))
+
+    return faltung_convolution
 
 
 def _convolve(
-    name: str, image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+    name: str,
+    routes: Routes,
+    image: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: Settings,
 ) -> Tensor:
     explanation = recording.get()
-    try:
-        job = job_for(image, weight, bias, settings)
-    except NotServedError as reason:
+    job, reason, is_direct = routes.find(image, weight, bias, settings)
+    if job is None:
         if explanation is not None:
-            explanation.fallbacks.append((name, str(reason)))
-    else:
-        if explanation is not None:
-            explanation.convolutions.append(name)
-        return serve(image, weight, bias, job)
-    return hand_back(image, weight, bias, settings)
+            explanation.fallbacks.append((name, reason))
+        return hand_back(image, weight, bias, settings)
+    if explanation is not None:
+        explanation.convolutions.append(name)
+    return (compute if is_direct else serve)(image, weight, bias, job)
