@@ -11,7 +11,7 @@ from support.harness import LAYOUTS, Case, as_plan, one_of_each_form, relative_e
 from support.quantized_harness import EXACT, REQUANTIZED, QuantizedCase
 
 import faltung
-from faltung.jit.target import host_target
+from faltung.jit.target import host_target, named_target
 from faltung.planner.planner import Planner
 from faltung.problem.dtypes import numpy_dtype
 
@@ -234,3 +234,18 @@ def test_the_planner_takes_the_unit_where_it_pays():
     wide, stem = Case((1, 256, 28, 28), (512, 256, 1, 1)), ODD_GEOMETRY["stem"]
     assert [math(wide), math(wide, precision="bfloat16")] == ["split bfloat16", "bfloat16"]
     assert math(stem) == math(wide, workspace_limit=0, numerics="strict") == "ieee"
+
+
+@pytest.mark.parametrize("terms", ["bfloat16", "int8"])
+def test_arms_products_of_two_rows_by_two_outputs(terms):
+    target = replace(
+        named_target("sse" if HOST.x86 else "neon", HOST.triple),
+        registers=32,
+        emulated_dots=(terms, f"{terms} squares"),
+    )
+    for x_shape, w_shape in [((1, 44, 23), (12, 44, 1)), ((1, 76, 1), (8, 76, 1))]:
+        case = suited(Case(x_shape, w_shape, dtype="bfloat16"), f"vector {terms}")
+        [(planner, plan)] = case.planners(True, ["pointwise"], target)
+        squared = [each for each in planner.candidates() if each.leading.schedule.form]
+        assert squared[0].leading.schedule.tile.squares
+        case.check([plan(squared[0])])

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 AT_HWCAP, AT_HWCAP2 = 16, 26
 BASE, ATOMICS, HALVES, DOTPROD, SVE = 0b11, 1 << 8, 0b11 << 9, 1 << 20, 1 << 22
-SVE2, BF16 = 1 << 1, 1 << 14
+SVE2, I8MM, BF16 = 1 << 1, 1 << 13, 1 << 14
 CPUS = ["neoverse-n1", "neoverse-v1", "neoverse-n2", "neoverse-v2", "a64fx", "generic"]
 
 
@@ -62,6 +62,8 @@ def test_code_uses_only_what_the_system_has_on(target_of, cpu, is_on, capfd):
     [
         ("int8", np.int32, (BASE | DOTPROD, 0), "sdot"),
         ("bfloat16", np.float32, (BASE, BF16), "bfdot"),
+        ("bfloat16", np.float32, (BASE, BF16), "bfmmla"),
+        ("int8", np.int32, (BASE | DOTPROD, I8MM), "smmla"),
     ],
 )
 def test_dot_products_are_taken_where_the_system_has_them(
@@ -69,7 +71,7 @@ def test_dot_products_are_taken_where_the_system_has_them(
 ):
     assert target_of("neoverse-v1", BASE).dots == ()
     target = target_of("neoverse-v1", *bits)
-    assert target.dots == (terms,)
+    assert target.dots[0] == terms
     array = Pointer(None, None, np.dtype(words))
     product = Product(array, 0, Const(1), 0, 0, array, array, 0, 0, zero={"int8": 0}.get(terms))
     tile, *_ = tiles_for(target, 4, terms=terms)

@@ -80,7 +80,8 @@ DOT_PRODUCTS = {
     "neon": {
         "pairs": ("", "int16", r"mla\s+v\d+\.4s"),
         "bytes": ("+dotprod", "int8", r"sdot\s+v\d+\.4s"),
-        "bfloat16": ("+bf16", "bfloat16", r"bfdot\s+v\d+\.4s"),
+        "bfloat16": ("+bf16", "bfloat16", r"bf(?:dot|mmla)\s+v\d+\.4s"),
+        "squares": ("+dotprod,+i8mm", "int8", r"smmla\s+v\d+\.4s"),
     },
 }
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.isa)
@@ -88,7 +89,7 @@ pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.isa)
 
 def assert_in_registers(cpu, tile, product):
     code = cpu.compile(multiply, tile, product, Series(0, 0, 0, 0, product.w), None)
-    assert cpu.fmas(code) >= 4 * tile.rows * tile.vectors
+    assert cpu.fmas(code) >= (2 if tile.squares else 4) * tile.rows * tile.vectors
     assert not cpu.spills_among_fmas(code), tile
 
 
@@ -98,7 +99,7 @@ def test_the_plain_tile(cpu):
         assert_in_registers(cpu, tile, product)
 
 
-@pytest.mark.parametrize("terms", ["pairs", "native pairs", "bytes", "bfloat16"])
+@pytest.mark.parametrize("terms", ["pairs", "native pairs", "bytes", "bfloat16", "squares"])
 def test_the_tiles_of_dot_products(cpu, terms):
     if terms not in DOT_PRODUCTS[cpu.isa]:
         pytest.skip(f"{cpu.isa} has no instruction for {terms}")

@@ -27,6 +27,10 @@ _INSTRUCTIONS = {  # by whether the target is x86
         "bfloat16": "aarch64.neon.bfdot.v4f32.v8bf16",
     },
 }
+_SQUARES = {
+    "int8": ("smmla.v4i32.v16i8", ir.VectorType(ir.IntType(8), 16)),
+    "bfloat16": ("bfmmla", ir.VectorType(Bfloat16Type(), 8)),
+}
 _PAIR_PRODUCTS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
 
@@ -53,6 +57,22 @@ def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
         return total
     for a, b in zip(terms_of(x, terms), terms_of(w, terms.removeprefix("u")), strict=True):
         total = a.fma(b, total)
+    return total
+
+
+def add_square(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
+    """Arm's product of two rows of x and two columns of w, each two words deep, on four lanes:
+    total[2i + j] += x[2i] · w[2j] + x[2i + 1] · w[2j + 1]."""
+    code, kind = total.code, total.value.type
+    if f"{terms} squares" in code.target.native_dots:
+        name, split = _SQUARES[terms]
+        factors = (code.bitcast(factor.value, split) for factor in (x, w))
+        return total.holding(
+            code.external(f"llvm.aarch64.neon.{name}", kind, total.value, *factors)
+        )
+    for d in (0, 1):
+        rows, columns = x.shuffle(x, [d, d, 2 + d, 2 + d]), w.shuffle(w, [d, 2 + d, d, 2 + d])
+        total = add_dot(total, rows, columns, terms)
     return total
 
 

@@ -106,6 +106,12 @@ class Pointer:
         scalar = self.code.load(self.value, align=1, typ=self._element)  # a word of bytes, too
         return self._decoded(self.code.splat(scalar, self.lanes))
 
+    def pairs(self, other: Pointer) -> Vector:
+        """Two elements from here and two from there, on four lanes."""
+        kind = ir.VectorType(self._element, 2)
+        first, second = (self.code.load(each.value, align=1, typ=kind) for each in (self, other))
+        return self._decoded(self.code.shuffle(first, second, range(4)))
+
     def prefetch(self) -> None:
         """Start to read a cache line. Any address will do: this never faults."""
         read, into_l2, data = INT32(0), INT32(2), INT32(1)

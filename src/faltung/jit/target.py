@@ -30,7 +30,11 @@ _MATRIX_FEATURES = ("amx-tile", "amx-bf16", "amx-int8")
 _DOTS: dict[str, dict[str, tuple[str, ...]]] = {
     "avx2": {"avxvnni": ("int16", "uint8")},
     "avx512": {"avx512vnni": ("int16", "uint8"), "avx512bf16": ("bfloat16",)},
-    "neon": {"dotprod": ("int8",), "bf16": ("bfloat16",)},
+    "neon": {
+        "dotprod": ("int8",),
+        "i8mm": ("int8 squares",),
+        "bf16": ("bfloat16", "bfloat16 squares"),
+    },
 }
 
 

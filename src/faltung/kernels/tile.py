@@ -13,7 +13,8 @@ the pixels, and `steps` the taps and channels.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -21,8 +22,8 @@ from itertools import product
 from faltung.jit.arguments import Static
 from faltung.jit.builder import Builder, Variable
 from faltung.jit.compiler import routine
-from faltung.jit.dot_products import add_dot
-from faltung.jit.integers import ceil_div, maximum, minimum, select
+from faltung.jit.dot_products import add_dot, add_square
+from faltung.jit.integers import ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.target import Target
 from faltung.jit.vectors import Vector
@@ -53,6 +54,7 @@ class Tile(Static):
     group: tuple[int, int] = (1, 1)
     terms: str | None = None
     pace: float = 1.0  # the time of a product, over an FMA's
+    squares: bool = False  # one instruction takes two rows, two outputs and two steps of depth
 
     def inputs_of(self, outputs: int) -> int:
         """How many channels of x go with so many outputs of a depthwise tile."""
@@ -95,11 +97,11 @@ def tiles_for(
     waiting = 0 if fused else 5 if target.isa == "avx512" else 1  # products, until they are added
     spare = target.registers - 1 - waiting - split
     pace = 1.0 if fused or not terms else 1.4  # measured on a Zen 3
+    squares = f"{terms} squares" in target.dots and lanes == 4
+    most = 6 if squares else _MOST_ROWS  # a square's rows stay in registers
     widths = range(1, 4 if target.registers <= 16 else 5)
-    return [
-        Tile(min(_MOST_ROWS, spare // n - 1 - split), n, lanes, depthwise, (1, 1), terms, pace)
-        for n in reversed(widths)
-    ]
+    form = lanes, depthwise, (1, 1), terms, pace, squares
+    return [Tile(min(most, spare // n - 1 - split), n, *form) for n in reversed(widths)]
 
 
 @dataclass(frozen=True)
@@ -217,12 +219,46 @@ def accumulate(
             total.value = value
 
     unrolled = depth // _UNROLL * _UNROLL
-    for first in builder.range(unrolled, step=_UNROLL):
-        each_round()
-        advance(first, _UNROLL)
+    in_squares = tile.squares and len(starts) > 1 and is_known(steps, 1)
+    with (
+        _in_squares(builder, tile, starts, w, totals) if in_squares else nullcontext(advance) as add
+    ):
+        for first in builder.range(unrolled, step=_UNROLL):
+            each_round()
+            add(first, _UNROLL)
     for first in builder.range(depth, unrolled):
         advance(first, 1)
     return totals
+
+
+@contextmanager
+def _in_squares(
+    builder: Builder, tile: Tile, starts: list[Pointer], w: Pointer, totals: list[Variable[Vector]]
+) -> Iterator[Callable[[int, int], None]]:
+    """Meanwhile a vector has two outputs of two rows. An odd last row is paired with itself."""
+    pairs = [(i, min(i + 1, len(starts) - 1)) for i in range(0, len(starts), 2)]
+    cells = list(product(range(tile.vectors), (0, 2), pairs))
+    squares = {cell: builder.variable(builder.zero(w.dtype)) for cell in cells}
+
+    def advance(first: int, count: int) -> None:
+        for d in (first + n for n in range(0, count, 2)):
+            x = {(i, j): (starts[i] + d).pairs(starts[j] + d) for i, j in pairs}
+            for v in range(tile.vectors):
+                upper, lower = ((w + ((d + n) * tile.width + 4 * v)).load() for n in (0, 1))
+                for k, pair in product((0, 2), pairs):
+                    columns, total = (
+                        upper.shuffle(lower, [k, k + 4, k + 1, k + 5]),
+                        squares[v, k, pair],
+                    )
+                    total.value = add_square(
+                        total.value, x[pair], columns, str(tile.terms)
+                    ).pinned()
+
+    yield advance
+    for v, pair in product(range(tile.vectors), pairs):
+        left, right = (squares[v, k, pair].value for k in (0, 2))
+        for row, lanes in zip(pair, ([0, 1, 4, 5], [2, 3, 6, 7]), strict=True):
+            totals[row * tile.vectors + v].value = left.shuffle(right, lanes)
 
 
 def _sums_of_zeros(builder: Builder, tile: Tile, of: Product, w: Pointer) -> Pointer | None:
