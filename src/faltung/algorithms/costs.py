@@ -40,7 +40,7 @@ _COLD_CYCLES, _UNHIDDEN = 0.2, 0.2  # for a byte from memory, and the least of i
 _LAUNCH_CYCLES = 4000.0  # waking a team and waiting for it
 _TAIL = 0.3  # cores differ in speed, so this much of the last task is spent waiting
 # A pair of bands on the matrix unit. Its loads from L2 set the pace of a step, not its products.
-_MATRIX_STEP, _SPLIT_STEP = 150.0, 290.0
+_MATRIX_STEP, _SPLIT_STEP = 170.0, 280.0
 _MATRIX_EPILOGUE, _MATRIX_TURN = 250.0, 150.0  # the first runs beside the steps
 
 
