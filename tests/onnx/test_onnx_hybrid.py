@@ -119,12 +119,12 @@ def test_a_convolution_tells_the_rank_of_its_input():
     assert runtimes(compare(b.model(y), feed, native=False)) == [HOST, OURS]
 
 
-def test_a_sequence_does_not_wait_between_parts():
+def test_a_sequence_waits_between_parts():
     b = Builder()
     pieces = b.SplitToSequence(b.input("x", [2, 8, 6, 6]))
     y = b.SequenceInsert(pieces, block(b, b.SequenceAt(pieces, 0)))
     model = b.model(b.ConcatFromSequence(y, axis=0))
-    assert runtimes(compare(model, {"x": b.normal(2, 8, 6, 6)}, native=False)) == [HOST]
+    assert runtimes(compare(model, {"x": b.normal(2, 8, 6, 6)}, native=False)) == [HOST, OURS, HOST]
 
 
 POOL = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}

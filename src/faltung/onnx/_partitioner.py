@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.graph.analysis.regions import Operation, convolution_gain, crossing_cost, find_regions
 from faltung.onnx import _runtime
+from faltung.onnx._converters import OPERATORS
 from faltung.onnx._converters.quantized import DEQUANTIZERS
 from faltung.onnx._host import HostPart
 from faltung.onnx._importer import Importer
-from faltung.onnx._inference import infer_types
-from faltung.onnx._messages import attribute_value
+from faltung.onnx._inference import infer_outputs, infer_types
+from faltung.onnx._messages import ModelProto, attribute_value
 from faltung.onnx._model import Model, Node
 from faltung.onnx._native import NativePart
 from faltung.onnx._setup import Setup
@@ -27,11 +29,23 @@ from faltung.problem.values import lazy
 
 Part = NativePart | HostPart
 _PLANNING_CYCLES = 2.35e6  # where lengths vary, most calls bring a region a size that is new
+_NO_CONTAINERS = None, "tensor_type"
 # The positions of their weights.
 _CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
 _CONVOLUTIONS["com.microsoft.QLinearConv"] = 3
 _MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
 _MATRIX_PRODUCTS["com.microsoft.QGemm"] = 3
+
+
+class Lessons(NamedTuple):
+    """What later calls are `assumed` to share with one that was observed, and its own `sizes`.
+
+    Those may count `in_costs`, where otherwise typical sizes stand in.
+    """
+
+    assumed: Mapping[str, Info] = {}
+    sizes: Mapping[str, Info] = {}
+    in_costs: bool = False
 
 
 class Partitioner:
@@ -42,14 +56,18 @@ class Partitioner:
     beside its reader to compute on bytes.
 
     The sizes that ONNX infers are hints, which each call checks. Given an earlier partitioner whose
-    hints were `doubted`, it takes them only to estimate costs.
+    hints were `doubted`, it takes them only to estimate costs. `lessons` fill their gaps.
     """
 
     def __init__(
-        self, model: Model, given: Mapping[str, Array], doubted: Partitioner | None = None
+        self,
+        model: Model,
+        given: Mapping[str, Array],
+        doubted: Partitioner | None = None,
+        lessons: Lessons = Lessons(),  # noqa: B008
     ) -> None:
-        self.model, self.trusts_hints = model, doubted is None
-        self._estimate = (doubted or self).info
+        self.model, self.trusts_hints, self.lessons = model, doubted is None, lessons
+        self._inferred = (doubted or self).info
         self._importer = importer = Importer(model, model.constants | dict(given), self._outside)
         reasons = [importer.add(node) for node in model.nodes]
         hinted = set[str]()  # a shape that is folded from a hint would escape the check
@@ -84,8 +102,45 @@ class Partitioner:
     def info(self, name: str) -> Info:
         return info_of(self._importer.value(name))
 
+    def likely(self, name: str) -> Info:
+        """With the sizes of the call that was observed, if any."""
+        return self.lessons.sizes.get(name) or self._inferred(name)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether an unknown rank keeps a node from faltung that comes before a convolution."""
+        last = max((i for i, n in enumerate(self.nodes) if n.operator in _CONVOLUTIONS), default=0)
+        refused = (self.nodes[position] for position in self.refusals if position < last)
+        reads = (name for node in refused if node.operator in OPERATORS for name in node.reads)
+        return any(self.info(name).shape is None for name in reads)
+
+    def lessons_from(self, observed: Mapping[str, Info]) -> Lessons:
+        """They assume the types and ranks of a call, and those sizes that some node needs."""
+        ranks = {name: info.without_sizes() for name, info in observed.items()}
+        loose, strict = (
+            Partitioner(self.model, {}, None, Lessons(each)) for each in (ranks, observed)
+        )
+        still_refused = {strict.nodes[position].outputs for position in strict.refusals}
+        refused, needed = {loose.nodes[position].outputs for position in loose.refusals}, set[str]()
+        for node in reversed(self.model.nodes):
+            is_helped = node.outputs in refused or not needed.isdisjoint(node.outputs)
+            needed.update(node.reads if is_helped and node.outputs not in still_refused else ())
+        pinned = {name: observed[name] for name in needed & observed.keys()}
+        return Lessons(ranks | pinned, observed)
+
+    def doubting(self) -> Partitioner:
+        """One that relies on no size, be it inferred or observed."""
+        ranks = {name: info.without_sizes() for name, info in self.lessons.assumed.items()}
+        return Partitioner(self.model, {}, self, self.lessons._replace(assumed=ranks))
+
     def parts(self, setup: Setup) -> list[Part]:
         """In the order in which they run."""
+        self._connect([part for part in self.divided if isinstance(part, HostPart)], setup)
+        return self.divided
+
+    @lazy
+    def divided(self) -> list[Part]:
+        """The parts, before ONNX Runtime has its own."""
         if self._is_whole:
             produced = {name for node in self.nodes for name in node.outputs}
             outputs = [name for name in self.model.outputs if name in produced]
@@ -96,12 +151,33 @@ class Partitioner:
             if self.refusals and not _runtime.is_installed():
                 raise UnsupportedError(self._missing())
             parts = self._try(find_regions(self._operations()))
-        if hosted := [part for part in parts if isinstance(part, HostPart)]:
+        return parts
+
+    def _connect(self, hosted: Sequence[HostPart], setup: Setup) -> None:
+        """Parts share one session, except those with other ends than tensors of a known type."""
+        groups = defaultdict[int | None, list[HostPart]](list)
+        for number, part in enumerate(hosted):
+            ends = *part.inputs, *part.outputs
+            groups[number if any(self.info(n).dtype is None for n in ends) else None].append(part)
+        for group in groups.values():
             from faltung.onnx._host_session import connect  # which loads all of onnx
 
-            threads = current_options().threads
-            connect(hosted, self.model, self.constants, self._declared, setup, threads)
-        return parts
+            model, threads = self._stating(group[0].inputs), current_options().threads
+            connect(group, model, self.constants, self._declared, setup, threads)
+
+    def _stating(self, names: Sequence[str]) -> Model:
+        """The model, with declarations of the containers among these values."""
+        new = [n for n in names if n not in self.model.inputs and self.info(n).dtype is None]
+        if not new:
+            return self.model
+        proto = ModelProto()
+        proto.CopyFrom(self.model.proto)
+        for name in new:
+            proto.graph.input.add(name=name, type=self._containers[name])
+        return replace(self.model, proto=proto)
+
+    def _estimate(self, name: str) -> Info:
+        return self.likely(name) if self.lessons.in_costs else self._inferred(name)
 
     def _declared(self, name: str) -> Info:
         """To ONNX Runtime, which would infer the same wrong sizes from right ones."""
@@ -126,8 +202,13 @@ class Partitioner:
         }
 
     def _outside(self, name: str) -> Info:
-        inputs = self.model.inputs
-        return inputs[name] if name in inputs else self._types.get(name, Info())
+        learnt = self.lessons.assumed.get(name)
+        if stated := self.model.inputs.get(name):
+            return learnt.without_sizes() if learnt and stated.shape is None else stated
+        hint = self._types.get(name, Info())
+        if learnt is None or learnt.shape is None:
+            return hint
+        return hint if hint.has_rank_of(learnt) and not learnt.is_fixed else learnt
 
     @lazy
     def _sources(self) -> list[tuple[int, ...]]:
@@ -140,11 +221,7 @@ class Partitioner:
                 sources,
                 supported := position not in self.refusals,
                 self._gain(node) if supported else 0.0,
-                sum(
-                    _crossing(self._estimate(name))
-                    for name in node.outputs
-                    if name in self.model.used
-                ),
+                sum(self._crossing(name) for name in node.outputs if name in self.model.used),
             )
             for position, (node, sources) in enumerate(zip(self.nodes, self._sources, strict=True))
         ]
@@ -163,6 +240,13 @@ class Partitioner:
         pixels = None if None in y[2:] else (y[0] or 1) * prod(y[2:])
         groups, stride = found.get("group", 1), found.get("strides", ())
         return convolution_gain(w, groups, stride, pixels, node.operator == "ConvTranspose")
+
+    def _crossing(self, name: str) -> float:
+        info, varies = self._estimate(name), not _has_fixed_samples(self._inferred(name))
+        if info.dtype is None or not _has_fixed_samples(info):
+            return crossing_cost(None) + _PLANNING_CYCLES
+        elements = prod(n if type(n) is int else 1 for n in info.shape or ())
+        return crossing_cost(elements * info.dtype.itemsize) + varies * _PLANNING_CYCLES
 
     def _try(self, regions: Sequence[Sequence[int]]) -> list[Part] | None:
         """None if a node needs more than its region knows. It is then among the refusals."""
@@ -187,11 +271,17 @@ class Partitioner:
                 parts.append(NativePart(importer, nodes, outputs))
         if len(self.refusals) > before:
             return None
-        hosted = [part for part in parts if isinstance(part, HostPart)]
-        crossing = (name for part in hosted for name in (*part.inputs, *part.outputs))
-        if len(hosted) > 1 and any(self.info(name).dtype is None for name in crossing):
-            return self._try([])  # only tensors of a known type can wait between parts
-        return parts
+        waiting = {n for part in parts if isinstance(part, HostPart) for n in part.inputs}
+        untyped = {name for name in waiting - {*self.model.inputs} if self.info(name).dtype is None}
+        return parts if not untyped or untyped <= self._containers.keys() else self._try([])
+
+    @lazy
+    def _containers(self) -> dict[str, Any]:
+        """The `TypeProto` of each sequence, map or optional that ONNX can infer."""
+        kinds = infer_outputs(self.model).items()
+        return {
+            name: kind for name, kind in kinds if kind.WhichOneof("value") not in _NO_CONTAINERS
+        }
 
     def _add(self, importer: Importer, node: Node) -> str | None:
         *before, _ = self._with_dequantizers([node])
@@ -222,8 +312,5 @@ class Partitioner:
         )
 
 
-def _crossing(info: Info) -> float:
-    shape: Any = info.shape
-    if info.dtype is None or shape is None or not all(type(n) is int for n in shape[1:]):
-        return crossing_cost(None) + _PLANNING_CYCLES
-    return crossing_cost(prod(n if type(n) is int else 1 for n in shape) * info.dtype.itemsize)
+def _has_fixed_samples(info: Info) -> bool:
+    return info.shape is not None and Info(None, info.shape[1:]).is_fixed

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from faltung.api.arrays import Array
 from faltung.graph.report import Profile
 from faltung.onnx._converters import OPERATORS
+from faltung.onnx._coverage import coverage
 from faltung.onnx._model import Model
 from faltung.onnx._native import NativePart
+from faltung.onnx._observation import observe
 from faltung.onnx._parameters import parameters
-from faltung.onnx._partitioner import Partitioner
-from faltung.onnx._report import make_report
+from faltung.onnx._partitioner import Lessons, Partitioner
+from faltung.onnx._report import Report, make_report
 from faltung.onnx._settings import SessionOptions
 from faltung.onnx._setup import Setup
 from faltung.onnx._values import Info, is_plain
@@ -24,6 +26,7 @@ from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options, options
 from faltung.problem.values import lazy
 
+_FAIR_SHARE = 0.9  # of the convolution work. Less is worth a warning
 _MOST_SPECIALISED = 8  # each has its own packed weights
 
 
@@ -32,8 +35,17 @@ class Partition:
     rests_on_hints = False
 
     def __init__(self, partitioner: Partitioner, setup: Setup) -> None:
-        self._parts = partitioner.parts(setup)
-        self.report = make_report(partitioner, self._parts)
+        self._parts, self.lessons = partitioner.parts(setup), partitioner.lessons
+        covered = coverage(partitioner)
+        self.report = make_report(partitioner, self._parts, covered)
+        infos = map(partitioner.info, partitioner.model.used)
+        is_guessing = bool(covered.cause) and not all(info.is_fixed for info in infos)
+        self.could_learn = is_guessing or partitioner.is_blind
+        self._ranks = {
+            name: partitioner.info(name)
+            for name, info in partitioner.model.inputs.items()
+            if info.shape is None and name in self.lessons.assumed
+        }
         outputs = partitioner.model.outputs
         self.outputs = {name: partitioner.info(name) for name in outputs}
         self.rests_on_hints = partitioner.trusts_hints and len(self._parts) > 1
@@ -49,6 +61,9 @@ class Partition:
 
     def run(self, values: dict[str, Any], run_options: Any = None) -> None:
         """Add the outputs to the inputs."""
+        for name, info in self._ranks.items():
+            if not info.admits(values[name].shape):
+                raise ValueError(f"input {name!r} has another rank than in the first call")
         for part, spent in zip(self._parts, self._spent, strict=True):
             part.run(values, run_options)
             for name in spent:
@@ -79,6 +94,16 @@ class Partitions:
         partitioner = Partitioner(model, {})
         self.parameters = _parameters(model) if partitioner.refusals else []
         self._general = self.latest = None if self.parameters else Partition(partitioner, setup)
+        self._is_settled = False
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether the next call will be observed, and the model divided again."""
+        return not self._is_settled and bool(self._general and self._general.could_learn)
+
+    def warn_of_share(self, report: Report) -> None:
+        if (share := report.convolution_share) is not None and share < _FAIR_SHARE:
+            self.fallback.warn(f"{1 - share:.0%} of its convolution work", report.cause)
 
     @lazy
     def fallback(self) -> Fallback:
@@ -112,6 +137,9 @@ class Partitions:
 
     def _values(self, feed: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
         partition, values = self.find(feed), dict(feed)
+        if self.is_provisional:
+            self._learn(feed)
+            partition = self.find(feed)
         try:
             partition.run(values, run_options)
         except ValueError:
@@ -120,12 +148,34 @@ class Partitions:
             with self._building():
                 cautious, values = self._cautious, dict(feed)
             cautious.run(values, run_options)
-            self._general = self.latest = cautious  # only now: the call might have been wrong
+            self._general = self.latest = partition = cautious  # the call was not wrong after all
+        self._is_settled = True
+        self.warn_of_share(partition.report)
         return values
+
+    def _learn(self, feed: Mapping[str, Any]) -> None:
+        """Divide the model again, unless ONNX Runtime refuses the call. So will the parts then."""
+        with self._building(), suppress(ValueError):
+            if self.is_provisional:
+                first, threads = Partitioner(self._model, {}), self._options.threads
+                observed = observe(self._model, first.info, feed, self._setup, threads)
+                taught = self._taught(first.lessons_from(observed))
+                self._general = self.latest = Partition(taught, self._setup)
+                self._is_settled = True
+
+    def _taught(self, lessons: Lessons) -> Partitioner:
+        """The call's sizes may only add work: it could be a small warm-up."""
+        typical = Partitioner(self._model, {}, None, lessons)
+        if self._options.deterministic or not coverage(typical).cause:
+            return typical
+        actual = Partitioner(self._model, {}, None, lessons._replace(in_costs=True))
+        return max(typical, actual, key=lambda each: coverage(each).share or 0)
 
     @lazy
     def _cautious(self) -> Partition:
-        return Partition(Partitioner(self._model, {}, Partitioner(self._model, {})), self._setup)
+        assert self._general
+        doubted = Partitioner(self._model, {}, None, self._general.lessons)
+        return Partition(doubted.doubting(), self._setup)
 
     @contextmanager
     def _building(self) -> Iterator[None]:

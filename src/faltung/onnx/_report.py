@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import floor
 from textwrap import fill
 from typing import NamedTuple
 
 from faltung.graph.compiled import CompiledGraph
+from faltung.onnx._coverage import Coverage
+from faltung.onnx._expansion import has_convolutions
 from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
 from faltung.onnx._partitioner import Part, Partitioner
@@ -46,12 +49,16 @@ class Report:
     """The parts in the order in which they run. `folded` nodes were computed at import.
 
     handed_over: why ONNX Runtime has been given the whole model, for some calls or for all.
+    convolution_share: the fraction of convolution FLOPs in faltung's parts, or None without any.
+    cause: why the rest are in ONNX Runtime's.
     """
 
     parts: tuple[PartReport, ...]
     unsupported: tuple[Refusal, ...]
     folded: int
     handed_over: tuple[str, ...] = ()
+    convolution_share: float | None = None
+    cause: str = ""
 
     @property
     def is_native(self) -> bool:
@@ -68,6 +75,10 @@ class Report:
         native = sum(len(part.nodes) for part in self.parts if part.runtime == NATIVE)
         lines = [f"{native} of {total} nodes run on faltung ({self.folded} folded at import)"]
         lines *= bool(self.parts or not self.handed_over)
+        if self.convolution_share is not None:
+            percent = floor(1000 * self.convolution_share) / 10
+            text = f"{percent:g}% of convolution FLOPs run on faltung"
+            lines.append(_wrapped("", f"{text}: {self.cause}" if self.cause else text))
         for number, part in enumerate(self.parts, 1):
             lines.append(_wrapped(f"{number:3}  {part.runtime:11}  ", _counted(part.operators)))
         reasons: dict[str, Counter[str]] = {}
@@ -80,7 +91,7 @@ class Report:
         return "\n".join(lines)
 
 
-def make_report(partitioner: Partitioner, parts: Sequence[Part]) -> Report:
+def make_report(partitioner: Partitioner, parts: Sequence[Part], covered: Coverage) -> Report:
     refused: Iterable[tuple[int, str]] = sorted(partitioner.refusals.items())
     return Report(
         tuple(map(_part_report, parts)),
@@ -89,6 +100,8 @@ def make_report(partitioner: Partitioner, parts: Sequence[Part]) -> Report:
             for i, why in refused
         ),
         partitioner.folded,
+        convolution_share=covered.share,
+        cause=covered.cause,
     )
 
 
@@ -97,7 +110,8 @@ def whole_report(model: Model | None, reason: str) -> Report:
     if model is None:
         return Report((), (), 0, (reason,))
     part = HostPart(model.nodes, list(model.inputs), model.outputs, {})
-    return Report((_part_report(part),), (), 0, (reason,))
+    share = 0.0 if has_convolutions(node.proto for node in model.nodes) else None
+    return Report((_part_report(part),), (), 0, (reason,), share)
 
 
 def _part_report(part: Part) -> PartReport:

@@ -24,7 +24,7 @@ from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
 from faltung.onnx._signature import ModelMetadata, NodeArg
 from faltung.onnx._values import Info
 from faltung.onnx._variants import Variants
-from faltung.onnx._whole import may_be_offered, own_session
+from faltung.onnx._whole import may_be_offered, own_session, warn_of_host
 from faltung.pickles import stored
 from faltung.problem.checks import integer
 from faltung.problem.errors import UnsupportedError
@@ -61,7 +61,11 @@ class InferenceSession:
         """It raises where ONNX Runtime would run all of the model."""
         session = cls.__new__(cls)
         session._open(source, settings, keywords, may_hand_over=False)
-        if (latest := session._partitions.latest) and not latest.report.graphs:
+        partitions = session._partitions
+        if (latest := partitions.latest) and not (
+            latest.report.graphs or partitions.is_provisional
+        ):
+            partitions.warn_of_share(latest.report)
             raise UnsupportedError(f"no part of it would gain:\n{latest.report}")
         return session
 
@@ -90,6 +94,7 @@ class InferenceSession:
                         raise error from None
                     raise
                 self._report = whole_report(model, str(error))
+                warn_of_host(model, "all of its convolution work", str(error))
             else:
                 if getattr(settings, "optimized_model_filepath", ""):
                     own_session(source, settings, keywords, threads)  # which writes that file

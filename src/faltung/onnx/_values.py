@@ -46,6 +46,10 @@ class Info(NamedTuple):
         """Whether it could be a shape, whose length is a rank."""
         return self.is_small and is_plain(self.dtype) and np.dtype(self.dtype).kind != "f"
 
+    def has_rank_of(self, other: Info) -> bool:
+        """And its dtype."""
+        return self.dtype is not None and self.without_sizes() == other.without_sizes()
+
     def admits(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None or self.shape == shape:
             return True

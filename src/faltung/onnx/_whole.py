@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any
 
 from faltung.onnx import _runtime
 from faltung.onnx._errors import ForbiddenModelError
+from faltung.onnx._expansion import has_convolutions
 from faltung.onnx._model import Model, name_of
 from faltung.onnx._runtime import HostSession, open_session
 from faltung.onnx._setup import Setup, as_given
 from faltung.problem.errors import UnsupportedError
+from faltung.problem.text import plain
 from faltung.problem.values import lazy
 
 _MOST_REMEMBERED = 64  # sizes of call, and reasons
@@ -42,12 +45,21 @@ def may_be_offered(source: str | bytes, error: Exception) -> bool:
     return is_readable and is_refusal(error) and _runtime.is_installed()
 
 
+def warn_of_host(model: Model | None, work: str, cause: str) -> None:
+    if model and has_convolutions(node.proto for node in model.nodes):
+        message = f"{model.name} leaves {work} to ONNX Runtime: {cause}"
+        warnings.warn(
+            f"{plain(message)}. The session's report() has more", RuntimeWarning, stacklevel=1
+        )
+
+
 class Fallback:
     """It takes single calls. Its session is opened for the first of them."""
 
     def __init__(self, model: Model, setup: Setup, threads: int) -> None:
         self._model, self._setup, self._threads = model, setup, threads
         self.reasons: tuple[str, ...] = ()
+        self._has_warned = False
         self._sizes: frozenset[Hashable] = frozenset()
 
     @lazy
@@ -88,6 +100,13 @@ class Fallback:
     def note(self, reason: str) -> None:
         if reason and reason not in self.reasons:
             self.reasons = (*self.reasons, reason)[:_MOST_REMEMBERED]
+            self.warn("the convolution work of some calls", reason)
+
+    def warn(self, work: str, cause: str) -> None:
+        """Once for each session."""
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_host(self._model, work, cause)
 
 
 def _sizes_of(feed: Mapping[str, Any]) -> Hashable:

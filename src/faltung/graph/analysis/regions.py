@@ -20,7 +20,7 @@ _TIE_CYCLES = 1.0
 
 # Of the CPU that the prices were fitted on, so that a model is cut alike on every machine.
 _VECTOR_BYTES, _PRODUCTS_A_CYCLE = 32, 16
-_NOMINAL_PIXELS = {1: 256, 2: 28 * 28, 3: 16**3}  # by the number of spatial axes
+NOMINAL_PIXELS = {1: 256, 2: 28 * 28, 3: 16**3}  # by the number of spatial axes
 _NOMINAL_BYTES = 256 << 10
 
 
@@ -71,7 +71,7 @@ def convolution_gain(
     """Cycles saved on a convolution with so many output pixels in its whole batch."""
     kernel = w_shape[2:]
     if pixels is None:
-        pixels = _NOMINAL_PIXELS.get(len(kernel), 1) * (prod(stride) if transposed else 1)
+        pixels = NOMINAL_PIXELS.get(len(kernel), 1) * (prod(stride) if transposed else 1)
     products = prod(w_shape) * pixels / (prod(stride) if transposed else 1)
     cycles = price({"fma_cycle": products / _PRODUCTS_A_CYCLE})
     if min(w_shape[0] // groups, w_shape[1]) < 8:  # hosts are far below their peak on these

@@ -93,7 +93,10 @@ class Quantizing(Logic):
 
     def _filter_sums(self, w: Tensor, zero: Any) -> Tensor:
         """In float64, which holds them."""
-        values, shift = self._nodes[w._index].value, np.ravel(zero) * float(prod(w.shape[1:]))
+        values, shift = (
+            self._nodes[w._index].value,
+            np.ravel(zero).astype(float) * prod(w.shape[1:]),
+        )
         axes = tuple(range(1, w.ndim))
         if values is None:
             return self.sub(self.sum(self._cast(w, np.float64), axes), shift)
