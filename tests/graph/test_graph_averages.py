@@ -10,6 +10,7 @@ from support.graph_harness import (
     Reference,
     check,
     compile_graph,
+    fused,
     run_guarded,
     tensor,
     torch,
@@ -140,3 +141,23 @@ def test_memory_follows_the_tensors(monkeypatch):
         assert tracemalloc.get_traced_memory()[0] < 6 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 70, 37), 2), ((2, 96, 5, 7), 1), ((4096,), 0)])
+def test_a_layer_norm_and_what_follows_it_are_one_node(shape, axis, dtype):
+    def build(g, x, other):
+        return g.relu(g.layer_norm(x, axis) * 2 + other)
+
+    layouts = "contiguous", "channels_last"
+    compiled = check(build, shape, shape, layouts=layouts[: len(shape)], dtype=dtype)
+    assert fused(compiled) == ["layer_norm + mul + add + relu"]
+
+
+def test_a_layer_norm_holds_on_any_row():
+    x = np.tile(normal(100, 0), (8, 1))
+    x[1] += 1e6
+    x[2], x[3], x[4, 0], x[5, 99], x[6, 7] = 101325.3, 1e30, 1e4, np.nan, np.inf
+    (y,) = run_guarded(compile_graph(lambda g, x: g.layer_norm(x), x.shape), [x])
+    np.testing.assert_allclose(y, Reference().layer_norm(tensor(x)), 1e-6, 1e-6)
+    assert not y[2:4].any()

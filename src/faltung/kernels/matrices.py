@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,6 +54,28 @@ class Matrices:
     def bind(self, builder: Builder, worker: Worker, dtype: np.dtype[Any], batch: Shape) -> Matrix:
         start = worker.operand(builder, self.slot, dtype).cast(dtype, self.storage)
         return Matrix(start + dot(batch, self.strides[:-2]), *self.strides[-2:])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A result and its operands, all of one shape. A task is so many rows of one matrix."""
+
+    dtype: np.dtype[Any]
+    arrays: tuple[Matrices, ...]
+    batch: Shape
+    shape: Shape
+    height: int
+
+    @property
+    def grid(self) -> Shape:
+        return (*self.batch, ceil_div(self.shape[0], self.height))
+
+    def blocks(self, builder: Builder, worker: Worker) -> Iterator[tuple[list[Matrix], int, int]]:
+        """Loop over this thread's tasks: their matrices, and where their rows begin and end."""
+        for task in worker.tasks(builder):
+            *batch, block = unravel(task, self.grid)
+            arrays = [each.bind(builder, worker, self.dtype, (*batch,)) for each in self.arrays]
+            yield arrays, block * self.height, minimum((block + 1) * self.height, self.shape[0])
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import ceil_div, minimum, unravel
+from faltung.jit.integers import minimum
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
 from faltung.kernels.formulas import evaluate
 from faltung.kernels.functions import lifted_exp
-from faltung.kernels.matrices import Matrices, Matrix
+from faltung.kernels.matrices import Matrix, Rows
 from faltung.kernels.reductions import Reduced
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.nest import Shape
@@ -43,23 +43,6 @@ class Weighing:
         return (1.0 / total).where(blank, 0.0 if self.zeroes else math.nan)
 
 
-@dataclass(frozen=True)
-class SoftmaxRows:
-    """A task is so many rows of one matrix."""
-
-    dtype: np.dtype[Any]
-    weighing: Weighing
-    y: Matrices
-    operands: tuple[Matrices, ...]
-    batch: Shape
-    shape: Shape
-    height: int
-
-    @property
-    def grid(self) -> Shape:
-        return (*self.batch, ceil_div(self.shape[0], self.height))
-
-
 def lowest(zero: Vector) -> Vector:
     """Where a greatest score starts. From -Inf, a score of -Inf would be at a distance of NaN."""
     return zero.like(float(np.finfo(zero.dtype).min))
@@ -70,20 +53,17 @@ def greater(greatest: Vector, score: Vector) -> Vector:
     return greatest.at_least(score)
 
 
-def softmax_kernel(builder: Builder, worker: Worker, of: SoftmaxRows) -> None:
-    rows, columns = of.shape
-    for task in worker.tasks(builder):
-        *batch, block = unravel(task, of.grid)
-        y, *operands = (x.bind(builder, worker, of.dtype, (*batch,)) for x in (of.y, *of.operands))
-        top = block * of.height
-        for row in builder.range(minimum(top + of.height, rows), top):
+def softmax_kernel(builder: Builder, worker: Worker, of: Rows, weighing: Weighing) -> None:
+    columns = of.shape[1]
+    for (y, *operands), top, end in of.blocks(builder, worker):
+        for row in builder.range(end, top):
             line, lines = y.at(row, 0), [x.at(row, 0) for x in operands]
-            seen = minimum(row + 1, columns) if of.weighing.causal else columns
-            share = _write_powers(builder, of.weighing, lines, line, seen)
+            seen = minimum(row + 1, columns) if weighing.causal else columns
+            share = _write_powers(builder, weighing, lines, line, seen)
             for start, count in builder.vectors(seen, share.lanes):
                 weights = line.load(start, count) * share
                 line.store(weights.where(share.equals(0.0), 0.0), start, count)
-            if of.weighing.causal:
+            if weighing.causal:
                 for start, count in builder.vectors(columns - seen, share.lanes):
                     line.store(share * 0.0, seen + start, count)
 
@@ -92,15 +72,16 @@ def _write_powers(
     builder: Builder, weighing: Weighing, operands: Sequence[Matrix], y: Matrix, columns: int
 ) -> Vector:
     """Of one row. Returns their share."""
-    zero = builder.zero(y.start.dtype)
+    zero, scores = builder.zero(y.start.dtype), operands[0] if weighing.formula == COPY else y
 
     def score(index: Shape, count: int | None) -> Vector:
         value = evaluate(weighing.formula, [x.load(index[0], count) for x in operands], zero)
-        y.store(value, index[0], count)
+        if scores is y:
+            y.store(value, index[0], count)
         return value
 
     def power(greatest: Vector, index: Shape, count: int | None) -> Vector:
-        value = lifted_exp(y.load(index[0], count) - greatest)
+        value = lifted_exp(scores.load(index[0], count) - greatest)
         y.store(value, index[0], count)
         return value
 

@@ -17,11 +17,12 @@ import numpy as np
 
 from faltung.graph.network import Network
 from faltung.graph.node import Node, Op
-from faltung.graph.ops.attention import Attention, Softmax
+from faltung.graph.ops.attention import Attention
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.matrices import MatMul
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.pointwise import Map, Reduce
+from faltung.graph.ops.rows import Rowwise, Softmax
 from faltung.graph.ops.stencils import AdaptivePool, Pool, Resize
 from faltung.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 from faltung.graph.sizes import resolve
@@ -142,9 +143,9 @@ def _through(op: Op, inputs: Sequence[_Operand], shape: Shape) -> Trace:
         return _convolved(op, inputs, shape)
     if isinstance(op, MatMul | Attention):
         return _multiplied(op, inputs, len(shape))
-    if isinstance(op, Map | Reduce | Concat | Softmax):
+    if isinstance(op, Map | Reduce | Concat | Rowwise):
         trace = _joined(inputs, len(shape))
-        if isinstance(op, Softmax) and trace.axis == op.axis % len(shape):
+        if isinstance(op, Rowwise) and trace.axis == op.axis % len(shape):
             raise NotLocalError("reduces over the whole axis")
         if isinstance(op, Softmax) and op.causal and trace.axis == len(shape) - 2:
             raise NotLocalError(_DEPENDS_ON_SIZE)

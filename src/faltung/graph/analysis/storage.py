@@ -16,6 +16,7 @@ from faltung.graph.node import Node, Op
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.pointwise import Map, Reduce
+from faltung.graph.ops.rows import Standardise
 from faltung.graph.ops.stencils import Spatial
 from faltung.graph.ops.views import Concat
 from faltung.jit.target import Target
@@ -36,7 +37,7 @@ def takes_halves(op: Op) -> bool:
         return op.bytes is None
     if isinstance(op, Map):
         return not is_typed(op.formula)
-    return op.is_view or isinstance(op, Reduce | Spatial | Pad | Concat)
+    return op.is_view or isinstance(op, Reduce | Standardise | Spatial | Pad | Concat)
 
 
 def storage_dtypes(network: Network, options: Options, target: Target) -> dict[int, np.dtype[Any]]:
@@ -90,7 +91,7 @@ def _harmless(network: Network) -> set[int]:
 
 
 def _is_tame(op: Op) -> bool:
-    if isinstance(op, Map | Reduce):
+    if isinstance(op, Map | Reduce | Standardise):
         return all(isinstance(t.function, Activation) or t.function in _TAME for t in op.formula)
     return takes_halves(op)
 

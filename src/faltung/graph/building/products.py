@@ -11,10 +11,10 @@ import numpy as np
 from faltung.graph.building.core import Tensor
 from faltung.graph.building.quantizing import Quantizing
 from faltung.graph.building.subscripts import Labels, parse_subscripts
-from faltung.graph.ops.attention import Softmax
 from faltung.graph.ops.convolution import MOST_LINEAR_AXES, Convolution
 from faltung.graph.ops.matrices import MatMul
 from faltung.graph.ops.pointwise import Map
+from faltung.graph.ops.rows import Softmax
 from faltung.graph.sizes import agreed, are_known, derive
 from faltung.kernels.softmax import Zeroes
 from faltung.pickles import stored

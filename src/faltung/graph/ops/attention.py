@@ -1,15 +1,14 @@
-"""Softmax, on its own and between the two products of attention."""
+"""Two products of matrices with a softmax between them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from faltung.algorithms.shapes import even_part
-from faltung.algorithms.sweeps import SHORT, TASK_ELEMENTS
+from faltung.algorithms.sweeps import SHORT
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.matrices import (
     PIECE,
@@ -22,80 +21,17 @@ from faltung.graph.ops.matrices import (
     panel_tile,
     write_product,
 )
-from faltung.graph.ops.pointwise import Reduce, leader
+from faltung.graph.ops.rows import Softmax
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, broadcast
 from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.kernels.attention import AttentionBlocks, attention_kernel
-from faltung.kernels.formulas import specialise_formula
-from faltung.kernels.softmax import SoftmaxRows, Weighing, Zeroes, softmax_kernel
 from faltung.pickles import stored
-from faltung.problem.formula import COPY, Formula, Term, operand, result
+from faltung.problem.formula import Term, operand
 
-ROW_LENGTHS = range(32, 1 << 17)  # a shorter row wastes its lanes, and a longer leaves the cache
 _MOST_FEATURES = 2048  # of a query and of its result together, which stay in scratch
-_POWER = Term("sub", (operand(0), operand(1))), Term("exp", (result(0),))
-_SCALED, _INVERSE = (Term("mul", (operand(0), operand(1))),), (Term("div", (1.0, operand(0))),)
-
-
-@stored("graph.Softmax")
-@dataclass(frozen=True)
-class Softmax(Op):
-    """Of a formula, over an `axis` that counts from the end. `Weighing` has the rest."""
-
-    axis: int = -1
-    formula: Formula = COPY
-    causal: bool = False
-    zeroes: Zeroes = None
-
-    @property
-    def weighing(self) -> Weighing:
-        return Weighing(specialise_formula(self.formula), self.causal, self.zeroes)
-
-    def infer(self, *shapes: Extents) -> Inferred:
-        return broadcast(*shapes)
-
-    def lower(self, site: Site, *inputs: Placed) -> Placed:
-        operands = [each.broadcast(site.shape) for each in inputs]
-        y = site.result(leader(operands).order, reusable=range(len(inputs)))
-        self.write(site, operands, y)
-        return y
-
-    def write(self, site: Site, operands: Sequence[Placed], y: Placed) -> None:
-        """From operands of the shape of y, which may be one of them."""
-        if not prod(y.shape):
-            return
-        is_row = all(x.strides[self.axis] in (0, 1) for x in (y, *operands))
-        suits_rows = y.shape[self.axis] in ROW_LENGTHS and (is_row or site.options.deterministic)
-        if self.causal or self.zeroes or suits_rows:
-            self._by_rows(site, [y, *operands])
-        else:
-            self._in_sweeps(site, operands, y)
-
-    def _by_rows(self, site: Site, arrays: list[Placed]) -> None:
-        rank = max(len(arrays[0].shape), 2)
-        last = self.axis % rank
-        order = (*(axis for axis in range(rank) if axis != last), last)
-        arrays = [x.broadcast((1, *x.shape)[-rank:]).transposed(order) for x in arrays]
-        *outer, columns = arrays[0].shape
-        joined = [rows for x in arrays if (rows := x.reshaped((prod(outer), columns)))]
-        arrays = joined if len(joined) == len(arrays) and not self.causal else arrays
-        y, (batch, (target, *operands)) = arrays[0], as_matrices(arrays)
-        height = even_part(y.shape[-2], ceil_div(TASK_ELEMENTS, columns))
-        of = SoftmaxRows(y.dtype, self.weighing, target, (*operands,), batch, y.shape[-2:], height)
-        site.sweep(Step(softmax_kernel, (of,), prod(of.grid)), arrays, 4 * prod(y.shape))
-
-    def _in_sweeps(self, site: Site, operands: Sequence[Placed], y: Placed) -> None:
-        axis, scores = self.axis % len(y.shape), operands[0]
-        if self.formula != COPY:
-            site.map(self.formula, operands, scores := y)
-        summary = site.temporary((*y.shape[:axis], 1, *y.shape[axis + 1 :]), y.order)
-        Reduce("max", (axis,)).write(site, [scores], summary)
-        site.map(_POWER, [scores, summary.broadcast(y.shape)], y)
-        Reduce("sum", (axis,), after=_INVERSE).write(site, [y], summary)
-        site.map(_SCALED, [y, summary.broadcast(y.shape)], y)
 
 
 @stored("graph.Attention")
@@ -161,5 +97,6 @@ class Attention(Op):
             q = scaled
         weights = site.temporary((*q.shape[:-1], k.shape[-2]), order)
         write_product(site, q, flipped(k), weights)
-        replace(self.softmax, axis=-1).write(site, [weights, *operands], weights)
+        if k.shape[-2]:
+            replace(self.softmax, axis=-1).write(site, [weights, *operands], weights)
         write_product(site, weights, v, y)

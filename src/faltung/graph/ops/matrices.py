@@ -24,13 +24,14 @@ from faltung.jit.target import host_target
 from faltung.kernels.matrices import Matrices, Multiplication, multiplication_kernel
 from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
 from faltung.pickles import stored
+from faltung.problem.dtypes import WIDE_FLOATS
 from faltung.problem.formula import Term, operand
 from faltung.problem.nest import Shape
 
 PIECE = LONGEST_SUM // 2  # of a sum, so that its panel fits the first cache
 PRODUCTS_AN_ELEMENT = 16  # take as long as a map does for one
 _ROUND = 256  # pieces
-_MOST_ROWS, _FEWEST_ROWS = 192, 24  # of a task, all of which share the packing of its panel
+_MOST_ROWS, _FEWEST_ROWS = 192, 48  # of a task, all of which share the packing of its panel
 _TASKS_A_THREAD = 4
 _PACKING, _TRANSPOSING = 1, 3  # cycles for a vector
 _TIMES = (Term("mul", (operand(0), operand(1))),)
@@ -100,7 +101,8 @@ def as_matrices(operands: Sequence[Placed]) -> tuple[Shape, list[Matrices]]:
         row, column = x.strides[-2:]
         own = (row, Const(column)) if column in (0, 1) else (Const(1) if row == 1 else row, column)
         strides = (*[0] * missing, *(x.strides[axis] for axis in axes), *own)
-        return Matrices(slot, Storage("uint8") if x.dtype == bool else None, strides)
+        name = "uint8" if x.dtype == bool else x.dtype.name
+        return Matrices(slot, None if name in WIDE_FLOATS else Storage(name), strides)
 
     batch = (*[1] * missing, *(shape[axis] for axis in axes))
     return batch, [matrices(slot, x) for slot, x in enumerate(operands, 1)]

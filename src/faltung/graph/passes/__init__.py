@@ -26,7 +26,7 @@ from faltung.graph.passes.bytes import (
 )
 from faltung.graph.passes.constants import fold_constant, fold_unless_dequantized, inline_scalars
 from faltung.graph.passes.convolutions import fuse_input_activation, fuse_padding
-from faltung.graph.passes.formulas import expand_power, fuse_formulas
+from faltung.graph.passes.formulas import expand_power, fuse_formulas, fuse_into_norm
 from faltung.graph.passes.halves import (
     note_bfloat16_factors,
     skip_redeclarations,
@@ -52,7 +52,7 @@ _PASSES = (
     (resize_last, shuffle_last),
     (fuse_dequantize, fuse_quantize),
     (fuse_formulas,),
-    (fuse_scores,),
+    (fuse_scores, fuse_into_norm),
     (fuse_attention,),
     (fuse_input_activation,),
 )

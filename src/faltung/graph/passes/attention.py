@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from faltung.graph.node import Node
-from faltung.graph.ops.attention import ROW_LENGTHS, Attention, Softmax
+from faltung.graph.ops.attention import Attention
 from faltung.graph.ops.matrices import MatMul
 from faltung.graph.ops.pointwise import Map, Reduce
+from faltung.graph.ops.rows import Softmax
 from faltung.graph.ops.views import Broadcast, Reshape, Transpose
 from faltung.graph.passes.formulas import rewired
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
@@ -35,7 +36,7 @@ def recognise_softmax(rewriter: Rewriter, node: Node) -> Node | None:
     if type(x) is not Use or _axis_of(rewriter, greatest, "max", x) != axis:
         return None
     length = node.shape[axis]
-    is_row = axis == -1 and (type(length) is not int or length in ROW_LENGTHS)
+    is_row = axis == -1 and (type(length) is not int or length in Softmax.LENGTHS)
     if not (is_row or _is_a_factor(rewriter, rewriter.current)):
         return None
     return replace(node, op=Softmax(axis), inputs=(int(x),))

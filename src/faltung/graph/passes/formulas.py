@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from faltung.graph.node import Node
 from faltung.graph.ops.pointwise import Map, Reduce
+from faltung.graph.ops.rows import Standardise
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
 from faltung.graph.sizes import Extents
-from faltung.problem.formula import Formula, Ref, Term, is_typed, operand, result
+from faltung.problem.formula import COPY, Formula, Ref, Term, is_typed, operand, result
 
 _MOST_TERMS, _MOST_OPERANDS = 24, 8  # more would spill registers
 _X = operand(0)
@@ -38,6 +39,24 @@ def fuse_formulas(rewriter: Rewriter, node: Node) -> Node | None:
         if isinstance(node.op, Map | Reduce) and _is_better_inlined(rewriter, source, node):
             node = _inlined(rewriter.nodes[source], source, node) or node
     return node
+
+
+def fuse_into_norm(rewriter: Rewriter, node: Node) -> Node | None:
+    """The formula after a layer norm becomes its own."""
+    if not isinstance(node.op, Map) or is_typed(node.op.formula):
+        return None
+    if {rewriter.nodes[source].dtype for source in node.inputs} != {node.dtype}:
+        return None
+    for source in filter(rewriter.is_private, node.inputs):
+        norm, others = (
+            rewriter.nodes[source],
+            [i for i in dict.fromkeys(node.inputs) if i != source],
+        )
+        if isinstance(norm.op, Standardise) and norm.op.formula == COPY:
+            refs = {index: operand(i) for i, index in enumerate([source, *others])}
+            op = replace(norm.op, formula=rewired(node.op.formula, node, refs))
+            return joined(op, (*norm.inputs, *others), norm, node)
+    return None
 
 
 def _is_better_inlined(rewriter: Rewriter, source: int, reader: Node) -> bool:

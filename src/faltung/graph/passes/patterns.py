@@ -8,9 +8,9 @@ from typing import Any
 
 from faltung.graph.node import Node
 from faltung.graph.ops.pointwise import Map, Reduce
+from faltung.graph.ops.rows import Standardise, inverse_root
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
 from faltung.problem.activation import Activation, softplus
-from faltung.problem.formula import Term, operand, result
 
 _DEEPEST_PRODUCT = 4
 
@@ -31,34 +31,50 @@ def recognise_activation(rewriter: Rewriter, node: Node) -> Node | None:
 def recognise_layer_norm(rewriter: Rewriter, node: Node) -> Node | None:
     """(x - mean) / sqrt(mean((x - mean)²) + ε). It comes to divide once for each mean."""
     function, arguments = applied(node)
-    if function != "div" or type(arguments[0]) is not Use:
+    if function not in ("mul", "div") or not all(type(a) is Use for a in arguments):
         return None
     centred, deviation = arguments
+    if function == "mul":
+        one, deviation = rewriter.match(deviation, "div") or (None, None)
+        if not (_is_number(one) and one == 1):
+            return None
     radicand = rewriter.match(deviation, "sqrt") or [None]
     variance, epsilon = _with_number(rewriter.match(radicand[0], "add"))
-    function, difference = applied(rewriter.nodes[centred])
-    if epsilon is None or function != "sub" or not all(type(a) is Use for a in difference):
+    if epsilon is None or not (difference := _difference(rewriter, centred)):
         return None
     x, mean = difference
     spread, centre = rewriter.nodes[variance], rewriter.nodes[mean]
     if not (isinstance(spread.op, Reduce) and spread.op.kind == "mean" and centre.op == spread.op):
         return None
-    function, square = applied(rewriter.nodes[spread.inputs[0]])
-    is_square = (function, square[1:]) == ("pow", [2]) and type(square[1]) is not Use
-    is_square |= function == "mul" and type(square[1]) is Use and square[1] == centred
-    if centre.inputs != (x,) or not is_square or type(square[0]) is not Use or square[0] != centred:
+    squared = _squared(rewriter.nodes[spread.inputs[0]])
+    if centre.inputs != (x,) or _difference(rewriter, squared) != difference:
         return None
-    inverse = (
-        Term("add", (operand(0), epsilon)),
-        Term("sqrt", (result(0),)),
-        Term("div", (1.0, result(1))),
-    )
+    axes, kinds = spread.op.axes, node.kinds if function == "mul" else ("layer_norm",)
+    if len(axes) == 1 and node.shape[axes[0]] in Standardise.LENGTHS:
+        op = Standardise(axes[0] - len(node.shape), epsilon=epsilon)
+        return replace(node, op=op, inputs=(int(x),), kinds=kinds)
+    if function == "mul":
+        return None
     rewriter.nodes[deviation] = replace(
-        rewriter.nodes[deviation], op=Map(inverse), inputs=(int(variance),)
+        rewriter.nodes[deviation], op=Map(inverse_root(epsilon)), inputs=(int(variance),)
     )
     for index in (mean, centred, spread.inputs[0], variance, deviation):
-        rewriter.nodes[index] = replace(rewriter.nodes[index], kinds=("layer_norm",))
-    return replace(applying(node, "mul", centred, deviation), kinds=("layer_norm",))
+        rewriter.nodes[index] = replace(rewriter.nodes[index], kinds=kinds)
+    return replace(applying(node, "mul", centred, deviation), kinds=kinds)
+
+
+def _difference(rewriter: Rewriter, argument: Any) -> list[Any] | None:
+    """The two tensors of a subtraction."""
+    function, arguments = applied(rewriter.nodes[argument]) if type(argument) is Use else (None, [])
+    return arguments if function == "sub" and all(type(a) is Use for a in arguments) else None
+
+
+def _squared(node: Node) -> Any:
+    function, arguments = applied(node)
+    is_power = function == "pow" and _is_number(arguments[1]) and arguments[1] == 2
+    return (
+        arguments[0] if is_power or (function == "mul" and _is(arguments, arguments[0])) else None
+    )
 
 
 def _product(
