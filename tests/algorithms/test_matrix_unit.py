@@ -38,7 +38,9 @@ def offered(case, form, packed=False):
     problem = case.problem(packed and case.direction != "wgrad")
     algorithm = "pointwise" if prod(case.w_shape[2:]) == 1 else "direct"
     with faltung.options(algorithm=algorithm, precision=precision) as options:
-        candidates = Planner(problem.nest(), options, problem.packed, target).candidates()
+        candidates = Planner(
+            problem.nest(), options, problem.packed, target, in_graph=True
+        ).candidates()
     in_form = [each for each in candidates if each.leading and each.leading.schedule.form == form]
     return lambda executable: as_plan(problem, options, executable), in_form
 
@@ -229,7 +231,7 @@ def test_the_planner_takes_the_unit_where_it_pays():
     def math(case, **options):
         problem = case.problem(packed=True)
         with faltung.options(**options) as chosen:
-            return Planner(problem.nest(), chosen, True, MATRIX).estimate().math
+            return Planner(problem.nest(), chosen, True, MATRIX, in_graph=True).estimate().math
 
     wide, stem = Case((1, 256, 28, 28), (512, 256, 1, 1)), ODD_GEOMETRY["stem"]
     assert [math(wide), math(wide, precision="bfloat16")] == ["split bfloat16", "bfloat16"]
@@ -249,3 +251,11 @@ def test_arms_products_of_two_rows_by_two_outputs(terms):
         squared = [each for each in planner.candidates() if each.leading.schedule.form]
         assert squared[0].leading.schedule.tile.squares
         case.check([plan(squared[0])])
+
+
+def test_a_packed_1x1_of_its_own_books_only_what_it_is_offered():
+    nest = Case((1, 256, 28, 28), (512, 256, 1, 1)).problem(packed=True).nest()
+    for limit, math in ((None, "ieee"), (8 << 20, "split bfloat16")):
+        with faltung.options(workspace_limit=limit) as options:
+            chosen = Planner(nest, options, True, MATRIX).estimate()
+        assert (chosen.math, chosen.workspace_bytes > 0) == (math, bool(limit))

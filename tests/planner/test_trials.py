@@ -38,7 +38,7 @@ def first_use(monkeypatch):
 
 
 def math_of_a_new_plan():
-    planner = Planner(LAYER.problem().nest(), Options(), True, EMULATED)
+    planner = Planner(LAYER.problem().nest(), Options(), True, EMULATED, in_graph=True)
     return planner.estimate().math
 
 

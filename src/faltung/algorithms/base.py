@@ -36,6 +36,7 @@ class Request:
     tf32: bool = False  # float32 operands may be cut to it
     limits_workspace: bool = False
     bfloat16: bool = False  # float32 factors may be rounded to it
+    in_graph: bool = False  # its layers share one workspace
     trusts: Callable[[str], bool] = lambda _: True  # a form of product; asking may run its trial
 
 

@@ -109,8 +109,8 @@ class Plan:
     @property
     def math(self) -> str:
         """How products are formed. "ieee" is at the full precision of the dtype. A GPU also has
-        "tf32", and "half" for exact products of halves that are summed in float32. A CPU with a
-        dot product of "bfloat16" may use that."""
+        "tf32", and "half" for exact products of halves that are summed in float32. A CPU may have
+        "bfloat16", and "split bfloat16" for float32 as two of them."""
         return self._call.executable.math
 
     @property

@@ -193,7 +193,9 @@ class _NodeSite(Site):
         earlier = None if options.deterministic else weights.nearby_plan(nest)
 
         def plan() -> tuple[Executable, Hashable, bool]:
-            planner = Planner(nest, options, packed, cold=self.lowering.network.is_large)
+            planner = Planner(
+                nest, options, packed, cold=self.lowering.network.is_large, in_graph=True
+            )
             similar = earlier and planner.choose_like(earlier)
             executable = similar or planner.choose()
             return executable, (nest.phasing, executable.packing), not similar

@@ -26,10 +26,16 @@ class Offers:
     """A configuration is a family's name and then its knobs, as in "sliding rows=4 vectors=32"."""
 
     def __init__(
-        self, nest: Nest, options: Options, packed: bool, target: AnyTarget, cold: bool = False
+        self,
+        nest: Nest,
+        options: Options,
+        packed: bool,
+        target: AnyTarget,
+        cold: bool = False,
+        in_graph: bool = False,
     ) -> None:
         self.nest, self.options, self.packed, self.target = nest, options, packed, target
-        self.cold, self._backend = cold, backend_of(target)
+        self.cold, self._in_graph, self._backend = cold, in_graph, backend_of(target)
         self._refusals: dict[str, str] = {}
 
     def best(self) -> Choice:
@@ -120,6 +126,7 @@ class Offers:
             options.allow_tf32 and not strict,
             options.workspace_limit is not None,
             options.allows_bfloat16,
+            self._in_graph,
             partial(is_trusted, self.target),
         )
         for algorithm in self._backend.algorithms:

@@ -34,6 +34,7 @@ class Planner:
         packed: bool,
         target: AnyTarget = None,
         cold: bool = False,
+        in_graph: bool = False,
     ) -> None:
         self._nest, self._packed = nest, packed
         self._target: AnyTarget = target or target_of("cpu")
@@ -44,7 +45,7 @@ class Planner:
         self._cold = cold = cold and packed
         self._options = options = shortages.restrict(nest, self._target, options)
         parts = backend.parts(nest, not options.deterministic)
-        self.parts = [Offers(part, options, packed, self._target, cold) for part in parts]
+        self.parts = [Offers(part, options, packed, self._target, cold, in_graph) for part in parts]
         self._exemplars: dict[Hashable, Choice] = {}
         served = self._unforce_refused_parts() if options.algorithm else range(len(parts))
         self._leading = max(served, key=lambda index: _size(parts[index]), default=None)

@@ -27,6 +27,7 @@ from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
 from faltung.problem.nest import MATRIX_SIDE, Nest, Shape, View, dot
 from faltung.problem.values import changed, lazy
+from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import lay_out
 
 # Each instruction adds to a sum only once, so it can be longer than the register tile's.
@@ -134,7 +135,7 @@ class SplitSchedule(MatrixSchedule):
 
     @property
     def scratch_bytes(self) -> int:
-        return max(super().scratch_bytes, self._unsplit.scratch_bytes)
+        return max(super().scratch_bytes, self._unsplit_bytes)
 
     def with_packed_weights(self) -> SplitSchedule:
         return changed(self, keeps_floats=True)
@@ -162,13 +163,17 @@ class SplitSchedule(MatrixSchedule):
     def packing_work(self, target: Target) -> Work:
         return self._unsplit.packing_work(target).times(3)
 
-    @lazy
+    @property
     def _unsplit(self) -> DirectSchedule:
         nest, tile = changed(self.nest, terms=None, matrix=False), self.vector_tile
         block = pixel_block(nest, tile, min(_UNSPLIT_PIXELS, prod(self.block)))
         chunk = min(self.chunk, _UNSPLIT_PANELS * WIDTH)
         reduction, raw = Reduction.cut(nest.reduction, LONGEST_SUM, False), not self.keeps_floats
         return DirectSchedule(nest, tile, block, chunk, reduction, "piece", raw, False)
+
+    @lazy
+    def _unsplit_bytes(self) -> int:
+        return self._unsplit.scratch_bytes
 
     @property
     def _panel_grid(self) -> Shape:
@@ -193,6 +198,10 @@ def matrix_family(nest: Nest, request: Request) -> Family:
     if _can_read_in_place(nest):
         stagings.insert(0, "none")
 
+    # A packed 1 x 1 promises to book nothing, unless the options offer it a workspace or round x.
+    promised = not (request.in_graph or request.raw_weights or request.limits_workspace)
+    promised &= prod(nest.kernel) == nest.x.channel == 1 and not request.bfloat16
+
     def build(tiles: int, panels: int, staging: Staging) -> MatrixSchedule | None:
         block = pixel_block(nest, tile, tile.rows * tiles)
         chunk = even_chunk(nest.outputs, WIDTH, WIDTH * panels)
@@ -202,10 +211,11 @@ def matrix_family(nest: Nest, request: Request) -> Family:
         if staging == "none" and block[3] < MATRIX_SIDE:
             return None
         shape = nest, tile, block, chunk, reduction, staging, False
-        if not split:
-            return MatrixSchedule(*shape)
-        vector_tile = plain_tile(request.target, tile)
-        return SplitSchedule(*shape, vector_tile=vector_tile, keeps_floats=not request.raw_weights)
+        schedule = MatrixSchedule(*shape)
+        if split:
+            vectors, floats = plain_tile(request.target, tile), not request.raw_weights
+            schedule = SplitSchedule(*shape, vector_tile=vectors, keeps_floats=floats)
+        return None if promised and schedule.scratch_bytes > STACK_SCRATCH else schedule
 
     knobs = {"tiles": (1, 2, 4, 8), "panels": (2, 4, 8, 32), "staging": stagings}
     likely = [(tiles, panels, stagings[0]) for tiles, panels in ((2, 32), (4, 8), (8, 2))]
