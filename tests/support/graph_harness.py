@@ -10,7 +10,7 @@ import pytest
 
 import faltung
 from faltung.api.arrays import address, element_strides
-from faltung.graph import instance, lowering, passes
+from faltung.graph import instance, passes, site
 from faltung.jit.target import host_target
 from support.harness import Placed, guarded_bytes, normal
 
@@ -193,7 +193,7 @@ def unfused():
 def vectors_of(size, **changes):
     """Generate all but the convolutions for registers of so many bytes."""
     target = replace(host_target(), vector_bytes=size, **changes)
-    return patch.object(lowering, "host_target", lambda: target)
+    return patch.object(site, "host_target", lambda: target)
 
 
 def run_guarded(compiled, arrays, layout="contiguous", edge="end", channels_last=False):
