@@ -16,6 +16,7 @@ from faltung.kernels.formulas import specialise_formula
 from faltung.kernels.maps import MOST_TRANSPOSED, SQUARE, Sweep, map_kernel
 from faltung.kernels.reductions import Reduced, reduce_across_kernel, reduce_along_kernel
 from faltung.kernels.stencil import Interpolation, Pooling, Stencil, stencil_kernel
+from faltung.kernels.stencil_rows import Rows, pool_rows_kernel, resize_rows_kernel
 from faltung.kernels.typed import LANE, lane_storage
 from faltung.problem.dtypes import FLOAT32, INT32, WIDE_FLOATS
 from faltung.problem.formula import Formula, is_typed
@@ -26,12 +27,21 @@ TASK_ELEMENTS = 1 << 13
 _MOST_TOTALS = 1024  # of a reduction, on the stack
 _WIDEST_VECTOR = 16
 _USUAL_WINDOW = 16  # a stencil that reads more has fewer outputs in a task
+_PREFETCHED = 512  # elements
 SHORT = 4  # along so few elements, a vector loses to gathering its lanes along another axis
 
 
 class _SweptAxis(NamedTuple):
     extent: int
     strides: Shape  # in each array
+
+
+class RowWay(NamedTuple):
+    """How a stencil goes along rows: the most `columns` in a task, and the rest as in `Rows`."""
+
+    columns: int
+    sources: int
+    is_narrow: bool = False
 
 
 def map_step(dtypes: Dtypes, formula: Formula, shape: Shape, strides: Sequence[Shape]) -> Step:
@@ -134,6 +144,45 @@ def stencil_step(
         (y_step, x_step),
     )
     return Step(stencil_kernel, (stencil,), prod(stencil.grid))
+
+
+def rows_step(
+    dtypes: Dtypes,
+    method: Pooling | Interpolation,
+    formulas: tuple[Formula, Formula],
+    shape: Shape,
+    strides: tuple[Shape, Shape],
+    way: RowWay,
+) -> Step:
+    """As `stencil_step` over all spatial axes, of which the last is contiguous."""
+    plain = _at_least(2, _merged(_axes(shape, strides, (0, 1)), by=1), 2)
+    axes = [*plain, *map(_SweptAxis, shape[2:], zip(*(s[2:] for s in strides), strict=True))]
+    elements = ceil_div(4 * TASK_ELEMENTS, ceil_div(method.taps, _USUAL_WINDOW))
+    most = max(min(way.columns, elements) // _WIDEST_VECTOR, 1)
+    columns = even_part(ceil_div(shape[-1], _WIDEST_VECTOR), most) * _WIDEST_VECTOR
+    block = even_part(axes[-2].extent, ceil_div(elements, columns)), columns
+    (y_strides, x_strides), (before, after) = _strides(axes[:-1]), map(specialise_formula, formulas)
+    rows = Rows(
+        *_computing(dtypes),
+        method,
+        before,
+        after,
+        _extents(axes),
+        block,
+        x_strides,
+        y_strides,
+        Const(len(plain)),
+        Const(way.sources),
+        way.is_narrow,
+        (_ahead(y_strides[-1], columns, len(shape)), _ahead(x_strides[-1], columns, len(shape))),
+    )
+    kernel = pool_rows_kernel if isinstance(method, Pooling) else resize_rows_kernel
+    return Step(kernel, (rows,), prod(rows.grid))
+
+
+def _ahead(row_stride: int, columns: int, rank: int) -> int:
+    """Where a task will soon be: some rows further down, or further along a signal."""
+    return _PREFETCHED if rank == 3 else ceil_div(_PREFETCHED, columns) * row_stride
 
 
 def _computing(dtypes: Dtypes) -> tuple[np.dtype[Any], tuple[Storage | None, ...]]:

@@ -69,6 +69,10 @@ class Site(ABC):
     ) -> None:
         """Append a program, whose operands live at least until then."""
 
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        """Of the vectors that `sweep` compiles for."""
+        return host_target().lanes(dtype)
+
     def constant(self, array: Array) -> Placed:
         return Placed.of(array)
 

@@ -219,6 +219,14 @@ class Vector:
         """Pick lanes of this vector and `other`, numbered consecutively."""
         return self.holding(self.code.shuffle(self.value, other.value, lanes))
 
+    def permuted(self, picks: Vector) -> Vector:
+        """Pick lanes by the low bits of run-time integers. LLVM makes one instruction of this."""
+        code, result, indices = self.code, self.value, (picks & self.lanes - 1).value
+        for lane in map(INT32, range(self.lanes)):
+            picked = code.extract_element(self.value, code.extract_element(indices, lane))
+            result = code.insert_element(result, picked, lane)
+        return self.holding(result)
+
     @property
     def _bits(self) -> Vector:
         return self.as_bits_of(np.dtype(f"i{self.dtype.itemsize}"))

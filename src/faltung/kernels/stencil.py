@@ -1,7 +1,8 @@
 """Pooling and resizing: each result combines a few inputs, which each axis locates on its own.
 
 Each input passes through one formula, and each result through another. The operands are the
-workspace, y and x, and then the places and the fractions of a resize's outputs.
+workspace, y and x, and then the words and the fractions of a resize's outputs, and the words of
+its last axis again as int32.
 """
 
 from __future__ import annotations
@@ -110,12 +111,16 @@ class Pooling:
     def locate(self, builder: Builder, _: object, axis: int, output: int, step: int) -> StencilSpan:
         return self.axes[axis].locate(builder, output, step)
 
+    def reduction(self, storage: Storage | None) -> tuple[float, Callable[..., Vector]]:
+        """The neutral number and the operation, for inputs that are stored so."""
+        neutral, combine = REDUCTIONS["sum" if self.kind == "mean" else self.kind]
+        has_no_nan = storage is not None and storage.name in BYTES
+        return neutral, _greater if self.kind == "max" and has_no_nan else combine
+
     def combine(
         self, builder: Builder, spans: Sequence[StencilSpan], x: Pointer, load: Load, vectors: int
     ) -> list[Vector]:
-        neutral, combine = REDUCTIONS["sum" if self.kind == "mean" else self.kind]
-        if self.kind == "max" and x.storage and x.storage.name in BYTES:
-            combine = _greater  # no byte is a NaN
+        neutral, combine = self.reduction(x.storage)
         zero = builder.zero(x.dtype)
         totals = [builder.variable(zero.like(neutral)) for _ in range(vectors)]
         for place in _places(builder, spans, x):
@@ -155,7 +160,7 @@ class Interpolation:
         floor, is_between = words[0] // 2 + LOWEST_PLACE, words[0] & 1
         places = (floor + is_between * (tap - (self.width - 1) // 2) for tap in range(self.width))
         offsets = [minimum(maximum(place, 0), self.sizes[axis] - 1) * step for place in places]
-        return Taps(offsets, self._weights(fractions.broadcast()) if self.width > 1 else ())
+        return Taps(offsets, self.weights(fractions.broadcast()) if self.width > 1 else ())
 
     def combine(
         self, builder: Builder, taps: Sequence[Taps], x: Pointer, load: Load, vectors: int
@@ -163,19 +168,23 @@ class Interpolation:
         if not taps:
             return load(x)
         (offsets, weights), *inner = taps
-        first, *rest = (self.combine(builder, inner, x + at, load, vectors)[0] for at in offsets)
+        values = [self.combine(builder, inner, x + at, load, vectors)[0] for at in offsets]
+        return [self.blend(values, weights)]
+
+    def blend(self, values: Sequence[Vector], weights: Sequence[Vector]) -> Vector:
+        first, *rest = values
         if not rest:
-            return [first]
+            return first
         total, value = first * weights[0], first
         for other, weight in zip(rest, weights[1:], strict=True):
             total = other.fma(weight, total)
-        if self.width == 2 and builder.target.fma:
-            return [total]  # two weights that add up to exactly 1 keep a constant
+        if self.width == 2 and first.code.target.fma:
+            return total  # two weights that add up to exactly 1 keep a constant
         for other in rest:  # equal inputs give that number, however the weights are rounded
             value = total.where(other.equals(first), value)
-        return [value]
+        return value
 
-    def _weights(self, t: Vector) -> list[Vector]:
+    def weights(self, t: Vector) -> list[Vector]:
         u, a = 1.0 - t, t.like(self.coefficient)
         if self.width == 2:
             # An output on an input reads that twice, and 0 times its Inf would be NaN.

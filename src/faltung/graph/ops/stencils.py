@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.algorithms.sweeps import SHORT, stencil_step
+from faltung.algorithms.sweeps import SHORT, RowWay, rows_step, stencil_step
 from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.coordinates import ARITHMETICS, Axis
@@ -20,6 +20,13 @@ from faltung.graph.site import Site
 from faltung.graph.sizes import Extent, Extents, are_known
 from faltung.jit.integers import Const, ceil_div
 from faltung.kernels.stencil import LOWEST_PLACE, AdaptiveWindow, Interpolation, Pooling, PoolWindow
+from faltung.kernels.stencil_rows import (
+    LINES,
+    PICKED_STRIDES,
+    POOLED_COLUMNS,
+    RESIZED_COLUMNS,
+    line_length,
+)
 from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula
@@ -28,6 +35,9 @@ from faltung.problem.nest import Shape
 
 Method = tuple[Pooling | Interpolation, Sequence[Placed]]  # with its tables
 WIDTHS = {"nearest": 1, "linear": 2, "cubic": 4}
+# For vectors along the rows: the outputs in a row and in a task, and the inputs that int32 counts.
+_SHORTEST_ROW, _SHORTEST_RUN, _LONGEST_ROW = 8, 16, 1 << 29
+_MOST_SOURCES = 5  # vectors of inputs for one of outputs, which allows shrinking to a quarter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,19 +67,45 @@ class Spatial(Op):
     def method(self, site: Site, sizes: Shape, axes: range) -> Method:
         """For some of the spatial axes. The later ones have been done, from these input sizes."""
 
+    def row_way(self, site: Site, sizes: Shape) -> RowWay | None:
+        """None if its vectors cannot lie along the last axis."""
+        return None
+
     def infer(self, *shapes: Extents) -> Inferred:
         if 0 in shapes[0][2:]:
             raise ValueError(f"x has shape {shapes[0]}, but no spatial axis may be empty")
         return [*shapes[0][:2], *(self.outputs(axis, n) for axis, n in enumerate(shapes[0][2:]))]
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
-        """Vectors lie along the channels. With few of those, it takes one axis at a time."""
+        """Vectors lie along the rows, if that spares a large copy or the channels are few.
+
+        Otherwise they lie along the channels. With few of those, it takes one axis at a time.
+        """
         (x,), op = inputs, self
+        if site.shape[-1] >= _SHORTEST_ROW and 0 not in site.shape:
+            is_planar, grows = x.strides[-1] == 1, prod(site.shape) > prod(x.shape)
+            has_few, planar = x.shape[1] <= SHORT, tuple(range(len(x.shape)))
+            if (has_few or is_planar or grows) and (way := self.row_way(site, x.shape[2:])):
+                stays = has_few or (is_planar and not grows)
+                y = site.result(planar if stays else (0, *planar[2:], 1))
+                if has_few or y.strides[-1] == 1:
+                    return self._along_rows(site, way, x, y)
         sizes, left = x.shape[2:], range(len(x.shape) - 2)
         while x.shape[1] <= SHORT and len(left) > 1:
             x = op._apply(site, sizes, left[-1:], x)
             op, left = replace(self, before=COPY), left[:-1]
         return op._apply(site, sizes, left, x)
+
+    def _along_rows(self, site: Site, way: RowWay, x: Placed, result: Placed) -> Placed:
+        planar, sizes = tuple(range(len(x.shape))), x.shape[2:]
+        if x.strides[-1] != 1 and sizes[-1] > 1:
+            x = site.copy(x, site.temporary(x.shape, planar, x.dtype))
+        y = result if result.strides[-1] == 1 else site.temporary(site.shape, planar, result.dtype)
+        method, tables = self.method(site, sizes, range(len(sizes)))
+        formulas, strides = (self.before, self.after), (y.strides, x.strides)
+        step = rows_step((y.dtype, x.dtype), method, formulas, y.shape, strides, way)
+        site.sweep(step, [y, x, *tables], max(prod(x.shape), prod(y.shape)))
+        return result if y is result else site.copy(y, result)
 
     def _apply(self, site: Site, sizes: Shape, spatial: range, x: Placed) -> Placed:
         """The longest of the other axes is made the innermost, by copies if need be."""
@@ -152,6 +188,12 @@ class Pool(_Pooled):
         sliding = window.w_shape[2 + axis], window.stride[axis], window.dilation[axis], before
         return PoolWindow(size, *sliding, end if self.count_padding else None)
 
+    def row_way(self, site: Site, sizes: Shape) -> RowWay | None:
+        window = self._along(len(sizes) - 1, sizes[-1], site.shape[-1])
+        columns = (LINES - line_length(window, 0, 1)) // window.stride
+        sources = window.stride if window.stride in PICKED_STRIDES else 0
+        return RowWay(min(columns, POOLED_COLUMNS), sources) if columns >= _SHORTEST_RUN else None
+
     def _launch(self, site: Site, method: Method, axes: list[int], x: Placed, y: Placed) -> None:
         """On a signal of few channels, the windows that lie wholly inside it fill the vectors."""
         pooling: Any = method[0]
@@ -225,6 +267,20 @@ class Resize(Spatial):
         # Unlike `clip`, these keep even the NaN of an absurd scale near the image.
         return np.asarray(np.fmax(np.fmin(places, size), LOWEST_PLACE))
 
+    def row_way(self, site: Site, sizes: Shape) -> RowWay | None:
+        size, lanes = sizes[-1], site.lanes(FLOAT32)
+        if site.dtype == np.float64 or size >= _LONGEST_ROW:
+            return None
+        floors = np.floor(self.places(len(sizes) - 1, size, site.shape[-1]))
+        if (np.diff(floors) < 0).any():
+            return None
+        lasts = np.append(floors[lanes - 1 :: lanes], floors[-1])
+        firsts = floors[::lanes]
+        reach = int((lasts[: len(firsts)] - firsts).max()) + WIDTHS[self.mode]
+        sources, is_narrow = ceil_div(min(reach, size), lanes), size < lanes
+        fits = sources <= _MOST_SOURCES and (is_narrow or sources * lanes <= size)
+        return RowWay(RESIZED_COLUMNS[WIDTHS[self.mode]], sources, is_narrow) if fits else None
+
     def method(self, site: Site, sizes: Shape, axes: range) -> Method:
         own, outputs = (tuple(each[axis] for axis in axes) for each in (sizes, site.shape[2:]))
         dtype = site.dtype if site.dtype.kind == "f" else FLOAT32
@@ -234,7 +290,12 @@ class Resize(Spatial):
             floors = np.floor(places)
             fractions = 1 - (1 - (places - floors).astype(dtype))  # so that 1 - t is exact
             words = 2 * (floors.astype(np.int64) - LOWEST_PLACE) + (fractions > 0)
-            return [site.table(words), site.table(fractions if self.averages else np.empty(0))]
+            narrow = words[firsts[-1] :].astype(np.int32)  # for vectors along the rows
+            return [
+                site.table(words),
+                site.table(fractions if self.averages else np.empty(0)),
+                site.table(narrow),
+            ]
 
         firsts = tuple(accumulate(outputs[:-1], initial=0))
         method = Interpolation(Const(WIDTHS[self.mode]), self.cubic_coefficient, own, firsts)
