@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
-.PHONY: demo test soak giants gpu-check gpu-sweep lint format example clean
+.PHONY: demo test soak giants isa-check gpu-check gpu-sweep lint format example clean
 
 demo: .venv/runtime.stamp
 	$(BIN)/faltung bench resnet18 --verify --no-peers
@@ -19,6 +19,10 @@ soak: .venv/dev.stamp
 
 giants: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m soak.giants
+
+# Tries, tests and times the special instructions of this CPU, and writes isa-check.md.
+isa-check: .venv/dev.stamp
+	timeout 600 $(BIN)/python benchmarks/isa_check.py
 
 # On a machine with a GPU, with the packages that $(PYTHON) has. It installs nothing, and each half
 # has a time limit. The benchmark runs even if a test fails.

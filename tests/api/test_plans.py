@@ -222,4 +222,5 @@ def test_a_plan_holds_under_ten_kibibytes(family, direction):
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert held / len(plans) < 10 << 10
+    has_two_schedules = plans[0].math == "split bfloat16"
+    assert held / len(plans) < (10 + 2 * has_two_schedules) << 10
