@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import Const, ceil_div, is_known, minimum, round_up, unravel
+from faltung.jit.integers import Const, ceil_div, is_known, minimum, round_up, select, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
@@ -18,6 +18,7 @@ from faltung.jit.vectors import Vector
 from faltung.kernels.copies import add_round, copy_rows, fill_with_zeros
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
+from faltung.kernels.streams import Runs, Stream
 from faltung.kernels.tile import Product, Series, Tile, multiply
 from faltung.problem.nest import Shape, dot
 
@@ -121,9 +122,12 @@ def multiplication_kernel(builder: Builder, worker: Worker, of: Multiplication) 
             for first in builder.range(minimum(start + length, of.depth), start, of.piece):
                 depth = minimum(of.piece, of.depth - first)
                 pack(builder, b.at(first, left), (depth, columns), panel, Const(tile.width))
-                times_panel(
-                    builder, tile, a.at(top, first), (rows, depth), panel, sums, first - start
-                )
+                x, ahead = a.at(top, first), []
+                if is_known(b.column, 1):  # rows so short and far apart escape the prefetcher
+                    following = b.at(first, left + tile.width).start
+                    runs = select(left + tile.width < of.shape[1], depth, 0)
+                    ahead.append(Stream(following, Runs(tile.width, runs, b.row)))
+                times_panel(builder, tile, x, (rows, depth), panel, sums, first - start, *ahead)
             with builder.when(start > 0):
                 add_round(builder, totals, sums, rows * tile.width, 1)
         unpack(builder, totals, tile.width, y.at(top, left), (rows, columns))
@@ -150,7 +154,8 @@ def times_panel(
     panel: Pointer,
     sums: Pointer,
     resume: int,
+    *ahead: Stream,
 ) -> None:
     """sums = x @ panel, or += if `resume` is not 0. x is read in place, and sums is a panel."""
     product = Product(x.start, x.row, x.column, *shape, panel, sums, tile.width, resume)
-    multiply(builder, tile, product, Series(1, 0, 0, 0, panel), None)
+    multiply(builder, tile, product, Series(1, 0, 0, 0, panel, ahead), None)

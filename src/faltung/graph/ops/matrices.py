@@ -65,10 +65,13 @@ def write_product(site: Site, a: Placed, b: Placed, y: Placed) -> None:
     a, b = batched(a, y.shape[:-2]), batched(b, y.shape[:-2])
     if not prod(y.shape):
         return
-    if min(y.shape[-2:]) == 1 or max(y.shape[-2:]) <= SHORT or not a.shape[-1]:
+    ways = (y, a, b), (flipped(y), flipped(b), flipped(a))
+    are_dots = any(first.shape[-2] == second.strides[-2] == 1 for _, first, second in ways)
+    is_tiny = max(y.shape[-2:]) <= SHORT or not a.shape[-1]
+    if is_tiny or (are_dots and not site.options.deterministic):
         _sum_products(site, a, b, y)  # of which the register tile would be mostly empty
         return
-    y, a, b = min((y, a, b), (flipped(y), flipped(b), flipped(a)), key=lambda way: _cycles(*way))
+    y, a, b = min(ways, key=lambda way: _cycles(*way))
     (rows, columns), depth = y.shape[-2:], a.shape[-1]
     tile = panel_tile(y.dtype, columns, rows)
     panels = prod(y.shape[:-2]) * ceil_div(columns, tile.width)
