@@ -18,10 +18,11 @@ _NOMINAL_WEIGHTS = 64, 64, 3, 3
 
 
 class Coverage(NamedTuple):
-    """The `share` is None without convolutions."""
+    """The `share` of so many `products` is None without convolutions."""
 
     share: float | None
     cause: str = ""
+    products: int = 0
 
 
 def coverage(partitioner: Partitioner) -> Coverage:
@@ -34,8 +35,8 @@ def coverage(partitioner: Partitioner) -> Coverage:
     if not (total := sum(products.values())):
         return Coverage(None)
     if not hosted:
-        return Coverage(1.0)
-    return Coverage(products[False] / total, _cause(partitioner, hosted))
+        return Coverage(1.0, "", total)
+    return Coverage(products[False] / total, _cause(partitioner, hosted), total)
 
 
 def _products(node: Node, info: Callable[[str], Info]) -> Iterator[int]:

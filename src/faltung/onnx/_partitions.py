@@ -36,7 +36,7 @@ class Partition:
 
     def __init__(self, partitioner: Partitioner, setup: Setup) -> None:
         self._parts, self.lessons = partitioner.parts(setup), partitioner.lessons
-        covered = coverage(partitioner)
+        self.coverage = covered = coverage(partitioner)
         self.report = make_report(partitioner, self._parts, covered)
         infos = map(partitioner.info, partitioner.model.used)
         is_guessing = bool(covered.cause) and not all(info.is_fixed for info in infos)
