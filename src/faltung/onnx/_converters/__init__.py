@@ -16,6 +16,7 @@ from faltung.onnx._converters import (  # noqa: F401
     attention,
     convolutions,
     evaluation,
+    fused,
     logic,
     lookups,
     pointwise,

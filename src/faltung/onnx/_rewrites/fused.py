@@ -69,25 +69,6 @@ def _gemm(editor: Editor, node: Original) -> str | None:
     return editor.add(activation, editor.add("Gemm", *node.inputs, **node.rest()), **parameters)
 
 
-def _matmul(editor: Editor, node: Original) -> str | None:
-    factors = []
-    for side, factor in zip("AB", node.inputs, strict=True):
-        swaps, rotates = node.take(f"trans{side}"), node.take(f"transBatch{side}")
-        if swaps or rotates:
-            if (shape := editor.info(factor).shape) is None:
-                return None
-            order = list(range(len(shape)))
-            if rotates:  # its first axis has the rows
-                order.insert(-1, order.pop(0))
-            if swaps:
-                order[-2:] = reversed(order[-2:])
-            factor = editor.add("Transpose", factor, perm=order)
-        factors.append(factor)
-    alpha = node.take("alpha", 1.0)
-    y = editor.add("MatMul", *factors, **node.rest())
-    return y if alpha == 1 else editor.add("Mul", y, editor.number(alpha, node.inputs[0]))
-
-
 def _quick_gelu(editor: Editor, node: Original) -> str:
     (x,), alpha = node.inputs, node.take("alpha", 1.702)
     scaled = x if alpha == 1 else editor.add("Mul", x, editor.number(alpha, x))
@@ -156,7 +137,6 @@ _RULES: dict[str, Rule] = {
     "com.microsoft.FastGelu": _gelu,
     "com.microsoft.FusedConv": lambda editor, node: convolution(editor, node, node.inputs[1]),
     "com.microsoft.FusedGemm": _gemm,
-    "com.microsoft.FusedMatMul": _matmul,
     "com.microsoft.Gelu": _gelu,
     "com.microsoft.NhwcMaxPool": partial(_channels_first, "MaxPool"),
     _AVERAGE: partial(_channels_first, _AVERAGE),
@@ -164,5 +144,4 @@ _RULES: dict[str, Rule] = {
     "com.microsoft.QLinearConv": partial(_channels_first, "QLinearConv"),
     "com.microsoft.QuickGelu": _quick_gelu,
     "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
-    "com.microsoft.TransposeMatMul": _matmul,
 }
