@@ -88,10 +88,7 @@ def test_float16_is_computed_in_float32(edges, opset):
     y = b.Div(b.Mul(b.Add(y, b.Mul(y, y)), large), large)  # which overflows float16
     feed = {"x": FEED["x"].astype(edges)}
     model = b.model(y if edges == "float16" else b.Cast(y, to=1))
-    session = InferenceSession(model)
-    wanted = reference(model).run(None, feed)[0]
-    np.testing.assert_allclose(session.run(None, feed)[0], wanted, 2e-3, 2e-3, strict=True)
-    assert {each.operator for each in session.report().unsupported} <= {"Cast"}
+    session = compare(model, feed, tolerance=2e-3)
     assert [each.type for each in session.get_outputs()] == [session.get_inputs()[0].type]
     results = pickle.loads(pickle.dumps(session)).run(None, feed)
     np.testing.assert_array_equal(results[0], session.run(None, feed)[0], strict=True)
@@ -144,6 +141,9 @@ FUSED = {
     ),
     "matmul": lambda b, x: b.FusedMatMul(
         x, b.weights(5, 6), transA=1, transB=1, alpha=0.5, **MICROSOFT
+    ),
+    "batches": lambda b, x: b.FusedMatMul(
+        x, b.Abs(x), transBatchA=1, transBatchB=1, transB=1, **MICROSOFT
     ),
     "quick": lambda b, x: b.QuickGelu(b.QuickGelu(x, **MICROSOFT), alpha=1.0, **MICROSOFT),
     "gelu": lambda b, x: b.BiasGelu(b.Gelu(x, **MICROSOFT), b.normal(10), **MICROSOFT),
@@ -227,3 +227,15 @@ def test_blocks_that_are_read_in_their_own_order_stay_with_onnx_runtime(last):
     model.opset_import.append(helper.make_opsetid("com.microsoft.nchwc", 1))
     wanted = reference(model).run(None, FEED)[0]
     np.testing.assert_allclose(InferenceSession(model).run(None, FEED)[0], wanted, 1e-5)
+
+
+def test_the_constants_of_a_function_are_read():
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["" : 21, "local" : 1]>
+        g (float[2,4,6,10] x) => (float[] y) { y = local.Halve<axis = 1>(x) }
+        <domain: "local", opset_import: ["" : 21]> Halve<axis>(a) => (b) {
+            k = Constant<value_ints = [1, 3]>()  s, t = Split<axis: int = @axis>(a, k)
+            b = Mul(s, t)
+        }"""
+    )
+    compare(model, FEED)

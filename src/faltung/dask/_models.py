@@ -95,10 +95,10 @@ class _Hybrid:
     """An ONNX model with parts on ONNX Runtime, which is set up again wherever it lands."""
 
     def __init__(self, model: Any, settings: Options, setup: Any = None) -> None:
-        from faltung.onnx._partitions import Partitions
+        from faltung.onnx._branches import divide
 
         with options(**settings._asdict()):
-            self._partitions = Partitions(model, setup)
+            self._partitions = divide(model, setup)
 
     def __call__(self, x: Array) -> list[Array]:
         model = self._partitions._model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -60,6 +60,15 @@ class Model:
         """The declarations of the initializers that a call may feed."""
         declared_inputs = self.proto.graph.input if self.proto.ir_version >= 4 else ()
         return [each for each in declared_inputs if each.name in self.constants]
+
+    def varied(self, outputs: Collection[str], fed: Collection[str]) -> Model:
+        """With only these of its outputs, and with these initializers as inputs."""
+        proto = ModelProto()
+        proto.CopyFrom(self.proto)
+        proto.graph.ClearField("output")
+        proto.graph.output.extend(each for each in self.proto.graph.output if each.name in outputs)
+        constants = {name: array for name, array in self.constants.items() if name not in fed}
+        return assembled(self.name, proto, constants, self.has_files)
 
     def fix_sizes(self, sizes: Mapping[str, Mapping[int, int]]) -> None:
         """Of its inputs, by name and axis."""
@@ -128,24 +137,30 @@ def _initializers(graph: Any, folder: DataFolder | None) -> dict[str, Array]:
     return constants
 
 
-def _read(name: str, proto: Any, folder: DataFolder | None) -> Model:
-    check_expansion(proto)
-    graph = proto.graph
+def take_constants(graph: Any, folder: DataFolder | None) -> dict[str, Array]:
+    """Out of a graph's initializers and Constant nodes. Those stay, without their attributes."""
     constants = _initializers(graph, folder)
     constants |= {each.values.name: densified(each, folder) for each in graph.sparse_initializer}
     for node in graph.node:
         if (value := _constant(node, folder)) is not None:
             constants[node.output[0]] = value
             node.ClearField("attribute")
-    for owner in (graph, *proto.functions):
-        for tensor in _tensors_within(owner.node):
-            embed(tensor, folder)
     graph.ClearField("initializer")
     graph.ClearField("sparse_initializer")
+    return constants
+
+
+def _read(name: str, proto: Any, folder: DataFolder | None) -> Model:
+    check_expansion(proto)
+    constants = take_constants(proto.graph, folder)
+    for owner in (proto.graph, *proto.functions):
+        for tensor in _tensors_within(owner.node):
+            embed(tensor, folder)
     # A message keeps the memory of all that was ever in it, and its copy does not.
     proto = ModelProto.FromString(proto.SerializeToString())
     if proto.functions:
         proto = _inlined(proto)
+        constants |= take_constants(proto.graph, None)
     return assembled(name, proto, constants, bool(folder and folder.was_read))
 
 
@@ -163,7 +178,7 @@ def assembled(name: str, proto: Any, constants: dict[str, Array], has_files: boo
 
 
 def _constant(node: Any, folder: DataFolder | None) -> Array | None:
-    if node.op_type != "Constant" or node.domain not in OWN_DOMAINS:
+    if operator_of(node) != "Constant" or not node.attribute:
         return None
     attribute = node.attribute[0]
     if attribute.name == "value":

@@ -12,10 +12,10 @@ from faltung.api.entries import entry_point
 from faltung.graph.report import Profile
 from faltung.onnx import _background, _probes, _runtime, _signature
 from faltung.onnx._binding import IOBinding, as_ort_value
+from faltung.onnx._branches import divide
 from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._feeds import checked_feed
 from faltung.onnx._model import Model, as_source, load
-from faltung.onnx._partitions import Partitions
 from faltung.onnx._report import Report, whole_report
 from faltung.onnx._rewrites import rewritten
 from faltung.onnx._runtime import HostSession
@@ -63,7 +63,7 @@ class InferenceSession:
         session._open(source, settings, keywords, may_hand_over=False)
         partitions = session._partitions
         if (latest := partitions.latest) and not (
-            latest.report.graphs or partitions.is_provisional
+            latest.report.convolution_share or partitions.is_provisional
         ):
             partitions.warn_of_share(latest.report)
             raise UnsupportedError(f"no part of it would gain:\n{latest.report}")
@@ -83,7 +83,7 @@ class InferenceSession:
                 model = load(source, config_entry(settings, FOLDER))
                 setup = Setup(settings, keywords, model)
                 model.fix_sizes(setup.fixed_sizes(model))
-                self._partitions = Partitions(rewritten(model), setup)
+                self._partitions = divide(rewritten(model), setup)
             except Exception as error:
                 if not (may_hand_over and may_be_offered(source, error)):
                     raise
@@ -277,7 +277,7 @@ class InferenceSession:
         """The model is divided again, for the machine that it lands on."""
         vars(self).update(others, _settings=given)
         with options(**built_under._asdict()):
-            self._partitions = Partitions(model, setup or Setup(given, {}, model))
+            self._partitions = divide(model, setup or Setup(given, {}, model))
 
     @property
     def _model(self) -> Model:

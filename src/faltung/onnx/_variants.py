@@ -6,8 +6,7 @@ import os
 import threading
 from collections.abc import Collection
 
-from faltung.onnx._messages import ModelProto
-from faltung.onnx._model import Model, assembled
+from faltung.onnx._branches import divide
 from faltung.onnx._partitions import Partitions
 from faltung.problem.options import options
 
@@ -42,19 +41,10 @@ class Variants:
 
     def _make(self, outputs: frozenset[str], fed: frozenset[str]) -> Partitions:
         whole = self._whole
-        model = _variant(whole._model, outputs, fed)
+        model = whole._model.varied(outputs, fed)
         if not fed and len(model.nodes) == len(whole._model.nodes):
             return whole
         with options(**whole._options._asdict()):
-            variant = Partitions(model, whole._setup)
+            variant = divide(model, whole._setup)
         variant.fallback = whole.fallback
         return variant
-
-
-def _variant(model: Model, outputs: frozenset[str], fed: frozenset[str]) -> Model:
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
-    proto.graph.ClearField("output")
-    proto.graph.output.extend(each for each in model.proto.graph.output if each.name in outputs)
-    constants = {name: array for name, array in model.constants.items() if name not in fed}
-    return assembled(model.name, proto, constants, model.has_files)

@@ -25,7 +25,8 @@ class Original:
     """A node that a rule may replace. The rule takes the attributes that it translates."""
 
     def __init__(self, proto: Any) -> None:
-        self.operator, self.inputs, self.outputs = operator_of(proto), proto.input, proto.output
+        self.proto, self.operator = proto, operator_of(proto)
+        self.inputs, self.outputs = proto.input, proto.output
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
 
     def input(self, position: int) -> str:
@@ -40,15 +41,19 @@ class Original:
 
 
 class Editor:
+    """Its `constants` leave out the initializers that a call may feed."""
+
     def __init__(self, model: Model) -> None:
-        self.model, self.constants = model, dict(model.constants)
+        self._fed = {each.name: model.constants[each.name] for each in model.overridable}
+        self.model = model
+        self.constants = {n: array for n, array in model.constants.items() if n not in self._fed}
         self.proto = ModelProto()
         self.proto.CopyFrom(model.proto)
         self.nodes: list[Any] = []  # that have been added, and are not yet in a graph
         self._stem = ""
-        self._taken = {*model.constants, *model.inputs} | {
-            name for node in nodes_within(model.proto.graph.node) for name in node.output
-        }
+        self._taken = {*model.constants, *(each.name for each in _named(model.proto.graph))}
+        for node in nodes_within(model.proto.graph.node):
+            self._taken.update(node.output, (v.name for g in subgraphs(node) for v in _named(g)))
         self.set_nodes(self.proto.graph, [node.proto for node in model.nodes])
 
     def add(self, operator: str, *operands: str | Array, **attributes: Any) -> str:
@@ -69,8 +74,8 @@ class Editor:
 
     def info(self, name: str) -> Info:
         """As far as ONNX can infer it."""
-        if name in self.constants:
-            return info_of(self.constants[name])
+        if (array := self.constants.get(name, self._fed.get(name))) is not None:
+            return info_of(array)
         return self._types.get(name, Info())
 
     def number(self, value: float, like: str) -> Array:
@@ -91,9 +96,10 @@ class Editor:
 
     def finished(self) -> Model:
         """Without the constants that nothing reads any more."""
-        model = assembled(self.model.name, self.proto, self.constants, self.model.has_files)
+        constants = self.constants | self._fed
+        model = assembled(self.model.name, self.proto, constants, self.model.has_files)
         kept = model.used.union(each.name for each in self.proto.graph.input)
-        return replace(model, constants={n: a for n, a in self.constants.items() if n in kept})
+        return replace(model, constants={n: a for n, a in constants.items() if n in kept})
 
     @staticmethod
     def set_nodes(graph: Any, nodes: Sequence[Any]) -> None:
@@ -113,12 +119,11 @@ class Editor:
     def _in_place_of(self, old: Any, results: str | Sequence[str]) -> list[Any]:
         """The added nodes, under the names that the old one had."""
         results = [results] if isinstance(results, str) else results
-        added = {name for node in self.nodes for name in node.output}
-        names = {
-            result if result in added else self.add("Identity", result): output
-            for result, output in zip(results, old.output, strict=False)
-            if result and output
-        }
+        added, names = {name for node in self.nodes for name in node.output}, dict[str, str]()
+        for result, output in zip(results, old.output, strict=False):
+            if result and output:
+                is_free = result in added and result not in names
+                names[result if is_free else self.add("Identity", result)] = output
         rename(self.nodes, names)
         self.nodes[0].name = old.name
         return self.nodes
@@ -129,5 +134,10 @@ def rename(nodes: Sequence[Any], names: dict[str, str]) -> None:
     for node in nodes_within(nodes):
         for values in (node.input, node.output):
             values[:] = [names.get(value, value) for value in values]
-        for output in (output for graph in subgraphs(node) for output in graph.output):
-            output.name = names.get(output.name, output.name)
+        for each in (each for graph in subgraphs(node) for each in _named(graph)):
+            each.name = names.get(each.name, each.name)
+
+
+def _named(graph: Any) -> list[Any]:
+    sparse = (each.values for each in graph.sparse_initializer)
+    return [*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse]
