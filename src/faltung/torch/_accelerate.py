@@ -21,9 +21,9 @@ def accelerate(model: Model, freeze: bool = False) -> Model:
     """Run a model's convolutions on faltung. The model is changed in place, and returned.
 
     This covers PyTorch's convolution layers and modules that call `F.conv2d` or its siblings
-    themselves. What faltung does not serve still goes to PyTorch: `report` says which and why, and
-    one warning says if that is everything. Weights are read afresh at each call. `restore` undoes
-    it all.
+    themselves. What faltung does not serve, or would make slower, still goes to PyTorch: `report`
+    says which and why, and one warning says if it can serve nothing. Weights are read afresh at
+    each call. `restore` undoes it all.
 
     freeze: for inference. Keep the weights packed until PyTorch changes them. A write through
         `.data` or NumPy may then be missed, until `accelerate` is called again.
