@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
-import numpy as np
-
 from faltung.api.arrays import Array
-from faltung.onnx._messages import numpy_dtype, package
-from faltung.onnx._runtime import onnxruntime
-from faltung.onnx._values import is_plain
-from faltung.problem.checks import integer
+from faltung.onnx._runtime import array_at, as_array, as_ort_value
 
 
 class IOBinding:
@@ -47,7 +40,7 @@ class IOBinding:
     ) -> None:
         """A C-contiguous array at this address, which the caller keeps alive."""
         _check_device(device_type)
-        self._inputs[self._input(name)] = _array_at(buffer_ptr, element_type, shape)
+        self._inputs[self._input(name)] = array_at(buffer_ptr, element_type, shape)
 
     def bind_output(
         self,
@@ -65,7 +58,7 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise ValueError("buffer_ptr needs an element_type and a shape")
         else:
-            self._bind(name, _array_at(buffer_ptr, element_type, shape))
+            self._bind(name, array_at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         """Ask for an output, whose values go into this `OrtValue`."""
@@ -78,7 +71,7 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of the latest results as arrays, in the order in which they were bound."""
-        return [_as_array(each).copy() for each in self._latest()]
+        return [as_array(each).copy() for each in self._latest()]
 
     def clear_binding_inputs(self) -> None:
         """Forget all inputs."""
@@ -117,41 +110,9 @@ class IOBinding:
         results = self._session.run(list(self._buffers), self._inputs, run_options)
         for position, (name, buffer) in enumerate(self._buffers.items()):
             if buffer is not None:
-                _fill(name, _as_array(buffer), results[position])
+                _fill(name, as_array(buffer), results[position])
                 results[position] = buffer
         self._results = results
-
-
-def as_ort_value(value: Any) -> Any:
-    """It shares the array's memory."""
-    kind = onnxruntime().OrtValue
-    if isinstance(value, kind):
-        return value
-    if not isinstance(value, np.ndarray):
-        raise TypeError(f"only tensors can become an OrtValue, got {type(value).__name__}")
-    if is_plain(value.dtype):
-        return kind.ortvalue_from_numpy(value)
-    code = package().helper.np_dtype_to_tensor_dtype(value.dtype)
-    return kind.ortvalue_from_numpy_with_onnx_type(value.view(f"u{value.itemsize}"), code)
-
-
-def _as_array(value: Any) -> Any:
-    """A view of an `OrtValue`, which must outlive it."""
-    if type(value).__name__ != "OrtValue":
-        return value
-    return _array_at(value.data_ptr(), value.element_type(), value.shape())
-
-
-def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
-    """The type is NumPy's, or ONNX's number for it."""
-    dtype = numpy_dtype(element_type) if isinstance(element_type, int) else np.dtype(element_type)
-    if dtype.hasobject or dtype.kind in "SU":
-        raise TypeError(f"a buffer must hold numbers, got {dtype}")
-    sizes = [integer("each size", size, 0) for size in shape]
-    if not (nbytes := prod(sizes) * dtype.itemsize):
-        return np.empty(sizes, dtype)
-    memory: Any = (ctypes.c_char * nbytes).from_address(integer("buffer_ptr", address, 1))
-    return np.frombuffer(memory, dtype).reshape(sizes)
 
 
 def _fill(name: str, buffer: Array, result: Array) -> None:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from faltung.api.entries import entry_point
 from faltung.graph.report import Profile
 from faltung.onnx import _background, _probes, _runtime, _signature
-from faltung.onnx._binding import IOBinding, as_ort_value
+from faltung.onnx._binding import IOBinding
 from faltung.onnx._branches import divide
 from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._feeds import checked_feed
 from faltung.onnx._model import Model, as_source, load
 from faltung.onnx._report import Report, whole_report
 from faltung.onnx._rewrites import rewritten
-from faltung.onnx._runtime import HostSession
+from faltung.onnx._runtime import HostSession, as_ort_value
 from faltung.onnx._settings import SessionOptions, get_available_providers
 from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
 from faltung.onnx._signature import ModelMetadata, NodeArg

@@ -12,6 +12,7 @@ from faltung.graph.building.core import Tensor
 from faltung.graph.sizes import Extents, Size, are_known, derive
 from faltung.onnx._messages import numpy_dtype, package
 from faltung.pickles import stored
+from faltung.problem import dtypes
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 BYTES = np.dtype(np.uint8), np.dtype(np.int8)
@@ -19,7 +20,7 @@ INTEGERS = tuple(map(np.dtype, core.INTEGERS))
 BOOL = np.dtype(bool)
 NUMBERS = FLOATS + INTEGERS
 DTYPES = *NUMBERS, BOOL  # those that a graph computes on
-STORED = *DTYPES, np.dtype(np.float16)  # and those that it moves and casts
+STORED = *DTYPES, *map(dtypes.numpy_dtype, dtypes.HALVES)  # and those that it moves and casts
 MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes
 MOST_PARAMETERS = 10  # the pads of a volume
 

@@ -1,4 +1,4 @@
-"""A model with float16 tensors as one that computes in float32, between casts at its edges."""
+"""A model of float16 or bfloat16 as one that computes in float32, between casts at its edges."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from faltung.onnx._messages import TensorProto, numpy_dtype, package
 from faltung.onnx._model import OWN_DOMAINS, Model
 from faltung.onnx._rewrites.editor import Editor, Original, rename
 
-_NARROW = {TensorProto.FLOAT16: "float16"}
+_NARROW = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 _WIDE = TensorProto.FLOAT
 _TYPE_ATTRIBUTES = "to", "dtype", "output_dtype"
 
