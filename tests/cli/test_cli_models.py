@@ -96,3 +96,16 @@ def test_a_bad_argument(line, message):
     result = command(line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_run_takes_the_precision():
+    document = json.loads(command("run m.onnx x.npy --precision bfloat16 --json").stdout)
+    assert document["options"]["precision"] == "bfloat16"
+
+
+def test_bench_compares_rounded_products_with_float32():
+    result = command("bench m.onnx x.npy --precision bfloat16 --json --no-peers --verify")
+    document = json.loads(result.stdout)
+    assert (result.exit_code, list(document["model_seconds"])) == (0, ["faltung", "float32"])
+    assert document["model_errors"]["faltung"] < 0.02
+    assert "bfloat16 allowed" in command("explain mb1ic8ih8oc8kh1 --precision bfloat16").stdout

@@ -11,7 +11,7 @@ from faltung.bench.cases import Case, QuantizedCase
 from faltung.bench.errors import UsageError, Warn
 from faltung.bench.layers import Layer
 from faltung.bench.peers import Peer, chosen_peers, installed_peers
-from faltung.bench.precision import TOLERANCES, Types, in_types, is_narrow
+from faltung.bench.precision import TOLERANCES, Types, in_types, is_narrow, may_round
 from faltung.bench.timing import Runnable
 from faltung.bench.workloads import Workload
 from faltung.gpu import devices
@@ -49,6 +49,8 @@ class Measured:
     def tolerance(self) -> float:
         if self.plan.math == "tf32":
             return TF32_TOLERANCE
+        if self.plan.math == "bfloat16":
+            return TOLERANCES["bfloat16"]
         return TOLERANCES[self.layer.problem.dtype_of("out")]
 
     @property
@@ -128,11 +130,12 @@ def measure(layer: Layer, settings: Settings) -> Measured:
 
 
 def _baseline(problem: faltung.Problem) -> dict[str, list[Runnable]]:
-    if not is_narrow(problem) or problem.device != "cpu":
+    if not (is_narrow(problem) or may_round(problem)) or problem.device != "cpu":
         return {}
     wide = in_types(problem, Types.named(BASELINE))
     try:
-        return {BASELINE: [Case(wide).call(faltung.plan(wide))]}
+        with faltung.options(precision=BASELINE):
+            return {BASELINE: [Case(wide).call(faltung.plan(wide))]}
     except faltung.UnsupportedError:  # A forced algorithm may serve the one type alone.
         return {}
 

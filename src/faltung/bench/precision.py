@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from faltung.problem.activation import resolve_activation
 from faltung.problem.dtypes import BYTE_RANGES, BYTES, FLOATS, WIDE_FLOATS
+from faltung.problem.options import current_options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Encoding
 
@@ -46,6 +47,11 @@ def dtype_name(problem: Problem) -> str:
 
 def is_narrow(problem: Problem) -> bool:
     return problem.dtype not in WIDE_FLOATS
+
+
+def may_round(problem: Problem) -> bool:
+    """Whether the options let its float32 be multiplied as bfloat16."""
+    return problem.dtype == "float32" and current_options().allows_bfloat16
 
 
 def in_types(problem: Problem, types: Types) -> Problem:

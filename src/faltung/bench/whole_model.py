@@ -17,6 +17,7 @@ from faltung.bench.notations.reading import Reading
 from faltung.bench.peers import PACKAGES, WHOLE_MODEL_PEERS, adapter
 from faltung.bench.timing import Runnable, time_interleaved
 from faltung.bench.workloads import Workload
+from faltung.problem.options import current_options, options
 from faltung.problem.problem import Problem
 from faltung.problem.quantization import Encoding, Quantization
 
@@ -27,7 +28,7 @@ class Race:
 
     is_quantized: bool
     seconds: dict[str, float]
-    errors: dict[str, float]  # Of a quantised model's outputs: from float32, or else from ours.
+    errors: dict[str, float]  # Of quantised or rounded outputs: from float32, or else from ours.
 
 
 def model_workload(model: LoadedModel, dtype: str | None) -> Workload:
@@ -44,7 +45,8 @@ def race(
     model: LoadedModel, threads: int, rounds: int, packages: Collection[str], warn: Warn
 ) -> Race:
     """Beside those of these peers that are installed and read ONNX."""
-    sessions = {"faltung": model.session, BASELINE: model.original}
+    original = model.original or _unrounded(model)
+    sessions = {"faltung": model.session, BASELINE: original}
     calls: dict[str, Runnable] = {
         name: partial(session.run, None, model.feeds)
         for name, session in sessions.items()
@@ -54,11 +56,20 @@ def race(
         if name in WHOLE_MODEL_PEERS and package in packages and find_spec(package):
             calls |= _peer_call(name, model, threads, warn)
     seconds = time_interleaved({name: [call] for name, call in calls.items()}, rounds)
-    if not model.is_quantized:
+    if not (model.is_quantized or original):
         return Race(False, seconds, {})
     outputs = {name: _numbers(call()) for name, call in calls.items()}
-    standard = outputs.pop(BASELINE if model.original else "faltung")
-    return Race(True, seconds, {name: relative_error(y, standard) for name, y in outputs.items()})
+    standard = outputs.pop(BASELINE if original else "faltung")
+    errors = {name: relative_error(y, standard) for name, y in outputs.items()}
+    return Race(model.is_quantized, seconds, errors)
+
+
+def _unrounded(model: LoadedModel) -> Any:
+    """Its session in float32, if the options allow bfloat16."""
+    if model.is_quantized or not current_options().allows_bfloat16:
+        return None
+    with options(precision=BASELINE):
+        return type(model.session)(model.content)
 
 
 def _peer_call(name: str, model: LoadedModel, threads: int, warn: Warn) -> dict[str, Runnable]:

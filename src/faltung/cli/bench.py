@@ -46,6 +46,7 @@ def bench(
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
+    precision: flags.Precision = None,
     deterministic: flags.Deterministic = False,
     workspace_limit: flags.WorkspaceLimit = None,
     verify: Annotated[
@@ -77,7 +78,8 @@ def bench(
         fail(f"{given} compares with other engines, which {other} leaves out", USAGE_STATUS)
     if plot:
         check_plot(plot)
-    with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
+    engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
+    with flags.engine_options(*engine) as opts:
         model = load_model(source, batch, dtype) if names_model(source) else None
         layers = model_workload(model, dtype and str(dtype)) if model else source
         batch = None if model else batch  # A model's layers have it already.

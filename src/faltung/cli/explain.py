@@ -53,6 +53,7 @@ def explain(
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
+    precision: flags.Precision = None,
     deterministic: flags.Deterministic = False,
     workspace_limit: flags.WorkspaceLimit = None,
     measure: Annotated[
@@ -64,7 +65,8 @@ def explain(
     as_json: flags.Json = False,
 ) -> None:
     """Show the plan that a problem gets, the other candidates, and why algorithms refused."""
-    with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
+    engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
+    with flags.engine_options(*engine) as opts:
         if names_model(source):
             flags.reject_layer_flags(
                 "explain", patterns, directions, layout, packed, plain, dtype, device

@@ -44,6 +44,11 @@ class NumericsChoice(StrEnum):
     STRICT = "strict"
 
 
+class PrecisionChoice(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
 def _layer_option(*names: str, **settings: Any) -> Any:
     return Option(*names, rich_help_panel=_LAYERS, **settings)
 
@@ -109,6 +114,9 @@ Algorithm = Annotated[
 Numerics = Annotated[
     NumericsChoice | None, _engine_option(help="strict allows direct summation only.")
 ]
+Precision = Annotated[
+    PrecisionChoice | None, _engine_option(help="bfloat16 lets float32 be rounded to it.")
+]
 Deterministic = Annotated[
     bool,
     _engine_option("--deterministic", help="Bits that depend on neither threads nor the batch."),
@@ -122,6 +130,7 @@ def engine_options(
     threads: int | None,
     algorithm: str | None,
     numerics: str | None,
+    precision: str | None,
     deterministic: bool,
     workspace_limit: str | None,
 ) -> AbstractContextManager[Options]:
@@ -132,6 +141,7 @@ def engine_options(
         "threads": threads,
         "algorithm": algorithm,
         "numerics": numerics and str(numerics),
+        "precision": precision and str(precision),
         "deterministic": deterministic or None,
         "workspace_limit": None if workspace_limit is None else _byte_count(workspace_limit),
     }

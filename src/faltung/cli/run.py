@@ -36,6 +36,7 @@ def run(
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
+    precision: flags.Precision = None,
     deterministic: flags.Deterministic = False,
     workspace_limit: flags.WorkspaceLimit = None,
     as_json: flags.Json = False,
@@ -43,7 +44,8 @@ def run(
     """Run an ONNX model, and show or save its outputs."""
     if output and output.suffix not in (".npy", ".npz"):
         fail(f"--output is {output}; expected a name that ends in .npy or .npz", USAGE_STATUS)
-    with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
+    engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
+    with flags.engine_options(*engine) as opts:
         loaded = load_model([model, *(inputs or ())], invents=False)
     if output:
         _save(output, loaded.outputs)

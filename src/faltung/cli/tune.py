@@ -57,12 +57,14 @@ def tune(
     threads: flags.Threads = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
+    precision: flags.Precision = None,
     deterministic: flags.Deterministic = False,
     workspace_limit: flags.WorkspaceLimit = None,
     as_json: flags.Json = False,
 ) -> None:
     """Time the candidate plans of each layer, and remember the fastest on this machine."""
-    with flags.engine_options(threads, algorithm, numerics, deterministic, workspace_limit) as opts:
+    engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
+    with flags.engine_options(*engine) as opts:
         if names_model(source):
             flags.reject_layer_flags(
                 "tune", patterns, directions, layout, packed, plain, dtype, device

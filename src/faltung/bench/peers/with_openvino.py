@@ -8,6 +8,7 @@ from faltung.bench.cases import Case, QuantizedCase
 from faltung.bench.peers.onnx_model import onnx_model, quantized_call, quantized_model
 from faltung.bench.peers.terms import is_inference, is_requantized
 from faltung.bench.timing import Runnable
+from faltung.problem.options import current_options
 
 # OpenVINO reports its import to the vendor, unless this package fails to load. None makes it fail.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -54,10 +55,12 @@ def _convolves_bytes(compiled: Any) -> bool:
 
 
 def _compiled(network: Any, threads: int) -> Any:
+    has_bfloat16 = "BF16" in CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    rounds = has_bfloat16 and current_options().allows_bfloat16
     properties = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if rounds else "f32",
     }
     return CORE.compile_model(network, "CPU", properties)
 

@@ -10,6 +10,7 @@ from faltung.api.arrays import Array
 from faltung.bench.cases import Case, channels_last
 from faltung.bench.layers import memory_format_of
 from faltung.bench.peers.terms import even_padding, is_common, is_frozen
+from faltung.bench.precision import may_round
 from faltung.bench.timing import Runnable
 from faltung.problem.geometry import Shape
 
@@ -24,6 +25,7 @@ def calls(case: Case, threads: int) -> list[Runnable]:
     if padding is None or problem.quantization or not is_common(problem):
         return []
     torch.set_num_threads(threads)
+    torch.backends.mkldnn.conv.fp32_precision = "bf16" if may_round(problem) else "none"
     arrays = [case.x, case.w] if problem.direction == "forward" else [case.dy, case.x, case.w]
     ways = [_call(case, arrays, *padding)]
     if problem.packed or memory_format_of(problem) == "channels_last":

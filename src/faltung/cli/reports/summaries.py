@@ -52,6 +52,7 @@ def heading(name: str, results: Sequence[Result], options: Options) -> str:
         f"{packing} weights" * (direction != "wgrad"),
         counted(options.threads, "thread") if device == "cpu" else f"on {device}",
         "TF32 allowed" * (options.allow_tf32 and device != "cpu"),
+        "bfloat16 allowed" * (options.allows_bfloat16 and device == "cpu"),
         "strict" * (options.numerics == "strict"),
         "deterministic" * options.deterministic,
         "" if limit is None else f"workspace up to {byte_size(limit)}",
