@@ -17,6 +17,7 @@ from support.graph_harness import (
 from support.harness import normal
 
 import faltung
+from faltung.graph.analysis.reach import NotLocalError, Reach
 
 BOTH = "contiguous", "channels_last"
 
@@ -208,3 +209,35 @@ def test_softmax_keeps_the_accuracy_of_its_small_weights(length):
     compiled = compile_graph(lambda g, x: g.softmax(x * 0.5), (None, None))
     np.testing.assert_allclose(*run_guarded(compiled, [x]), tensor(x / 2).softmax(-1), 5e-6, 1e-44)
     assert fused(compiled) == ["mul + softmax"]
+
+
+def test_tiles_are_exact_only_along_axes_that_nothing_mixes():
+    shape = 6, 7, 40
+
+    def network(build):
+        return compile_graph(build, (None, None, 40))._network
+
+    attention = network(lambda g, x: g.attention(x, x, x))
+    by_rows = network(lambda g, x: g.layer_norm(g.matmul(x, normal((1, 40, 20), 0))))
+    assert Reach(attention, shape, 0).outputs[0].axis == 0
+    assert Reach(by_rows, shape, 1).outputs[0].axis == 1
+    for each, axis in (attention, 1), (by_rows, 2), (network(lambda g, x: g.softmax(x)), 2):
+        with pytest.raises(NotLocalError, match="the whole axis"):
+            Reach(each, shape, axis)
+
+
+def test_a_boolean_mask_hides_where_it_is_false():
+    allowed = normal((60, 200), 0) > 0
+    allowed[3] = False
+    compiled = compile_graph(lambda g, *x: g.attention(*x, allowed), *SHAPES[:3])
+    arrays = [normal(shape, 1) for shape in SHAPES[:3]]
+    expected = Reference().attention(*map(tensor, arrays), np.where(allowed, 0, -np.inf))
+    assert_matches(compiled(*arrays), expected)
+
+
+def test_their_formulas_may_hold_sizes_that_vary():
+    def build(g, x):
+        scores = g.matmul(x, flipped(g, x)) / x.shape[1]
+        return g.layer_norm(g.matmul(g.softmax(scores), x)) * x.shape[0], g.softmax(x / x.shape[1])
+
+    check(build, (2, 9, 40), declared=[(None, None, 40)])

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
 
 from faltung.algorithms.shapes import even_part
 from faltung.algorithms.sweeps import TASK_ELEMENTS
@@ -39,7 +39,7 @@ class Rowwise(Op):
     take a reduction and a map for each pass.
     """
 
-    LENGTHS: ClassVar[range]
+    LENGTHS = range(0)
     axis: int = -1
     formula: Formula = COPY
 
