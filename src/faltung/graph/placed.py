@@ -50,6 +50,11 @@ class Placed(NamedTuple):
         steps = [abs(s) if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
         return tuple(sorted(range(len(steps)), key=lambda axis: (steps[axis] > 0, -steps[axis])))
 
+    @property
+    def flushes(self) -> bool:
+        """Whether the CPU may round into it. That drops denormals, as the products to come will."""
+        return self.buffer.base == ARENA and self.dtype.name == "bfloat16"
+
     def transposed(self, axes: Sequence[int]) -> Placed:
         shape, strides = (tuple(values[a] for a in axes) for values in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)

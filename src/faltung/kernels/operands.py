@@ -27,7 +27,7 @@ class Operand:
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, view: View, dtype: np.dtype[Any]) -> Operand:
         """It loads and stores vectors of `dtype`."""
-        storage = Storage(view.dtype, view.zero) if view.dtype else None
+        storage = Storage(view.dtype, view.zero, view.flushes) if view.dtype else None
         start = worker.operand(builder, view.slot, dtype).cast(dtype, storage)
         return cls(start + view.offset, view.channel, view.axes)
 

@@ -99,7 +99,8 @@ class View:
     `axes` are the pixel axes. For weights, `channel` is the output channel, and the input channel
     takes the place of the batch, so that `axes` are the four that are summed over.
 
-    `dtype` names its elements where they are not the nest's. Each has `zero` taken off.
+    `dtype` names its elements where they are not the nest's. Each has `zero` taken off. With
+    `flushes`, a denormal may be stored as zero.
     """
 
     slot: int
@@ -109,6 +110,7 @@ class View:
     offset: int = 0
     dtype: str | None = None
     zero: int | None = None
+    flushes: bool = False
 
     @property
     def strides(self) -> Shape:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from faltung.problem.dtypes import BYTES, FLOAT32, HALVES, INT32
+from faltung.problem.dtypes import BYTES, HALVES, INT32
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest, Slot, View
 from faltung.problem.quantization import Encoding, Factor, magnitude
@@ -12,13 +12,13 @@ from faltung.problem.values import changed
 
 
 def in_halves(nest: Nest, *dtypes: str | None) -> Nest:
-    """For x, w, y, a bias and a residual of these dtypes, each of which may be float32."""
+    """For x, w, y, a bias and a residual of these dtypes, each a half or that of the sums."""
     halves = {
         name: changed(view, dtype=dtype)
         for name, dtype in zip(("x", "w", "y", "bias", "residual"), dtypes, strict=True)
         if dtype in HALVES and (view := getattr(nest, name))
     }
-    return changed(nest, dtype=FLOAT32, **halves)
+    return changed(nest, **halves)
 
 
 def in_bytes(nest: Nest, encoding: Encoding, x: str, w: str, residual: str | None) -> Nest:

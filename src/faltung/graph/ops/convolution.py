@@ -24,7 +24,7 @@ from faltung.problem.formula import Term, operand, result
 from faltung.problem.geometry import Geometry, check_weight_shape, make_geometry
 from faltung.problem.layout import significant
 from faltung.problem.nest import Nest, Shape, make_nest
-from faltung.problem.precision import in_bytes
+from faltung.problem.precision import in_bytes, in_halves
 from faltung.problem.quantization import magnitude
 from faltung.problem.values import changed
 
@@ -184,7 +184,7 @@ class Convolution(Op):
         # Layers that differ only in their scales share a plan.
         encoding = self.bytes and self.bytes.quantization._encoding
         key: Hashable = changed(self, bytes=encoding), *(each and each[1:4] for each in operands)
-        nest = site.memo(key, lambda: self._nest(*operands))
+        nest = site.memo((key, y.flushes), lambda: self._nest(*operands))
         if self.in_bfloat16:
             site = replace(site, options=site.options._replace(precision="bfloat16"))
         site.convolve(nest, operands, self._table(w.shape, w.dtype.name))
@@ -221,13 +221,9 @@ class Convolution(Op):
         if self.bytes:
             dtypes = x.dtype.name, w.dtype.name, residual.dtype.name if residual else None
             return in_bytes(nest, self.bytes.quantization._encoding, *dtypes)
-        operands = {"x": x, "w": w, "y": y, "bias": bias, "residual": residual}
-        halves = {
-            name: changed(getattr(nest, name), dtype=placed.dtype.name)
-            for name, placed in operands.items()
-            if placed and placed.dtype != nest.dtype
-        }
-        return changed(nest, input_activation=self.input_activation, **halves)
+        nest = in_halves(nest, *(each and each.dtype.name for each in (x, w, y, bias, residual)))
+        result = changed(nest.y, flushes=y.flushes)
+        return changed(nest, input_activation=self.input_activation, y=result)
 
     def _output_shape(self, x: Extents, w: Extents) -> Inferred:
         geometry = self.geometry(w)
