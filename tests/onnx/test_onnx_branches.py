@@ -117,3 +117,10 @@ def test_a_condition_must_be_one_value():
     session = InferenceSession(parsed(NETWORK.replace("bool c", "bool[K] c"), w=W, v=V))
     with pytest.raises(ValueError, match="more than one element"):
         session.run(None, {"x": NORMAL(1, 8, 9), "c": np.array([True, False])})
+
+
+def test_a_switch_follows_its_integers():
+    choice = either("y = Conv(x, w)", "y = Conv(x, v)")
+    text = f"(float[1,8,9] x, int64 rate) => (float[] z) {{ c = Equal(rate, high) z = {choice} }}"
+    calls = ({"x": NORMAL(1, 8, 9), "rate": np.array(rate)} for rate in (16, 16, 8, 8, 16))
+    compare(parsed(text, w=W, v=V, high=16), *calls)

@@ -5,7 +5,7 @@ Its other names, such as `OrtValue`, `RunOptions` and `__version__`, are ONNX Ru
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if find_spec("onnx") is None:
     raise ModuleNotFoundError('faltung.onnx needs onnx: pip install "faltung[onnx]"', name="onnx")
@@ -25,15 +25,15 @@ from faltung.onnx._settings import (
 from faltung.pickles import name_publicly
 
 if TYPE_CHECKING:
-    from onnxruntime import OrtValue as OrtValue
-    from onnxruntime import RunOptions as RunOptions
-    from onnxruntime import __version__ as __version__
-    from onnxruntime import disable_telemetry_events as disable_telemetry_events
-    from onnxruntime import enable_telemetry_events as enable_telemetry_events
-    from onnxruntime import set_default_logger_severity as set_default_logger_severity
-    from onnxruntime import set_default_logger_verbosity as set_default_logger_verbosity
-
     from faltung.onnx import backend
+
+    __version__: str
+    OrtValue: Any
+    RunOptions: Any
+    disable_telemetry_events: Any
+    enable_telemetry_events: Any
+    set_default_logger_severity: Any
+    set_default_logger_verbosity: Any
 
 __all__ = [
     "ExecutionMode",

@@ -105,6 +105,28 @@ class _Stage:
         return made
 
 
+class _Switch(_Stage):
+    """A function of a few integers, such as a sample rate. Calls seldom change those."""
+
+    _last: tuple[list[bytes], dict[str, Any]] | None = None
+
+    def run(self, values: dict[str, Any], run_options: Any) -> None:
+        key, last = [values[name].tobytes() for name in self.inputs], self._last
+        if last is None or last[0] != key:
+            super().run(values, run_options)
+            self._last = last = key, {name: values[name] for name in self._model.outputs}
+        for name, result in last[1].items():
+            values[name] = result.copy()
+
+
+def _stage(model: Model, whole: Partitions, guess: Callable[[str], Info]) -> _Stage:
+    """Only the whole's own inputs are known to keep their shapes."""
+    given = [whole._model.inputs.get(name, Info()) for name in model.inputs]
+    is_small = all(info.is_whole_and_small for info in (*given, *map(guess, model.outputs)))
+    is_pure = all(node.operator in OPERATORS for node in model.nodes)
+    return (_Switch if is_small and is_pure else _Stage)(model, whole, guess)
+
+
 class _Choice(NamedTuple):
     """The stages for a false and a true condition. Without one, the first always runs."""
 
@@ -162,7 +184,7 @@ class _Staged(Partitions):
         self._model, self._options, self._locks = model, current_options(), {}
         self._setup = setup or self._setup
         choices = [
-            _Choice(condition, [_Stage(each, self, guess) for each in models])
+            _Choice(condition, [_stage(each, self, guess) for each in models])
             for condition, models in _pieces(model, cuts)
         ]
         self.stages = _Stages(choices, {name: guess(name) for name in model.outputs})
