@@ -130,7 +130,7 @@ def _resize_targets(node: NodeView, shape: Any) -> dict[int, tuple[Any, Any]]:
         pick = {"not_larger": min, "not_smaller": max}[policy]
         scale = derive(pick, tuple(map(derive, [_ratio] * len(old), sizes, old)))
         scales, sizes = [scale] * len(axes), [derive(_scaled, n, scale, 0.5) for n in old]
-    if None not in scales:
+    if None not in scales and not (are_known(*scales) and max(scales) >= 2):  # which is no copy
         scales = [derive(_unless_copied, s, (*sizes,), (*old,)) if s != 1 else s for s in scales]
     return {
         axis: (size, scale)
