@@ -21,13 +21,10 @@ else:
 # The suite's bits and plans do not depend on a matrix unit, unless --matrix-unit asks for one.
 NO_MATRIX_UNIT = {"FALTUNG_MAX_ISA": os.environ.get("FALTUNG_MAX_ISA", "avx512")}
 
-from support import harness  # noqa: E402
+from support import harness, matrix_unit  # noqa: E402
 from support.harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
 
 import faltung  # noqa: E402
-from faltung.algorithms.arithmetic import FORMS  # noqa: E402
-from faltung.jit.target import host_target  # noqa: E402
-from faltung.planner import trials  # noqa: E402
 from faltung.planner.cache import plan_cache  # noqa: E402
 from faltung.planner.database import tuning_database  # noqa: E402
 
@@ -53,12 +50,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker, purpose in OPTIONAL.items():
         config.addinivalue_line("markers", f"{marker}: {purpose}")
-    if not config.getoption("--matrix-unit"):
+    if config.getoption("--matrix-unit"):
+        matrix_unit.turn_on()
+    else:
         os.environ.update(NO_MATRIX_UNIT)
-    elif not (host := host_target()).has_matrix_unit:
-        vars(host).update(emulates_matrix=True, has_matrix_unit=True)
-    # A trial is timed, so its verdict would depend on the load.
-    trials.verdicts.update(dict.fromkeys(FORMS, trials.TRUSTED))
+    matrix_unit.skip_trials()
     # Triton reads this as it is imported, which PyTorch may do in any test.
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"

@@ -5,7 +5,7 @@ import os
 import sys
 from functools import partial
 
-from soak.campaign import work
+from soak.campaign import FOCUSES, work
 from soak.supervisor import supervise
 
 parser = argparse.ArgumentParser(prog="soak", description=__doc__)
@@ -14,13 +14,14 @@ parser.add_argument("--first", type=int, default=0, help="the number of the firs
 parser.add_argument("--cases", type=int, default=10**12, help="stop after so many; 1 prints it")
 parser.add_argument("--seconds", type=float, default=600, help="stop after so long")
 parser.add_argument("--cache", default="build/soak", help="keeps the kernels between runs")
-parser.add_argument(
-    "--transforms", action="store_true", help="only Winograd and the FFT, on hard data"
-)
+for name, purpose in FOCUSES.items():
+    parser.add_argument(f"--{name}", action="append_const", const=name, dest="focus", help=purpose)
+parser.set_defaults(focus=[])
 given = parser.parse_args()
 
 os.environ["FALTUNG_CACHE_DIR"] = given.cache  # never the user's, whose tuning would be cleared
 numbers = range(given.first, given.first + given.cases)
-life = partial(work, verbose=given.cases == 1, transforms=given.transforms)
-failures = supervise(life, given.seed, numbers, given.seconds, " --transforms" * given.transforms)
+life = partial(work, verbose=given.cases == 1, focus=given.focus)
+flags = "".join(f" --{name}" for name in given.focus)
+failures = supervise(life, given.seed, numbers, given.seconds, flags)
 sys.exit(bool(failures))

@@ -26,7 +26,7 @@ import faltung
 from faltung.algorithms.parts import parts_of
 from faltung.api.call import planner_for
 from faltung.planner.database import tuning_database
-from faltung.problem.dtypes import BYTE_RANGES, BYTES, WIDE_FLOATS
+from faltung.problem.dtypes import BYTE_RANGES, BYTES, WIDE_FLOATS, numpy_dtype
 from faltung.problem.geometry import PADDING_MODES, PADDING_NAMES
 from faltung.problem.options import current_options
 
@@ -47,8 +47,16 @@ CHANNELS = {
 TAPS = {1: [1, 2, 3, 3, 5, 8, 33, 150], 2: [1, 1, 2, 3, 3, 3, 4, 5, 7, 11], 3: [1, 2, 3, 3, 4]}
 # What makes a forced algorithm likely to apply.
 _SUITS = {"depthwise": ["depthwise", "multiplier"], "winograd": ["dense", "deep"]}
+_SPECIAL_FAMILIES = "split", "matrix", "bfloat16"
+_DIRECT = ["direct", "direct", "pointwise"]
 _FEWEST_TAPS = {"winograd": 2, "fft": 4}
 _MOST_PRODUCTS = 2_000_000  # of a case
+_LEAST_ROUNDED = 2.0**-55  # products of bfloat16 from here on have no bit among the denormals
+
+
+def is_special(focus):
+    """Whether the cases are for the instructions that multiply pairs, or whole matrices."""
+    return "transforms" not in focus and bool(focus)
 
 
 @dataclass(frozen=True)
@@ -71,29 +79,32 @@ class Theme:
     w_dtype: str  # this and the rest are for bytes
     result: str  # "exact", "real", or the dtype that it is requantised to
     w_zero_point: bool
+    special: bool
 
     @classmethod
-    def draw(cls, draw: random.Random, transforms=False):
+    def draw(cls, draw: random.Random, focus=()):
         def mostly(usual, others, share=0.6):
             return usual if draw.random() < share else draw.choice(others)
 
         def per_axis(usual, others):
             return tuple(mostly(usual, others, 0.8) for _ in range(rank))
 
-        dtype, rank = (
-            draw.choice([d for d in DTYPES if not transforms or d not in BYTES]),
-            draw.choice([1, 2, 2, 2, 3]),
-        )
+        transforms, special, rounded = "transforms" in focus, is_special(focus), "bfloat16" in focus
+        left_out = (*BYTES * (transforms or rounded), *["float64"] * special)
+        dtype = draw.choice([dtype for dtype in DTYPES if dtype not in left_out])
+        rank = draw.choice([1, 2, 2, 2, 3])
         direction = draw.choice(DIRECTIONS[:3] if dtype in BYTES else DIRECTIONS)
         result = draw.choice(["exact", "real", *BYTES])
         activations = ["relu"] if dtype in BYTES and result == "exact" else ACTIVATIONS
         is_layer = direction in ("forward", "transposed")
-        algorithm = (
-            draw.choice(list(_FEWEST_TAPS)) if transforms else mostly(None, ALGORITHM_NAMES, 0.25)
-        )
+        if focus:
+            algorithm = draw.choice(_DIRECT if special else list(_FEWEST_TAPS))
+        else:
+            algorithm = mostly(None, ALGORITHM_NAMES, 0.25)
         taps = [1] if algorithm == "pointwise" else TAPS[rank]
         taps = [n for n in taps if n >= _FEWEST_TAPS.get(algorithm, 1)]
-        most = CHANNELS[draw.choice(_SUITS.get(algorithm, ["dense", *CHANNELS]))]
+        suits = _SUITS.get(algorithm, ["dense", *CHANNELS])
+        most = CHANNELS[draw.choice(["dense", "deep", "deep", "grouped"] if special else suits)]
         layout = draw.choice(["channels_last", "contiguous", *LAYOUTS])
         layouts = {name: mostly(layout, LAYOUTS, 0.8) for name in ("x", "dy", "residual", "out")}
         hard = dtype not in BYTES and (transforms or draw.random() < 0.5)
@@ -102,7 +113,8 @@ class Theme:
             dtype=dtype,
             direction=direction,
             entry=draw.choice([entry for entry in ENTRIES if serves.get(entry, True)]),
-            channels=[[_up_to(n, draw) for n in most] for _ in range(2)],
+            channels=[[_up_to(n, draw) for n in most] for _ in range(2)]
+            + [[draw.choice([1, 2]), *draw.choices([32, 64], k=2)]] * special,
             kernel=per_axis(draw.choice(taps), taps),
             stride=per_axis(mostly(1, [2, 2, 3]), [1, 2, 3, 5]),
             dilation=per_axis(mostly(1, [2], 0.8), [1, 2, 3, 7]),
@@ -113,15 +125,17 @@ class Theme:
             layouts=layouts | {name: mostly("contiguous", LAYOUTS) for name in ("w", "bias")},
             options={
                 "algorithm": algorithm,
-                "numerics": mostly("fast", ["strict"], 1 if transforms else 0.85),
-                "deterministic": draw.random() < 0.15,
+                "numerics": mostly("fast", ["strict"], 1 if focus else 0.85),
+                "deterministic": draw.random() < 0.15 and not special,
+                "precision": "bfloat16" if rounded else "float32",
                 "workspace_limit": mostly(None, [0, 50_000, 300_000], 1 if transforms else 0.8),
             },
             loser=draw.random(),
             hard=hard,
             w_dtype=draw.choice(BYTES),
             result=result,
-            w_zero_point=draw.random() < 0.4,
+            w_zero_point=draw.random() < 0.4 and not special,
+            special=special,
         )
 
     def case(self, draw: random.Random):
@@ -196,6 +210,8 @@ def check(theme: Theme, draw: random.Random, say):
         say(*hard_data.fill(case, np.random.default_rng(draw.getrandbits(32))))
     elif first.size and theme.dtype not in BYTES and draw.random() < 0.05:
         first.flat[draw.randrange(first.size)] = np.nan
+    if _may_round(theme):
+        _round_factors(case)
     measures = draw.random() < 0.0004
     options = theme.options | {"threads": draw.choice([1, 1, 2, 3])}
     say(case, f"through {theme.entry}, guarded at the {edge}, {measures=}", options)
@@ -223,14 +239,30 @@ def check(theme: Theme, draw: random.Random, say):
     return [theme.dtype, theme.direction, f"through {theme.entry}", *filter(None, features)]
 
 
+def _may_round(theme):
+    options = theme.options
+    allowed = "bfloat16" in (theme.dtype, options["precision"]) and options["numerics"] != "strict"
+    return allowed and not options["deterministic"] and options["algorithm"] in (None, *_DIRECT)
+
+
+def _round_factors(case):
+    """What bfloat16 holds is multiplied exactly, denormals aside, so the usual bounds apply."""
+    for factors in map(case.values.get, case.dense.inputs):
+        with np.errstate(invalid="ignore"):
+            factors[abs(factors.astype(np.float32)) < _LEAST_ROUNDED] = 0
+        factors[...] = factors.astype(numpy_dtype("bfloat16"))
+
+
 def _run(theme, case, edge):
-    """The result, and the algorithm if that is known."""
+    """The result, and the algorithm and the form of product if they are known."""
     options = current_options()
     if theme.entry not in _ON_ARRAYS:
         problem = case.problem("packed" in theme.entry and case.direction != "wgrad")
-        plan = _loser(problem, theme.loser) if "loser" in theme.entry else faltung.plan(problem)
+        plan = _loser(problem, theme) if "loser" in theme.entry else faltung.plan(problem)
         assert options.workspace_limit is None or plan.workspace_bytes <= options.workspace_limit
-        return case.run(plan, edge), plan.algorithm
+        leading = plan._call.executable.leading
+        form = leading and leading.schedule.form
+        return case.run(plan, edge), " in ".join(filter(None, (plan.algorithm, form)))
     placed = case.place(edge)
     result = _ON_ARRAYS[theme.entry](case, {name: item.array for name, item in placed.items()})
     assert placed["out"].gaps_are_untouched(), "it wrote between the elements of out"
@@ -240,14 +272,16 @@ def _run(theme, case, edge):
     return result, options.algorithm
 
 
-def _loser(problem, place):
+def _loser(problem, theme):
     """What a measured search might pick: some setting of some family, for each part."""
     options = current_options()
     planner = planner_for(problem, options)
     choices = []
     for part in planner.parts:
-        draw = random.Random(place)
-        algorithm, family = draw.choice(part._all_families or [(None, None)])
+        draw, families = random.Random(theme.loser), part._all_families
+        if theme.special:
+            families = [each for each in families if each[1].name in _SPECIAL_FAMILIES]
+        algorithm, family = draw.choice(families or [(None, None)])
         setting = family and tuple(map(draw.choice, family.knobs.values()))
         priced = family and part._priced([(algorithm, family, setting)], options.threads)
         choices.append(priced[0] if priced else part.best())
