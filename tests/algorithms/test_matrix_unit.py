@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import prod
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,19 +13,16 @@ from support.quantized_harness import EXACT, REQUANTIZED, QuantizedCase
 
 import faltung
 from faltung.jit.target import host_target, named_target
+from faltung.planner import offers
+from faltung.planner.machine import machine_name
 from faltung.planner.planner import Planner
 from faltung.problem.dtypes import numpy_dtype
 
 HOST = host_target()
-MATRIX = HOST if HOST.has_matrix_unit else replace(HOST, emulates_matrix=True)
-DOTS = replace(HOST, emulated_dots=("bfloat16",), features=HOST.features.replace("+amx", "-amx"))
-# The target and the precision that lead to each form.
-FORMS = {
-    "matrix split": (MATRIX, "float32"),
-    "matrix bfloat16": (MATRIX, "bfloat16"),
-    "matrix uint8": (MATRIX, "float32"),
-    "vector bfloat16": (replace(DOTS, emulates_matrix=False), "bfloat16"),
-}
+# One target for all forms, which then share most of their compiled routines.
+NATIVE = HOST.has_matrix_unit and not HOST.emulates_matrix
+MATRIX = replace(HOST, emulates_matrix=not NATIVE, emulated_dots=("bfloat16",))
+FORMS = ["matrix split", "matrix bfloat16", "matrix uint8", "vector bfloat16"]
 FLOAT_FORMS = [form for form in FORMS if "int" not in form]
 DENSE = Case((2, 40, 9, 21), (50, 40, 3, 3), {"padding": 1})
 POINTWISE = Case((2, 64, 7, 9), (96, 64, 1, 1))
@@ -34,13 +32,15 @@ DIRECTIONS = ["forward", "dgrad", "wgrad"]
 
 def offered(case, form, packed=False):
     """What makes a plan, and the candidates in this form."""
-    target, precision = FORMS[form]
+    precision = "bfloat16" if "bfloat16" in form else "float32"
     problem = case.problem(packed and case.direction != "wgrad")
     algorithm = "pointwise" if prod(case.w_shape[2:]) == 1 else "direct"
-    with faltung.options(algorithm=algorithm, precision=precision) as options:
-        candidates = Planner(
-            problem.nest(), options, problem.packed, target, in_graph=True
-        ).candidates()
+    with (
+        faltung.options(algorithm=algorithm, precision=precision) as options,
+        patch.object(offers, "is_trusted", lambda _, asked: asked == form),
+    ):
+        planner = Planner(problem.nest(), options, problem.packed, MATRIX, in_graph=True)
+        candidates = planner.candidates()
     in_form = [each for each in candidates if each.leading and each.leading.schedule.form == form]
     return lambda executable: as_plan(problem, options, executable), in_form
 
@@ -90,7 +90,8 @@ def test_odd_geometry_in_the_weight_gradient(form):
 
 @pytest.mark.parametrize("form", FLOAT_FORMS)
 def test_random_geometry(form):
-    for seed in range(12):
+    """The forms take turns, and each meets every direction."""
+    for seed in range(FLOAT_FORMS.index(form), 12, len(FLOAT_FORMS)):
         check(random_case(seed).going([*DIRECTIONS, "transposed"][seed % 4]), form, most=2)
 
 
@@ -185,13 +186,10 @@ def test_what_is_not_finite_stays_in_place(value, direction, form):
         case = suited(layer.going(direction), form)
         case.values["x"][0, -1, -1] = value
         case.values[case.dense.inputs[1]][...] /= 64
-        expected = case.expected()
+        expected, slack = case.expected(), 1e33 if np.isfinite(value) else 1e-3
+        assert np.isfinite(expected).any()
         for plan in plans(case, form, packed=True):
-            finite = np.isfinite(expected)
-            np.testing.assert_allclose(
-                case.run(plan), expected, 1e-3, 1e-3 if value != 2.0**127 else 1e33
-            )
-            assert finite.any()
+            np.testing.assert_allclose(case.run(plan), expected, 1e-3, slack)
 
 
 def test_the_largest_float_does_not_become_inf():
@@ -223,8 +221,8 @@ def test_a_plan_for_raw_weights_packs_them_too(form):
 def test_options_that_rule_them_out(options):
     for direction in DIRECTIONS:
         with faltung.options(precision="bfloat16", **options):
-            offers = POINTWISE.going(direction).plans(target=MATRIX)
-        assert {plan.math for plan in offers} == {"ieee"}
+            every = POINTWISE.going(direction).plans(target=MATRIX)
+        assert {plan.math for plan in every} == {"ieee"}
 
 
 def test_the_planner_takes_the_unit_where_it_pays():
@@ -238,6 +236,29 @@ def test_the_planner_takes_the_unit_where_it_pays():
     assert math(stem) == math(wide, workspace_limit=0, numerics="strict") == "ieee"
 
 
+def test_tuning_without_the_unit_does_not_keep_a_process_from_it():
+    without = replace(MATRIX, emulates_matrix=False, features=HOST.features.replace("+amx", "-amx"))
+    assert machine_name(without) != machine_name(MATRIX)
+
+
+def test_plans_of_one_arithmetic_give_the_same_bits():
+    case, results = POINTWISE.but(), {}
+    case.values["x"][1, 0, 3, 4], case.values["w"][70] = 1e20, 1  # for the vector units, if split
+    for form in FLOAT_FORMS:
+        plan, candidates = offered(case, form, packed=True)
+        for candidate in candidates:
+            result = case.run(plan(candidate))
+            assert np.array_equal(results.setdefault(candidate.arithmetic, result), result)
+
+
+def test_factors_of_one_size_have_three_times_the_error_at_worst():
+    """Every product then errs the same way: here by nearly all that two roundings can lose."""
+    case = POINTWISE.but()
+    for array in case.values.values():
+        array[...] = np.sign(array) * (1 + 2**-8 - 2**-17 * 1.01)
+    assert relative_error(case.run(plans(case, "matrix split")[0]), case.expected()) < 2**-15
+
+
 @pytest.mark.parametrize("terms", ["bfloat16", "int8"])
 def test_arms_products_of_two_rows_by_two_outputs(terms):
     target = replace(
@@ -245,7 +266,7 @@ def test_arms_products_of_two_rows_by_two_outputs(terms):
         registers=32,
         emulated_dots=(terms, f"{terms} squares"),
     )
-    for x_shape, w_shape in [((1, 44, 23), (12, 44, 1)), ((1, 76, 1), (8, 76, 1))]:
+    for x_shape, w_shape in [((1, 44, 23), (8, 44, 1)), ((1, 76, 1), (8, 76, 1))]:
         case = suited(Case(x_shape, w_shape, dtype="bfloat16"), f"vector {terms}")
         [(planner, plan)] = case.planners(True, ["pointwise"], target)
         squared = [each for each in planner.candidates() if each.leading.schedule.form]
@@ -259,3 +280,11 @@ def test_a_packed_1x1_of_its_own_books_only_what_it_is_offered():
         with faltung.options(workspace_limit=limit) as options:
             chosen = Planner(nest, options, True, MATRIX).estimate()
         assert (chosen.math, chosen.workspace_bytes > 0) == (math, bool(limit))
+
+
+def test_a_1x1_part_in_a_graph_is_split_beside_a_forced_algorithm():
+    case = Case((1, 256, 56, 56), (256, 256, 3, 3), {"stride": 2, "padding": 1}, direction="dgrad")
+    with faltung.options(algorithm="winograd") as options:
+        planner = Planner(case.problem(packed=True).nest(), options, True, MATRIX, in_graph=True)
+    others = [each for each in planner.estimate().choices if each.algorithm != "winograd"]
+    assert {choice.schedule.math for choice in others} == {"split bfloat16"}

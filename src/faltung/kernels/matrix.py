@@ -23,6 +23,7 @@ from faltung.jit.integers import ceil_div, minimum, select
 from faltung.jit.matrix_unit import MatrixUnit
 from faltung.jit.pointers import BYTES, WORDS, Pointer
 from faltung.jit.storage import SPLIT_LIFT
+from faltung.jit.vectors import Vector
 from faltung.kernels.tile import Product, Series, Store, Tile, finish_rows, offset_at
 from faltung.problem.nest import MATRIX_SIDE as SIDE
 from faltung.system.caches import CACHE_LINE
@@ -37,6 +38,10 @@ _SPLIT_PARTS = (_LOW, _HIGH), (_HIGH, _HIGH), (_HIGH, _LOW)
 
 def matrix_tile(lanes: int, terms: str | None) -> Tile:
     return Tile(WIDTH, WIDTH // lanes, lanes, terms=terms)
+
+
+def factor_parts(terms: str | None) -> int:
+    return 2 if terms == "split" else 1
 
 
 def bands_bytes(height: int) -> int:
@@ -92,9 +97,20 @@ def multiply_bands(
     """As `multiply`, where each 16 steps are neighbours. The vector units finish one pair of bands
     while the matrix unit multiplies the next."""
     unit, tables = bands.unit, _Tables.of(bands, of.height)
-    pairs, waiting = ceil_div(tables.bands[0], 2), _Waiting(builder, tile, of, series, store, bands)
+    pairs, stored = ceil_div(tables.bands[0], 2), bands.scratch.cast(of.w.dtype)
+    # For each step of depth: its share of the rows that wait, and of the next panel's lines.
     share, lines = ceil_div(WIDTH * SIDE, of.depth), ceil_div(2 * SIDE, pairs)
     fetchers = [stream.fetcher(builder, series.count * pairs) for stream in series.streams]
+    waiting, end, panel = (builder.variable(0) for _ in range(3))
+
+    def finish(most: int) -> None:
+        """Rows whose sums have left the matrix unit, and wait for the epilogue."""
+        first, sums = waiting.value, of.sums + panel.value * series.sums
+        waiting.value = minimum(first + most, end.value)
+        for row in builder.range(waiting.value, first):
+            totals = list(map(builder.variable, _row_sums(tile, stored + tables.places[row])))
+            finish_rows(builder, tile, of, [row], totals, sums, store, panel.value * WIDTH)
+
     for repeat in builder.range(series.count):
         w = of.w + repeat * series.w
         next_panel = select(
@@ -117,15 +133,16 @@ def multiply_bands(
                     x = [start + offset_at(of.steps, d) * _in_a_word(start) for start in starts]
                     _add_products(builder, tile, bands, x, w + d * WIDTH)
                     for _ in builder.range(lines):
-                        for plane in _planes(tile, ahead.value, bands.w_low):
-                            plane.prefetch()
+                        for part in range(factor_parts(tile.terms)):
+                            (ahead.value + part * bands.w_low).prefetch()
                         ahead.value += CACHE_LINE // w.itemsize
-                    waiting.finish(share)
+                    finish(share)
                 for register in registers:
                     corner = register // 2 * SIDE * WIDTH + register % 2 * SIDE
-                    unit.store(builder, register, waiting.sums + corner, WIDTH)
-            waiting.begin(tables.firsts[band], tables.firsts[band + 2], repeat)
-    waiting.finish(WIDTH)
+                    unit.store(builder, register, stored + corner, WIDTH)
+            waiting.value, end.value = tables.firsts[band], tables.firsts[band + 2]
+            panel.value = repeat
+    finish(WIDTH)
 
 
 def _add_products(
@@ -168,44 +185,10 @@ def _initial_sums(
     return sums
 
 
-class _Waiting:
-    """The rows whose sums have left the matrix unit, and have not been through the epilogue."""
-
-    def __init__(
-        self,
-        builder: Builder,
-        tile: Tile,
-        of: Product,
-        series: Series,
-        store: Store | None,
-        bands: Bands,
-    ) -> None:
-        self.sums, self._places = (
-            bands.scratch.cast(of.w.dtype),
-            _Tables.of(bands, of.height).places,
-        )
-        self._context = builder, tile, of, series, store
-        self._next, self._end, self._repeat = (builder.variable(0) for _ in range(3))
-
-    def begin(self, first: int, end: int, repeat: int) -> None:
-        self._next.value, self._end.value, self._repeat.value = first, end, repeat
-
-    def finish(self, most: int) -> None:
-        builder, tile, of, series, store = self._context
-        first, repeat = self._next.value, self._repeat.value
-        self._next.value = minimum(first + most, self._end.value)
-        sums, channel = of.sums + repeat * series.sums, repeat * WIDTH
-        for row in builder.range(self._next.value, first):
-            start = self.sums + self._places[row]
-            vectors = [(start + k).load() for k in range(0, WIDTH, tile.lanes)]
-            if tile.terms == "split":
-                vectors = [vector * SPLIT_LIFT**-2 for vector in vectors]
-            totals = list(map(builder.variable, vectors))
-            finish_rows(builder, tile, of, [row], totals, sums, store, channel)
-
-
-def _planes(tile: Tile, high: Pointer, low: int) -> list[Pointer]:
-    return [high, high + low] if tile.terms == "split" else [high]
+def _row_sums(tile: Tile, start: Pointer) -> list[Vector]:
+    """Both factors of a split product were lifted."""
+    sums = [(start + k).load() for k in range(0, WIDTH, tile.lanes)]
+    return [vector * SPLIT_LIFT**-2 for vector in sums] if tile.terms == "split" else sums
 
 
 def _in_a_word(x: Pointer) -> int:

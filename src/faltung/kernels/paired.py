@@ -117,11 +117,8 @@ class Pairing:
         self, builder: Builder, worker: Worker, part: Nest, box: Box, window: Pointer, to: Pointer
     ) -> None:
         """A block that is cut short is gathered whole, so that nothing stale is multiplied."""
-        block, planes, kernel = (
-            part.within(Box(box.start, self.block)),
-            self.planes,
-            part.kernel[1:],
-        )
+        block = part.within(Box(box.start, self.block))
+        planes, kernel = self.planes, part.kernel[1:]
         for tap in builder.grid(kernel if planes.apart else (1, 1, 1)):
             summed = Box((0, *tap), (part.inputs, *((1, 1, 1) if planes.apart else kernel)))
             self.source.stage(builder, worker, block, summed, part.inputs, window)
@@ -134,11 +131,8 @@ class Pairing:
         width, window = self.tile.width, self.planes.window
         axes = zip(box.start, window, box.extents, strict=True)
         spans = tuple(Span(start, count, Const(1), start + real) for start, count, real in axes)
-        dy, slices = (
-            Operand.bind(builder, worker, part.w, part.dtype),
-            Slices(Const(width), 2 * self.panel),
-        )
-        strides = dense_strides(window, width)
+        dy = Operand.bind(builder, worker, part.w, part.dtype)
+        strides, slices = dense_strides(window, width), Slices(Const(width), 2 * self.panel)
         gather_window(builder, dy, spans, part.outputs, InputRules(), panels, strides, slices)
         for k in builder.range(part.outputs, step=width):
             _pair_rows(builder, slices.place(panels, k), prod(window), self.depth, Const(width))

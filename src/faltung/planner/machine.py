@@ -15,4 +15,4 @@ def machine_name(target: Target | GpuTarget | None = None) -> str:
         return target.machine
     target = target or host_target()
     caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
-    return f"{target.cpu} {target.isa} {caches}"
+    return f"{target.cpu} {'amx' if target.has_matrix_unit else target.isa} {caches}"

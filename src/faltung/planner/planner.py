@@ -36,7 +36,7 @@ class Planner:
         cold: bool = False,
         in_graph: bool = False,
     ) -> None:
-        self._nest, self._packed = nest, packed
+        self._nest, self._packed, self._in_graph = nest, packed, in_graph
         self._target: AnyTarget = target or target_of("cpu")
         self._backend = backend = backend_of(self._target)
         check_known(options.algorithm, backend)
@@ -155,7 +155,7 @@ class Planner:
             except UnsupportedError as error:
                 refusal, unforced = str(error), self._options._replace(algorithm=None)
                 self.parts[index] = Offers(
-                    part.nest, unforced, self._packed, self._target, self._cold
+                    part.nest, unforced, self._packed, self._target, self._cold, self._in_graph
                 )
         if refusal and not served:
             raise UnsupportedError(refusal)

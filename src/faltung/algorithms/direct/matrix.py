@@ -20,7 +20,7 @@ from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.direct import Banding, DirectBlocks, Unsplit
-from faltung.kernels.matrix import WIDTH, bands_bytes, matrix_tile
+from faltung.kernels.matrix import WIDTH, bands_bytes, factor_parts, matrix_tile
 from faltung.kernels.panels import Reduction, panels_size, panels_view, specialise_weights
 from faltung.kernels.splitting import MOST_WORDS, splitting_kernel
 from faltung.kernels.tile import Tile
@@ -42,11 +42,14 @@ class MatrixSchedule(DirectSchedule):
     def description(self) -> str:
         return f"on the matrix unit, {super().description}"
 
+    @property
+    def arithmetic(self) -> Hashable:
+        """The vector units' dot products add the same terms in another order."""
+        return super().arithmetic, self.form
+
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
-        nest = self.nest
-        piece = Reduction.cut(
-            (nest.reduction[0], 1, 1, 1), 2 * MATRIX_SIDE, False, nest.grain
-        ).piece
+        nest, one_tap = self.nest, (self.nest.reduction[0], 1, 1, 1)
+        piece = Reduction.cut(one_tap, 2 * MATRIX_SIDE, False, nest.grain).piece
         reduction, block = changed(self.reduction, piece=piece), pixel_block(nest, self.tile, WIDTH)
         frugal = MatrixSchedule(nest, self.tile, block, WIDTH, reduction, "piece", False, False)
         return frugal.steps(slot, offset)
@@ -59,10 +62,6 @@ class MatrixSchedule(DirectSchedule):
     @property
     def scratch_bytes(self) -> int:
         return self._own_layout[1]
-
-    @property
-    def _planes(self) -> int:
-        return 2 if self.nest.terms == "split" else 1
 
     @lazy
     def _own_layout(self) -> tuple[Shape, int]:
@@ -89,7 +88,7 @@ class MatrixSchedule(DirectSchedule):
         return min(counts, default=prod(box))
 
     def work(self, target: Target) -> Work:
-        nest, word = self.nest, self.nest.dtype.itemsize * self._planes
+        nest, word = self.nest, self.nest.dtype.itemsize * factor_parts(self.nest.terms)
         blocks = nest.groups * prod(map(ceil_div, nest.pixels, self.block))
         pixels = ceil_div(nest.groups * prod(nest.pixels), blocks)
         chunks, panels = (ceil_div(nest.outputs, n) for n in (self.chunk, WIDTH))
@@ -120,6 +119,11 @@ class SplitSchedule(MatrixSchedule):
     _: KW_ONLY
     vector_tile: Tile
     keeps_floats: bool
+
+    @property
+    def arithmetic(self) -> Hashable:
+        """A factor that must not be split takes its whole task to the vector units."""
+        return super().arithmetic, self.block, self.chunk, self.staging
 
     @property
     def packing(self) -> Hashable:

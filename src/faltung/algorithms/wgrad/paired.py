@@ -15,7 +15,7 @@ from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, e
 from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
-from faltung.kernels.matrix import bands_bytes, matrix_tile
+from faltung.kernels.matrix import bands_bytes, factor_parts, matrix_tile
 from faltung.kernels.paired import Pairing, PairScratch, Planes
 from faltung.kernels.tile import Tile
 from faltung.problem.nest import MATRIX_SIDE, Nest, Shape, dense_strides, dot
@@ -117,7 +117,7 @@ class PairedSchedule(PatchSchedule):
 
     @property
     def _parts(self) -> int:
-        return 2 if self.tile.terms == "split" else 1
+        return factor_parts(self.tile.terms)
 
     @property
     def _planes_words(self) -> int:
@@ -162,9 +162,8 @@ class PairedSchedule(PatchSchedule):
             add(counts, name, blocks * self._windows * count)
         vectors = blocks * pixels * self._parts
         add(counts, "transpose", 1.5 * vectors * self._windows * ceil_div(channels, tile.lanes))
-        add(
-            counts, copy_kind(nest.w.channel, nest.w.axes[3]), 1.5 * vectors * panels * tile.vectors
-        )
+        packing = copy_kind(nest.w.channel, nest.w.axes[3])
+        add(counts, packing, 1.5 * vectors * panels * tile.vectors)
         images = size * prod(nest.pixels) * nest.groups * (nest.inputs + nest.outputs)
         moved = size * blocks * prod(self.block) * (channels + self.chunk)
         add_traffic(counts, target, moved, images)
@@ -186,10 +185,8 @@ def paired_family(nest: Nest, special: Nest, request: Request) -> Family:
     ) -> PairedSchedule | None:
         channels = even_chunk(nest.inputs, MATRIX_SIDE, min(inputs, _MOST_ROWS // taps))
         piece = (min(channels, nest.inputs), *nest.kernel[1:])
-        chunk, block = (
-            even_chunk(nest.outputs, tile.width, outputs),
-            pixel_block(nest, tile, pixels),
-        )
+        chunk = even_chunk(nest.outputs, tile.width, outputs)
+        block = pixel_block(nest, tile, pixels)
         blocks = prod(map(ceil_div, nest.pixels, block))
         if prod(piece) > 2 * _MOST_ROWS or not can_share(nest, blocks, shares):
             return None
