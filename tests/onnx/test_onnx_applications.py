@@ -44,7 +44,7 @@ def is_ours(session):
 
 @pytest.fixture(autouse=True)
 def _any_convolution_pays(monkeypatch):
-    monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
+    monkeypatch.setattr("faltung.onnx._gains.convolution_gain", lambda *_, **__: 1e10)
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ def test_inputs_and_constants_may_be_results():
 
 
 def test_a_branch_has_its_own_tail_on_onnx_runtime(monkeypatch):
-    monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
+    monkeypatch.setattr("faltung.onnx._gains.convolution_gain", lambda *_, **__: 1e10)
     first = "t = Conv(x, w) y = Det(t)"
     text = f"(float[1,8,10] x, bool c) => (float[] z) {{ z = {either(first, 'y = Conv(x, v)')} }}"
     session = compare(parsed(text, w=W, v=V), *feeds(10), native=False, tolerance=1e-3)

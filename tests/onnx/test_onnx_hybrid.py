@@ -20,7 +20,7 @@ OURS, HOST = "faltung", "onnxruntime"
 @pytest.fixture(autouse=True)
 def _any_convolution_pays(monkeypatch, request):
     if "small" not in request.node.name:
-        monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
+        monkeypatch.setattr("faltung.onnx._gains.convolution_gain", lambda *_, **__: 1e10)
 
 
 def block(b, x):

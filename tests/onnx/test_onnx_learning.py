@@ -19,7 +19,7 @@ OURS, HOST = "faltung", "onnxruntime"
 def observations(monkeypatch):
     """Any convolution pays for a part, too."""
     seen, observe = [], _partitions.observe
-    monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
+    monkeypatch.setattr("faltung.onnx._gains.convolution_gain", lambda *_, **__: 1e10)
     monkeypatch.setattr(_partitions, "observe", lambda *a: seen.append(a) or observe(*a))
     return seen
 
@@ -121,3 +121,22 @@ def test_the_cause_may_be_a_subgraph_or_the_cost_of_switching():
     model = b.model(b.Scan(b.Unsqueeze(x, [0]), body=body, num_scan_inputs=1))
     with pytest.warns(RuntimeWarning, match="100%.*: Scan: faltung lacks"):
         compare(model, *images(b, (1, 4)), native=False)
+
+
+def test_fusion_counts_as_a_gain_and_no_tail_is_cut_off():
+    b = Builder()
+    y = b.Atan(b.input("x", [1, 8, 128, 128]))
+    for _ in range(12):
+        y = conv(b, y)
+        y = b.Transpose(b.Add(b.Mul(y, b.Sigmoid(y)), y), perm=[0, 1, 3, 2])
+    y = b.Expand(b.GlobalAveragePool(y), [1, 8, 64, 64])
+    assert runtimes(InferenceSession(b.model(y))) == [HOST, OURS]
+
+
+@pytest.mark.parametrize(("length", "last"), [(256, OURS), ("length", HOST)])
+def test_a_length_that_varies_must_repay_its_planning(length, last):
+    b = Builder()
+    y = b.Conv(b.Atan(b.input("x", [1, 256, length])), b.weights(256, 256, 15))
+    for _ in range(200):
+        y = b.Relu(y)
+    assert runtimes(InferenceSession(b.model(b.Conv(y, b.weights(256, 256, 3)))))[-1] == last

@@ -80,7 +80,7 @@ def test_both_runtimes_keep_their_bytes(tmp_path, monkeypatch, form):
         first = conv(b, x)
         return [b.Add(conv(b, b.Asinh(first)), first)]
 
-    monkeypatch.setattr("faltung.onnx._partitioner.convolution_gain", lambda *_, **__: 1e10)
+    monkeypatch.setattr("faltung.onnx._gains.convolution_gain", lambda *_, **__: 1e10)
     source, target = saved(tmp_path / "float.onnx", build), tmp_path / "int8.onnx"
     path = quantized(source, target, FEED, quant_format=form, activation_type=U8, weight_type=U8)
     first, second = assert_all_but_ties_agree(path, form).report().graphs

@@ -123,7 +123,11 @@ def test_the_example_of_assembly_shows_the_products(contributed):
 
 @pytest.mark.usefixtures("contributed")
 def test_the_example_of_an_operator_is_right(monkeypatch):
-    for module in ("_importer", "_schedule"):  # which listed the operators as they were imported
+    for module in (
+        "_converters",
+        "_partitioner",
+        "_partitions",
+    ):  # which listed the operators as they were imported
         monkeypatch.setattr(f"faltung.onnx.{module}.OPERATORS", {"Cosh"})
     model, x = Builder(), np.float32([-89, -1, 0, 1e-3, 20, 89])
     cosh = model.model(model.Cosh(model.input("x", x.shape)))

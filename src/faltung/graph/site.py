@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
@@ -91,8 +92,13 @@ class Site(ABC):
         arrays = [target, *operands]
         if elements := prod(target.shape):
             dtypes, strides = [each.dtype for each in arrays], [each.strides for each in arrays]
-            self.sweep(map_step(dtypes, formula, target.shape, strides), arrays, elements)
+            key = repr(formula), target.shape, *dtypes, *strides  # as a number, -0.0 equals 0.0
+            step = partial(map_step, dtypes, formula, target.shape, strides)
+            self.launch(self.memo(key, lambda: self._program(step(), elements)), arrays)
 
     def sweep(self, step: Step, operands: Sequence[Placed], elements: int) -> None:
+        self.launch(self._program(step, elements), operands)
+
+    def _program(self, step: Step, elements: int) -> Program:
         stage = Stage([step], min(self.options.threads, 1 + elements // TASK_ELEMENTS))
-        self.launch(compile_program([stage], host_target()), operands)
+        return compile_program([stage], host_target())

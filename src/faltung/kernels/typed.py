@@ -88,6 +88,7 @@ COMPARISONS: dict[str, Callable[[Vector, Vector], Mask]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Vector | Mask]] = {
     **COMPARISONS,
+    "outside": lambda index, size: (index < 0 - size) | ~(index < size),
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

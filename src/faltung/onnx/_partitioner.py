@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.api.arrays import Array
-from faltung.graph.analysis.regions import Operation, convolution_gain, crossing_cost, find_regions
+from faltung.graph.analysis.regions import Operation, find_regions
 from faltung.onnx import _runtime
 from faltung.onnx._converters import OPERATORS
 from faltung.onnx._converters.quantized import DEQUANTIZERS
+from faltung.onnx._gains import CONVOLUTIONS, Gains
 from faltung.onnx._host import HostPart
 from faltung.onnx._importer import Importer
 from faltung.onnx._inference import infer_outputs, infer_types
-from faltung.onnx._messages import ModelProto, attribute_value
+from faltung.onnx._messages import ModelProto
 from faltung.onnx._model import Model, Node
 from faltung.onnx._native import NativePart
 from faltung.onnx._setup import Setup
@@ -28,13 +28,7 @@ from faltung.problem.options import current_options
 from faltung.problem.values import lazy
 
 Part = NativePart | HostPart
-_PLANNING_CYCLES = 2.35e6  # where lengths vary, most calls bring a region a size that is new
 _NO_CONTAINERS = None, "tensor_type"
-# The positions of their weights.
-_CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
-_CONVOLUTIONS["com.microsoft.QLinearConv"] = 3
-_MATRIX_PRODUCTS = {"Gemm": 1, "MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
-_MATRIX_PRODUCTS["com.microsoft.QGemm"] = 3
 
 
 class Lessons(NamedTuple):
@@ -109,7 +103,7 @@ class Partitioner:
     @property
     def is_blind(self) -> bool:
         """Whether an unknown rank keeps a node from faltung that comes before a convolution."""
-        last = max((i for i, n in enumerate(self.nodes) if n.operator in _CONVOLUTIONS), default=0)
+        last = max((i for i, n in enumerate(self.nodes) if n.operator in CONVOLUTIONS), default=0)
         refused = (self.nodes[position] for position in self.refusals if position < last)
         reads = (name for node in refused if node.operator in OPERATORS for name in node.reads)
         return any(self.info(name).shape is None for name in reads)
@@ -216,37 +210,17 @@ class Partitioner:
         return [tuple(producers[n] for n in node.reads if n in producers) for node in self.nodes]
 
     def _operations(self) -> list[Operation]:
+        gains = Gains(self.nodes, self._inferred, self._estimate)
+        read = {name for node in self.nodes for name in node.reads}  # an output is written anyway
         return [
             Operation(
                 sources,
                 supported := position not in self.refusals,
-                self._gain(node) if supported else 0.0,
-                sum(self._crossing(name) for name in node.outputs if name in self.model.used),
+                gains.of(node) if supported else 0.0,
+                sum(gains.crossing(name) for name in node.outputs if name in read),
             )
             for position, (node, sources) in enumerate(zip(self.nodes, self._sources, strict=True))
         ]
-
-    def _gain(self, node: Node) -> float:
-        if not (position := (_CONVOLUTIONS | _MATRIX_PRODUCTS).get(node.operator)):
-            return 0.0
-        w: Any = self.info(node.inputs[position]).shape
-        y: Any = self._estimate(node.outputs[0]).shape
-        if node.operator in _MATRIX_PRODUCTS and (len(w) != 2 or None in w):
-            return 0.0
-        if node.operator in _MATRIX_PRODUCTS:  # the host's are as good, and it fuses around them
-            loss = convolution_gain((*w, 1), pixels=prod(n or 1 for n in y[:-1]))
-            return -loss if min(w) >= 8 else 0.0
-        found = {each.name: attribute_value(each) for each in node.proto.attribute}
-        pixels = None if None in y[2:] else (y[0] or 1) * prod(y[2:])
-        groups, stride = found.get("group", 1), found.get("strides", ())
-        return convolution_gain(w, groups, stride, pixels, node.operator == "ConvTranspose")
-
-    def _crossing(self, name: str) -> float:
-        info, varies = self._estimate(name), not _has_fixed_samples(self._inferred(name))
-        if info.dtype is None or not _has_fixed_samples(info):
-            return crossing_cost(None) + _PLANNING_CYCLES
-        elements = prod(n if type(n) is int else 1 for n in info.shape or ())
-        return crossing_cost(elements * info.dtype.itemsize) + varies * _PLANNING_CYCLES
 
     def _try(self, regions: Sequence[Sequence[int]]) -> list[Part] | None:
         """None if a node needs more than its region knows. It is then among the refusals."""
@@ -310,7 +284,3 @@ class Partitioner:
             f"{self.model.name} needs ONNX Runtime (pip install onnxruntime) for these operators:"
             + "".join(line for _, line in sorted(first.items()))
         )
-
-
-def _has_fixed_samples(info: Info) -> bool:
-    return info.shape is not None and Info(None, info.shape[1:]).is_fixed

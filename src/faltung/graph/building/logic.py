@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import reduce
 from math import inf
 from typing import Any
 
@@ -35,11 +34,11 @@ class Logic(Windows):
         return self._term(function, operands, dtype, dtype)
 
     def _test(self, function: str, *operands: Any) -> Tensor:
-        """By "equal", "less" or "less_equal", or on booleans by "and", "or", "xor" or "not"."""
-        return self._term(function, operands, _shared_dtype(operands), _BOOL)
+        """By "equal", "less" or "less_equal", or on booleans by "and", "or", "xor" or "not".
 
-    def _any_of(self, *conditions: Tensor) -> Tensor:
-        return reduce(lambda a, b: self._test("or", a, b), conditions)
+        An int64 is "outside" a size if it is no index for that, from either end.
+        """
+        return self._term(function, operands, _shared_dtype(operands), _BOOL)
 
     def _where(self, condition: Tensor, a: Any, b: Any) -> Tensor:
         dtype = _shared_dtype((a, b))

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
@@ -35,6 +38,11 @@ class Pad(Op):
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         return self.write(site, inputs[0], site.result(inputs[0].order))
+
+    def fold(self, *arrays: Array) -> Array | None:
+        if self.mode != "constant" or not self.pairs:
+            return None
+        return np.pad(arrays[0], self.pairs, constant_values=self.fill)
 
     def write(self, site: Site, x: Placed, y: Placed) -> Placed:
         regions = [y]  # each without the borders of one more axis

@@ -10,6 +10,7 @@ import numpy as np
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
+from faltung.graph.network import needed
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters import (  # noqa: F401
     arranging,
@@ -118,4 +119,13 @@ def _by_rule(
 
 def _evaluated(graph: Graph, value: Any) -> Any:
     """Now, so that both runtimes can have it as a constant."""
-    return graph.compile(value)() if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    arrays = {index: node.value for index, node in enumerate(graph._nodes)}
+    for index, node in needed(dict(enumerate(graph._nodes)), [value._index]).items():
+        if node.inputs:  # NumPy is quicker than a plan, where it will do
+            folded = None if node.half else node.op.fold(*map(arrays.get, node.inputs))  # type: ignore[arg-type]
+            if folded is None:
+                return graph.compile(value)()
+            arrays[index] = folded.astype(node.dtype, copy=False)
+    return np.asarray(arrays[value._index], value.dtype)

@@ -84,7 +84,7 @@ def is_inf(graph: Graph, node: NodeView) -> Any:
     x = node.tensor(0)
     ends = {"detect_positive": inf, "detect_negative": -inf}
     wanted = [end if node.attribute(name, 1) else np.nan for name, end in ends.items()]
-    return graph._any_of(*(graph._test("equal", x, end) for end in wanted))
+    return graph._test("or", *(graph._test("equal", x, end) for end in wanted))
 
 
 def cast_target(node: NodeView) -> np.dtype[Any]:

@@ -65,9 +65,8 @@ def _on_axis(extent: Any, axis: int, rank: int) -> list[Any]:
 
 def _checked(graph: Graph, node: NodeView, x: Any, indices: Mapping[int, Tensor]) -> Any:
     for axis, index in indices.items():
-        size = x.shape[axis]
-        ends = graph._test("less", index, -size), graph._test("less_equal", size, index)
-        node.forbid(graph._any_of(*ends), f"an index is out of range for axis {axis}")
+        is_outside = graph._test("outside", index, x.shape[axis])
+        node.forbid(is_outside, f"an index is out of range for axis {axis}")
     return graph._gather(x, indices)
 
 
