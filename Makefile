@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
-.PHONY: demo test soak giants isa-check gpu-check gpu-sweep lint format example clean
+.PHONY: demo test soak giants isa-check applications gpu-check gpu-sweep lint format example clean
 
 demo: .venv/runtime.stamp
 	$(BIN)/faltung bench resnet18 --verify --no-peers
@@ -23,6 +23,11 @@ giants: .venv/dev.stamp
 # Tries, tests and times the special instructions of this CPU, and writes isa-check.md.
 isa-check: .venv/dev.stamp
 	timeout 600 $(BIN)/python benchmarks/isa_check.py
+
+# Real applications, with and without the patch. They need several GB, and APPLICATIONS="piper"
+# names some of them.
+applications: build/applications/venv.stamp
+	build/applications/venv/bin/python benchmarks/applications/compare.py $(APPLICATIONS)
 
 # On a machine with a GPU, with the packages that $(PYTHON) has. It installs nothing, and each half
 # has a time limit. The benchmark runs even if a test fails.
@@ -62,4 +67,10 @@ clean:
 .venv/dev.stamp: .venv/runtime.stamp
 	$(PIP) install --requirement requirements-dev.txt
 	$(PIP) uninstall --yes openvino-telemetry
+	touch $@
+
+build/applications/venv.stamp: pyproject.toml benchmarks/applications/requirements.txt
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/python -m pip --quiet install --editable . \
+		--requirement benchmarks/applications/requirements.txt
 	touch $@

@@ -82,6 +82,7 @@ def volume():
 
 GIVEN = {
     "README.md": lambda: classifier() | torch_model(),
+    "docs/applications.md": classifier,
     "docs/dask.md": volume,
     "docs/onnx.md": classifier,
     "docs/pytorch.md": torch_model,
