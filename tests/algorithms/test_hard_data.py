@@ -230,7 +230,7 @@ def test_a_measurement_times_the_transforms_and_not_their_repair():
         def run(self, x, w, *rest):
             seen.append(ctypes.string_at(w + steering.start, 128))
 
-    Bed(case.problem(True).nest(), cold=False).race([Spy()], packed=True)
+    Bed(case.problem(True).nest()).race([Spy()], packed=True)
     assert set(seen) == {real[steering][:128].tobytes()}
 
 

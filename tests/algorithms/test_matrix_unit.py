@@ -12,6 +12,7 @@ from support.harness import LAYOUTS, Case, as_plan, one_of_each_form, relative_e
 from support.quantized_harness import EXACT, REQUANTIZED, QuantizedCase
 
 import faltung
+from faltung.algorithms.base import Surroundings
 from faltung.jit.target import host_target, named_target
 from faltung.planner import offers
 from faltung.planner.machine import machine_name
@@ -39,7 +40,9 @@ def offered(case, form, packed=False):
         faltung.options(algorithm=algorithm, precision=precision) as options,
         patch.object(offers, "is_trusted", lambda _, asked: asked == form),
     ):
-        planner = Planner(problem.nest(), options, problem.packed, MATRIX, in_graph=True)
+        planner = Planner(
+            problem.nest(), options, problem.packed, MATRIX, Surroundings(in_graph=True)
+        )
         candidates = planner.candidates()
     in_form = [each for each in candidates if each.leading and each.leading.schedule.form == form]
     return lambda executable: as_plan(problem, options, executable), in_form
@@ -229,7 +232,11 @@ def test_the_planner_takes_the_unit_where_it_pays():
     def math(case, **options):
         problem = case.problem(packed=True)
         with faltung.options(**options) as chosen:
-            return Planner(problem.nest(), chosen, True, MATRIX, in_graph=True).estimate().math
+            return (
+                Planner(problem.nest(), chosen, True, MATRIX, Surroundings(in_graph=True))
+                .estimate()
+                .math
+            )
 
     wide, stem = Case((1, 256, 28, 28), (512, 256, 1, 1)), ODD_GEOMETRY["stem"]
     assert [math(wide), math(wide, precision="bfloat16")] == ["split bfloat16", "bfloat16"]
@@ -285,6 +292,8 @@ def test_a_packed_1x1_of_its_own_books_only_what_it_is_offered():
 def test_a_1x1_part_in_a_graph_is_split_beside_a_forced_algorithm():
     case = Case((1, 256, 56, 56), (256, 256, 3, 3), {"stride": 2, "padding": 1}, direction="dgrad")
     with faltung.options(algorithm="winograd") as options:
-        planner = Planner(case.problem(packed=True).nest(), options, True, MATRIX, in_graph=True)
+        planner = Planner(
+            case.problem(packed=True).nest(), options, True, MATRIX, Surroundings(in_graph=True)
+        )
     others = [each for each in planner.estimate().choices if each.algorithm != "winograd"]
     assert {choice.schedule.math for choice in others} == {"split bfloat16"}

@@ -7,6 +7,7 @@ import pytest
 from support.harness import Case
 
 from faltung.algorithms.arithmetic import FORMS
+from faltung.algorithms.base import Surroundings
 from faltung.jit.target import host_target
 from faltung.planner import offers, trials
 from faltung.planner.database import tuning_database
@@ -38,7 +39,9 @@ def first_use(monkeypatch):
 
 
 def math_of_a_new_plan():
-    planner = Planner(LAYER.problem().nest(), Options(), True, EMULATED, in_graph=True)
+    planner = Planner(
+        LAYER.problem().nest(), Options(), True, EMULATED, Surroundings(in_graph=True)
+    )
     return planner.estimate().math
 
 

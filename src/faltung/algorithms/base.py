@@ -17,6 +17,17 @@ LARGEST_WORKSPACE = 8 << 20  # of scratch for each thread, and of what steps sha
 Setting = tuple[Any, ...]  # a value for each knob of a family
 
 
+class Surroundings(NamedTuple):
+    """What a graph knows of a layer's calls."""
+
+    in_graph: bool = False  # its layers share one workspace
+    cold: bool = False  # other layers will have pushed its packed weights out of the caches
+    rectified: bool = False  # x comes from a ReLU
+
+
+ALONE = Surroundings()
+
+
 @dataclass(frozen=True)
 class Request:
     """The terms on which schedules are offered.
@@ -36,8 +47,13 @@ class Request:
     tf32: bool = False  # float32 operands may be cut to it
     limits_workspace: bool = False
     bfloat16: bool = False  # float32 factors may be rounded to it
-    in_graph: bool = False  # its layers share one workspace
+    surroundings: Surroundings = ALONE
     trusts: Callable[[str], bool] = lambda _: True  # a form of product; asking may run its trial
+
+    @property
+    def promises_no_workspace(self) -> bool:
+        """For a 1 x 1 on channels-last data."""
+        return not (self.raw_weights or self.surroundings.in_graph)
 
 
 class Schedule(ABC):

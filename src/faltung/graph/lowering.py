@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from faltung.algorithms.base import Surroundings
 from faltung.api.arrays import Array
 from faltung.api.packings import pack_weights
 from faltung.graph.analysis.batches import Stretch, stretches
 from faltung.graph.analysis.storage import storage_dtypes, takes_halves
+from faltung.graph.analysis.zeros import reads_rectified
 from faltung.graph.network import Network
 from faltung.graph.node import Op, named
 from faltung.graph.placed import ARENA, Buffer, Placed
@@ -191,16 +193,16 @@ class _NodeSite(Site):
         source = self.lowering.network.nodes[self.index].inputs[1]
         packed = source in self.lowering.network.placed_constants and nest.kind != "wgrad"
         earlier = None if options.deterministic else weights.nearby_plan(nest)
+        rectified = reads_rectified(self.lowering.network.nodes, self.index)
+        around = Surroundings(True, self.lowering.network.is_large, rectified)
 
         def plan() -> tuple[Executable, Hashable, bool]:
-            planner = Planner(
-                nest, options, packed, cold=self.lowering.network.is_large, in_graph=True
-            )
+            planner = Planner(nest, options, packed, surroundings=around)
             similar = earlier and planner.choose_like(earlier)
             executable = similar or planner.choose()
             return executable, (nest.phasing, executable.packing), not similar
 
-        executable, packing, is_new = self.memo((id(nest), id(earlier), packed), plan)
+        executable, packing, is_new = self.memo((id(nest), id(earlier), packed, around), plan)
         if is_new:
             weights.note(nest, executable)
         if packed:

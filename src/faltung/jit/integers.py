@@ -56,7 +56,7 @@ class Int:
     __sub__, __rsub__ = _operator("sub", neutral=0), _operator("sub", flipped=True)
     __floordiv__, __rfloordiv__ = _operator("udiv", neutral=1), _operator("udiv", flipped=True)
     __mod__, __rmod__ = _operator("urem"), _operator("urem", flipped=True)
-    __rlshift__ = _operator("shl", flipped=True)
+    __lshift__, __rlshift__ = _operator("shl", neutral=0), _operator("shl", flipped=True)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
@@ -101,6 +101,15 @@ def ceil_div(number: int, divisor: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
+
+
+def count_bits(word: Any) -> int:
+    return lift(word.code, word.code.ctpop(word.value))
+
+
+def lowest_bit(word: Any) -> int:
+    """The position of the lowest that is set. There must be one."""
+    return lift(word.code, word.code.cttz(word.value, FLAG(True)))
 
 
 def unravel(index: int, extents: Sequence[int]) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.matrix import Bands, form_bands, multiply_bands
 from faltung.kernels.operands import Operand, block_at, input_zero
 from faltung.kernels.panels import RawWeights, Reduction
+from faltung.kernels.skipping import Skipping, is_sparse, multiply_nonzeros
 from faltung.kernels.splitting import flag_words, has_huge
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
@@ -34,6 +35,7 @@ class Scratch:
     sums: int
     round_sums: int
     panel: int
+    carried: int
     window: int
 
 
@@ -70,6 +72,7 @@ class DirectBlocks:
     round_length: int | None  # the pieces that are added up apart, in a very long sum
     banding: Banding | None = None
     unsplit: Unsplit | None = None
+    skipping: Skipping | None = None
 
     def grid(self, nest: Nest) -> Shape:
         blocks = map(ceil_div, nest.pixels, self.block)
@@ -218,8 +221,14 @@ class _DirectTask:
         if bands := self.bands:
             with self.if_fit():
                 multiply_bands(builder, tile, product, series, store, bands)
-        else:
-            multiply(builder, tile, product, series, store)
+            return
+        if how := self.blocks.skipping:
+            carried = (self.scratch + self.blocks.scratch.carried).cast(product.w.dtype)
+            done = builder.variable(0)
+            with builder.when(is_sparse(builder, product, how) != 0):
+                done.value = multiply_nonzeros(builder, tile, product, series, store, how, carried)
+            series = replace(series, first=done.value)
+        multiply(builder, tile, product, series, store)
 
     def pieces(self, part: Nest) -> Iterator[tuple[int, Product, Series]]:
         """Loop over the reduction. Its products, once multiplied, end up in the sums."""

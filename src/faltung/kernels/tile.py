@@ -131,6 +131,7 @@ class Series:
     sums: int
     following: Pointer
     streams: tuple[Stream, ...] = ()  # fetched meanwhile, a few lines for each tile
+    first: int = 0  # the repeats before it are done already
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ def multiply(
     # The next panel arrives from far memory bit by bit, while this one is in use.
     pace = minimum(ceil_div(_UNROLL * tile.width, tiles * _prefetches(tile, of)), _line(of))
     fetchers = [stream.fetcher(builder, series.count * tiles) for stream in series.streams]
-    for repeat in builder.range(series.count):
+    for repeat in builder.range(series.count, series.first):
         w = of.w + repeat * series.w
         last = repeat == series.count - 1
         next_panel = select(last, series.following.address, (w + series.w).address)

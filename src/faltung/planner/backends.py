@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from faltung.algorithms import ALGORITHMS
-from faltung.algorithms.base import LARGEST_WORKSPACE, Algorithm
+from faltung.algorithms.base import LARGEST_WORKSPACE, Algorithm, Surroundings
 from faltung.algorithms.parts import parts_of
 from faltung.gpu import devices
 from faltung.gpu.target import GpuTarget
@@ -30,7 +30,7 @@ class Backend(NamedTuple):
     largest_workspace: int
     parts: Callable[[Nest, bool], list[Nest]]
     executable: type[Executable]
-    testbed: Callable[[Nest, bool, AnyTarget], Any]
+    testbed: Callable[[Nest, Surroundings, AnyTarget], Any]
 
 
 _CPU = Backend(
@@ -40,7 +40,7 @@ _CPU = Backend(
     LARGEST_WORKSPACE,
     parts_of,
     Executable,
-    lambda nest, cold, _: Testbed(nest, cold),
+    lambda nest, surroundings, _: Testbed(nest, surroundings),
 )
 
 

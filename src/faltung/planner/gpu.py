@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.algorithms.base import Surroundings
 from faltung.gpu import devices
 from faltung.gpu.algorithms import frugal_steps
 from faltung.gpu.program import GpuProgram
@@ -58,7 +59,7 @@ class GpuExecutable(Executable):
 class GpuTestbed:
     """Each race has operands of its own, and hands their memory back to the driver."""
 
-    def __init__(self, nest: Nest, cold: bool, target: GpuTarget) -> None:
+    def __init__(self, nest: Nest, _: Surroundings, target: GpuTarget) -> None:
         self._nest, self._gpu = nest, devices.gpu(target.device)
         self._dtype = getattr(torch, nest.x.dtype or "float32")
 

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from itertools import product
 from operator import attrgetter, contains
 
-from faltung.algorithms.base import Family, Request, Schedule, Setting
+from faltung.algorithms.base import ALONE, Family, Request, Schedule, Setting, Surroundings
 from faltung.jit.steps import threads_within
 from faltung.planner.backends import AnyTarget, backend_of
 from faltung.planner.executable import Choice, shared_bytes
@@ -31,11 +31,10 @@ class Offers:
         options: Options,
         packed: bool,
         target: AnyTarget,
-        cold: bool = False,
-        in_graph: bool = False,
+        surroundings: Surroundings = ALONE,
     ) -> None:
         self.nest, self.options, self.packed, self.target = nest, options, packed, target
-        self.cold, self._in_graph, self._backend = cold, in_graph, backend_of(target)
+        self.surroundings, self._backend = surroundings, backend_of(target)
         self._refusals: dict[str, str] = {}
 
     def best(self) -> Choice:
@@ -126,7 +125,7 @@ class Offers:
             options.allow_tf32 and not strict,
             options.workspace_limit is not None,
             options.allows_bfloat16,
-            self._in_graph,
+            self.surroundings,
             partial(is_trusted, self.target),
         )
         for algorithm in self._backend.algorithms:
@@ -183,7 +182,7 @@ class Offers:
             return None
         counts = {most} if threads else {1, most}
         cycles, threads = min((sum(step.cycles(n) for step in work), n) for n in counts)
-        if self.cold:
+        if self.surroundings.cold:
             cycles += work[0].cold_cycles(threads)
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
 

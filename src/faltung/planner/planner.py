@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from faltung.algorithms.base import ALONE, Surroundings
 from faltung.planner.backends import AnyTarget, Backend, backend_of, target_of
 from faltung.planner.executable import Choice, Executable
 from faltung.planner.offers import Offers
@@ -24,8 +25,7 @@ _FEW_PARTS = 64  # up to so many, each is ranked on its own
 
 
 class Planner:
-    """For one nest. `packed` says whether its weights come packed, and `cold` whether other layers
-    will have pushed them out of the caches. The target is the host, unless it is given."""
+    """For one nest, whose weights may come `packed`. The target is the host, unless it is given."""
 
     def __init__(
         self,
@@ -33,19 +33,18 @@ class Planner:
         options: Options,
         packed: bool,
         target: AnyTarget = None,
-        cold: bool = False,
-        in_graph: bool = False,
+        surroundings: Surroundings = ALONE,
     ) -> None:
-        self._nest, self._packed, self._in_graph = nest, packed, in_graph
+        self._nest, self._packed = nest, packed
         self._target: AnyTarget = target or target_of("cpu")
         self._backend = backend = backend_of(self._target)
         check_known(options.algorithm, backend)
         if not backend.has_threads:
             options = options._replace(threads=1)
-        self._cold = cold = cold and packed
+        self._around = around = surroundings._replace(cold=surroundings.cold and packed)
         self._options = options = shortages.restrict(nest, self._target, options)
         parts = backend.parts(nest, not options.deterministic)
-        self.parts = [Offers(part, options, packed, self._target, cold, in_graph) for part in parts]
+        self.parts = [Offers(part, options, packed, self._target, around) for part in parts]
         self._exemplars: dict[Hashable, Choice] = {}
         served = self._unforce_refused_parts() if options.algorithm else range(len(parts))
         self._leading = max(served, key=lambda index: _size(parts[index]), default=None)
@@ -138,7 +137,7 @@ class Planner:
 
     @lazy
     def _testbed(self) -> Any:
-        return self._backend.testbed(self._nest, self._cold, self._target)
+        return self._backend.testbed(self._nest, self._around, self._target)
 
     def _executable(self, choices: list[Choice], named: bool = True) -> Executable:
         leading = choices[self._leading] if named and self._leading is not None else None
@@ -155,7 +154,7 @@ class Planner:
             except UnsupportedError as error:
                 refusal, unforced = str(error), self._options._replace(algorithm=None)
                 self.parts[index] = Offers(
-                    part.nest, unforced, self._packed, self._target, self._cold, self._in_graph
+                    part.nest, unforced, self._packed, self._target, self._around
                 )
         if refusal and not served:
             raise UnsupportedError(refusal)

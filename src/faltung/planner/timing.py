@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from faltung.algorithms.base import ALONE, Surroundings
 from faltung.planner.executable import Executable
 from faltung.problem.dtypes import FLOAT32, numpy_dtype
 from faltung.problem.nest import Nest, Shape, Slot, View
@@ -28,18 +29,21 @@ _BUDGET = 0.3
 _MARGINS = (1.6, 1.3, 1.2, 1.12, 1.08, *[1.05] * 7)
 _FEWEST_ROUNDS = 2
 _MORE_THAN_CACHED = 96 << 20
+_PATTERN = 1_000_003
 
 
 class Testbed:
     """Stand-ins for a nest's operands, at the same strides. They are unmapped with it."""
 
-    def __init__(self, nest: Nest, cold: bool) -> None:
-        self._dtype, self._cold = nest.dtype, cold
+    def __init__(self, nest: Nest, surroundings: Surroundings = ALONE) -> None:
+        self._dtype, self._cold = nest.dtype, surroundings.cold
         self._memory: list[np.ndarray[Any, Any]] = []
         self._addresses = dict.fromkeys(Slot, 0)
         for view, extents in nest.operands():
             dtype = numpy_dtype(view.dtype) if view.dtype else nest.dtype
             self._addresses[Slot(view.slot)] = self._place(view, extents, dtype)
+            if view is nest.x and surroundings.rectified:
+                _clear_half(self._memory[-1])
         if nest.quantized:
             words = Factor.CHANNELS + 2 * nest.groups * max(nest.inputs, nest.outputs)
             self._addresses[Slot.TABLE] = self._place(View(0, 1, 0, ()), (words, 1), FLOAT32)
@@ -84,6 +88,14 @@ class Testbed:
         np.ndarray(distinct, dtype, memory, origin, strides).fill(_VALUE)
         self._memory.append(memory)
         return int(memory.ctypes.data) + origin
+
+
+def _clear_half(memory: np.ndarray[Any, Any]) -> None:
+    """As a ReLU does. The pattern is too long for a branch predictor to learn."""
+    zeros = np.random.default_rng(0).random(min(len(memory), _PATTERN)) < 0.5
+    for start in range(0, len(memory), _PATTERN):
+        part = memory[start : start + _PATTERN]
+        part[zeros[: len(part)]] = 0
 
 
 def race(contestants: Sequence[Contestant], clock: Clock | None = None) -> list[float]:

@@ -81,7 +81,7 @@ def _layer(offers: Offers) -> str:
     nest = offers.nest
     axes = " ".join(f"k{a.taps}s{a.stride}d{a.dilation}" for a in nest.axes[1:])
     padding = nest.padding_mode if nest.padded else "none"
-    w = ("cold" if offers.cold else "packed") if offers.packed else _innermost(nest.w)
+    w = ("cold" if offers.surroundings.cold else "packed") if offers.packed else _innermost(nest.w)
     return (
         f"{nest.kind} {nest.x.dtype or nest.dtype.type.__name__} "
         f"{nest.groups}x{nest.inputs}>{nest.outputs} {axes} padding={padding} "

@@ -19,6 +19,7 @@ from faltung.algorithms.costs import (
     add_weights,
     copy_kind,
 )
+from faltung.algorithms.direct.skipping import can_skip, expected_pace, skipping_for
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -41,6 +42,7 @@ from faltung.kernels.panels import (
     panels_view,
     specialise_weights,
 )
+from faltung.kernels.skipping import Skipping, panels_at_once
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
@@ -66,13 +68,15 @@ class DirectSchedule(Schedule):
     staging: Staging
     raw_weights: bool
     specialised: bool = True  # otherwise it runs on the most general kernels
+    skipping: Skipping | None = None
+    pace: float = 1.0  # the time that skipping is expected to leave
 
     @property
     def description(self) -> str:
         reading = "in place" if self.staging == "none" else f"gathered by {self.staging}"
         return (
             f"{self.tile.rows}x{self.tile.width} tile, {prod(self.block)} pixels by "
-            f"{self.chunk} channels, input {reading}"
+            f"{self.chunk} channels, input {reading}{', skipping zeros' * bool(self.skipping)}"
         )
 
     @property
@@ -144,6 +148,7 @@ class DirectSchedule(Schedule):
             raw_weights=self.raw_weights,
             stores_from_registers=self._stores_from_registers,
             round_length=self._round_length,
+            skipping=self.skipping,
         )
         return changed(specialise_images(nest), w=w), blocks
 
@@ -180,7 +185,7 @@ class DirectSchedule(Schedule):
     @lazy
     def _layout(self) -> tuple[Shape, int]:
         size, pixels, depth = self.nest.dtype.itemsize, prod(self.block), prod(self.reduction.piece)
-        from_registers = self._stores_from_registers
+        from_registers, tile = self._stores_from_registers, self.tile
         one_sum = from_registers and self.reduction.piece == self.reduction.extents
         return lay_out(
             8 * depth,
@@ -190,6 +195,7 @@ class DirectSchedule(Schedule):
             size * pixels * self.chunk * (not one_sum),
             size * pixels * self.chunk * bool(self._round_length),
             size * depth * self.chunk * self.raw_weights,
+            size * tile.width * panels_at_once(tile) * self.skipping.rows if self.skipping else 0,
             size * self._window.size,
         )
 
@@ -201,7 +207,7 @@ class DirectSchedule(Schedule):
         depth, pieces = prod(nest.reduction), prod(self.reduction.counts)
         tiles = blocks * panels * ceil_div(pixels, tile.rows)
         counts: Counts = {
-            "fma_cycle": blocks * panels * depth * tile.cycles(pixels),
+            "fma_cycle": blocks * panels * depth * tile.cycles(pixels) * self.pace,
             "tile": tiles * pieces,
             "product": blocks * chunks * pieces,
             "task": blocks * chunks,
@@ -290,14 +296,18 @@ def direct_families(
     if unfold:
         stagings = ["tap"]
 
+    skips = can_skip(nest, request, tile, reduction)
+
     def build(tiles: int, panels: int, staging: Staging, packing: str) -> DirectSchedule | None:
         block = pixel_block(nest, tile, tile.rows * tiles)
         chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
         if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
             return None
         schedule = DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
+        if skips and (how := skipping_for(request, tile, reduction, block, chunk)):
+            schedule = changed(schedule, skipping=how, pace=expected_pace(request))
         # A packed 1 x 1 that reads in place promises to book nothing.
-        promised = staging == "none" and not raw_weights and prod(nest.kernel) == 1
+        promised = staging == "none" and prod(nest.kernel) == 1 and request.promises_no_workspace
         if promised and tiles > 1 and schedule.scratch_bytes > STACK_SCRATCH:
             fitting = tiles * STACK_SCRATCH // schedule.scratch_bytes
             return build(max(fitting, 1), panels, staging, packing)
@@ -307,8 +317,12 @@ def direct_families(
     knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
     # Each chunk of outputs unfolds anew.
     shapes = [(10, 16, "ahead")] if unfold else _likely_shapes(nest, tile, modes)
+    if skips:
+        enough = 2 if panels_at_once(tile) == 2 else 4
+        shapes += [(tiles, enough, mode) for tiles, panels, mode in shapes if panels < enough]
     likely = [(tiles, panels, stagings[0], packing) for tiles, panels, packing in shapes]
     floor = fma_cycles(nest, tile, prod(nest.pixels) * prod(nest.kernel))
+    floor *= expected_pace(request) if skips else 1
     blocks = Family("blocks", build, knobs | {"packing": modes}, likely, floor)
     return [blocks, last_resort(frugal)]
 

@@ -203,7 +203,7 @@ def matrix_family(nest: Nest, request: Request) -> Family:
         stagings.insert(0, "none")
 
     # A packed 1 x 1 promises to book nothing, unless the options offer it a workspace or round x.
-    promised = not (request.in_graph or request.raw_weights or request.limits_workspace)
+    promised = request.promises_no_workspace and not request.limits_workspace
     promised &= prod(nest.kernel) == nest.x.channel == 1 and not request.bfloat16
 
     def build(tiles: int, panels: int, staging: Staging) -> MatrixSchedule | None:

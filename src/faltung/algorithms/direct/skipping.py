@@ -1,0 +1,51 @@
+"""Where the direct kernel looks for zeros to skip, and what that is expected to save."""
+
+from __future__ import annotations
+
+from math import prod
+
+from faltung.algorithms.base import Request
+from faltung.algorithms.shapes import even_part
+from faltung.jit.integers import Const
+from faltung.kernels.panels import Reduction
+from faltung.kernels.skipping import LONGEST_SEGMENT, Skipping, panels_at_once
+from faltung.kernels.tile import Tile
+from faltung.problem.dtypes import FLOAT32
+from faltung.problem.nest import Nest, Shape
+
+_FEWEST_INPUTS, _FEWEST_ROWS, _MOST_ROWS = 32, 8, 128
+_PAYING_DENSITY = 65  # percent; the two forms are level there on Zen 3, and at 75 on Zen 5
+# Of the dense tile's time: after a ReLU, and where nothing is known of x.
+_RECTIFIED_PACE, _UNKNOWN_PACE = 0.72, 0.97
+
+
+def can_skip(nest: Nest, request: Request, tile: Tile, reduction: Reduction) -> bool:
+    """A sum that underflows to zero may get the other sign, which some options do not allow."""
+    target, around = request.target, request.surroundings
+    return (
+        nest.dtype == FLOAT32
+        and not (nest.terms or nest.quantized or tile.depthwise or reduction.channel_major)
+        and nest.inputs >= _FEWEST_INPUTS
+        and nest.outputs > (panels_at_once(tile) - 1) * tile.width
+        and target.x86
+        and target.fma
+        and (around.rectified or not around.in_graph)
+        and not (request.strict or request.deterministic)
+    )
+
+
+def skipping_for(
+    request: Request, tile: Tile, reduction: Reduction, block: Shape, chunk: int
+) -> Skipping | None:
+    width = panels_at_once(tile) * tile.width
+    if chunk < width or prod(block) < _FEWEST_ROWS:
+        return None
+    # A segment's weights leave a quarter of L1 to the rows that pass.
+    fitting = 3 * request.target.l1_bytes // 4 // (width * FLOAT32.itemsize)
+    segment = max(tile.lanes, min(LONGEST_SEGMENT, fitting // tile.lanes * tile.lanes))
+    rows = even_part(prod(block), _MOST_ROWS)
+    return Skipping(reduction.piece[0], Const(segment), rows, _PAYING_DENSITY)
+
+
+def expected_pace(request: Request) -> float:
+    return _RECTIFIED_PACE if request.surroundings.rectified else _UNKNOWN_PACE

@@ -1,0 +1,166 @@
+"""The register tile's product for an x that is mostly zero, as it is after a ReLU.
+
+    sums[i, :] += Σ x[i, d] * w[d, :]        over the d where x[i, d] is not zero
+
+One row of x meets several panels at once. Its depth is taken in segments, whose weights stay in L1
+while the rows pass, and a word has a bit for each nonzero of a segment. The terms come in the
+order of the dense tile, so the sums are the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+
+from faltung.jit.builder import Builder, Variable
+from faltung.jit.compiler import routine
+from faltung.jit.integers import ceil_div, count_bits, lowest_bit, minimum, select
+from faltung.jit.pointers import Pointer
+from faltung.jit.vectors import Vector
+from faltung.kernels.tile import BUSY_SUMS, Product, Series, Store, Tile, finish_rows, offset_at
+from faltung.system.caches import CACHE_LINE
+
+LONGEST_SEGMENT = 64
+_SAMPLED_ROWS = 6
+
+
+def panels_at_once(tile: Tile) -> int:
+    return ceil_div(BUSY_SUMS, tile.vectors)
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """So many steps in a `run` are neighbours in x. The sums of so many `rows` are carried
+    from one segment to the next. Skipping pays up to a `density` of so many percent."""
+
+    run: int
+    segment: int
+    rows: int
+    density: int
+
+
+@routine
+def is_sparse(builder: Builder, of: Product, skipping: Skipping) -> int:
+    """By a few rows, from all over the block."""
+    nonzeros, seen = builder.variable(0), builder.variable(0)
+    apart = ceil_div(of.height, _SAMPLED_ROWS) | 1
+    for d, length in _segments(builder, of.depth, skipping):
+        for row in builder.range(of.height, minimum(d // LONGEST_SEGMENT, of.height - 1), apart):
+            start = of.x + (offset_at(of.rows, row) + offset_at(of.steps, d))
+            nonzeros.value += count_bits(_nonzeros(builder, start, length, skipping.segment))
+            seen.value += length
+    return select(100 * nonzeros.value < skipping.density * seen.value, 1, 0)
+
+
+@routine
+def multiply_nonzeros(
+    builder: Builder,
+    tile: Tile,
+    of: Product,
+    series: Series,
+    store: Store | None,
+    how: Skipping,
+    scratch: Pointer,
+) -> int:
+    """As `multiply`, for the first panels of the series. Returns how many.
+
+    It stops at panels with a weight that is not finite, which no zero may skip.
+    """
+    group = panels_at_once(tile)
+    wide, done = replace(tile, vectors=group * tile.vectors), builder.variable(0)
+    fetchers = [
+        stream.fetcher(builder, ceil_div(series.count, group) * of.height)
+        for stream in series.streams
+    ]
+    with builder.loop() as leave_if:
+        first = done.value
+        leave_if(first + group > series.count)
+        panels = [of.w + (first + p) * series.w for p in range(group)]
+        following = select(
+            first + group == series.count, series.following.address, (panels[-1] + series.w).address
+        )
+        for top in builder.range(of.height, step=how.rows):
+            end = minimum(top + how.rows, of.height)
+            for d, length in _segments(builder, of.depth, how):
+                weights, last = [panel + d * tile.width for panel in panels], d + length == of.depth
+                with builder.when(top == 0):
+                    leave_if(_has_non_finite(builder, tile, weights, length))
+                after = select(last, following, (weights[0] + length * tile.width).address)
+                ahead = builder.variable(builder.pointer(after, of.w.dtype))
+                lines = ceil_div(length * tile.width * of.w.itemsize, CACHE_LINE * (end - top))
+                x = of.x + offset_at(of.steps, d)
+                upcoming = builder.variable(
+                    _nonzeros(builder, x + offset_at(of.rows, top), length, how.segment)
+                )
+                for row in builder.range(end, top):
+                    bits, below = upcoming.value, offset_at(of.rows, minimum(row + 1, end - 1))
+                    upcoming.value = _nonzeros(builder, x + below, length, how.segment)
+                    for _ in builder.range(lines):
+                        for p in range(group):
+                            (ahead.value + p * series.w).prefetch()
+                        ahead.value += CACHE_LINE // of.w.itemsize
+                    carried = scratch + (row - top) * wide.width
+                    totals = [builder.variable(builder.zero(x.dtype)) for _ in range(wide.vectors)]
+                    with builder.when(d > 0):
+                        for j, total in enumerate(totals):
+                            total.value = (carried + j * tile.lanes).load()
+                    _add_terms(builder, tile, x + offset_at(of.rows, row), bits, weights, totals)
+                    for finished in builder.branch(last):
+                        if not finished:
+                            carried.store_all([total.value for total in totals])
+                            continue
+                        for fetch in fetchers:
+                            fetch()
+                        sums, channel = of.sums + first * series.sums, first * tile.width
+                        finish_rows(builder, wide, of, [row], totals, sums, store, channel)
+        done.value = first + group
+    return done.value
+
+
+def _add_terms(
+    builder: Builder,
+    tile: Tile,
+    x: Pointer,
+    bits: int,
+    weights: list[Pointer],
+    totals: list[Variable[Vector]],
+) -> None:
+    left = builder.variable(bits)
+    with builder.when(bits != 0), builder.loop() as leave_if:
+        d = lowest_bit(left.value)
+        left.value &= left.value - 1
+        value = (x + d).broadcast()
+        for j, total in enumerate(totals):
+            row = weights[j // tile.vectors] + d * tile.width
+            total.value = value.fma((row + j % tile.vectors * tile.lanes).load(), total.value)
+        leave_if(left.value == 0)
+
+
+def _segments(builder: Builder, depth: int, skipping: Skipping) -> Iterator[tuple[int, int]]:
+    """Loop over their first steps and their lengths."""
+    for run in builder.range(depth, step=skipping.run):
+        end = minimum(run + skipping.run, depth)
+        for d in builder.range(end, run, skipping.segment):
+            yield d, minimum(skipping.segment, end - d)
+
+
+def _nonzeros(builder: Builder, start: Pointer, length: int, usual: int) -> int:
+    """A bit for each, and for each NaN."""
+    bits = builder.variable(0)
+    for whole in builder.branch(length == usual):
+        unrolled = ((d, None) for d in range(0, usual, start.lanes))
+        for d, count in unrolled if whole else builder.vectors(length, start.lanes):
+            bits.value |= (~(start + d).load(count).equals(0)).bits() << d
+    return bits.value
+
+
+def _has_non_finite(builder: Builder, tile: Tile, weights: list[Pointer], depth: int) -> object:
+    """What a row of zeros gives. Reading them in order is also the quickest way into L1."""
+    places = [panel + j * tile.lanes for panel in weights for j in range(tile.vectors)]
+    totals = [builder.variable(builder.zero(place.dtype)) for place in places]
+    for d in builder.range(depth):
+        for place, total in zip(places, totals, strict=True):
+            total.value = (place + d * tile.width).load().fma(0.0, total.value)
+    return reduce(add, (total.value for total in totals)).is_nan().any()
