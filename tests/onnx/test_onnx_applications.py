@@ -1,5 +1,6 @@
 """What applications do: they import ONNX Runtime themselves, and call more than `run`."""
 
+import copy
 import logging
 import pickle
 import queue
@@ -71,6 +72,7 @@ def test_the_patch_reaches_an_earlier_import_and_is_undone(patched):
     assert_right(session.run(None, {"x": X}))
     assert [part.runtime for part in session.report().parts] == ["faltung", "onnxruntime"]
     assert not session.report().handed_over
+    assert_right(copy.copy(session).run(None, {"x": X}))
 
 
 def test_a_patched_session_describes_itself_as_before(patched, tmp_path):

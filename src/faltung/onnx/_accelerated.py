@@ -142,8 +142,10 @@ class AcceleratedSession(_Theirs):  # type: ignore[misc]
         return self._faltung.get_outputs()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """For a subclass that knows how to pickle itself, since ours has no name."""
-        return object.__new__, (self._plain,), self.__getstate__()
+        """A subclass that restores itself goes by its own name, since ours has none."""
+        if hasattr(self._plain, "__setstate__"):
+            return object.__new__, (self._plain,), self.__getstate__()
+        return super().__reduce_ex__(protocol)
 
     if not TYPE_CHECKING:
 
