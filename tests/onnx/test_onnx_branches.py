@@ -124,3 +124,20 @@ def test_a_switch_follows_its_integers():
     text = f"(float[1,8,9] x, int64 rate) => (float[] z) {{ c = Equal(rate, high) z = {choice} }}"
     calls = ({"x": NORMAL(1, 8, 9), "rate": np.array(rate)} for rate in (16, 16, 8, 8, 16))
     compare(parsed(text, w=W, v=V, high=16), *calls)
+
+
+def test_a_streaming_model_is_built_for_its_sizes(monkeypatch):
+    """As PyTorch exports a squeeze of a size that varies, before one step of an LSTM."""
+    squeezed = either("y = Squeeze(f, last)", "y = ReduceMax<keepdims = 0>(f, last)")
+    text = f"""(float[B,8,N] x, float[1,B,5] h, float[1,B,5] k) => (float[] s, float[] p, float[] q)
+    {{  f = Conv(x, w)  length = Shape<start = 2>(f)  c = Equal(length, one)  m = {squeezed}
+        step = Unsqueeze(m, first)  s, p, q = LSTM<hidden_size = 5>(step, a, r, b, "", h, k) }}"""
+    weights = {"w": W, "a": NORMAL(1, 20, 8), "r": NORMAL(1, 20, 5), "b": NORMAL(1, 40)}
+    model = parsed(text, last=[2], first=[0], one=1, **weights)
+    calls = [
+        {"x": NORMAL(batch, 8, length), "h": NORMAL(1, batch, 5), "k": NORMAL(1, batch, 5)}
+        for batch, length in [(1, 3), (2, 3), (3, 5), (1, 3)]
+    ]
+    monkeypatch.setattr(_runtime, "is_installed", lambda: False)
+    assert runtimes(compare(model, *calls[:2])) == ["faltung"]
+    compare(model, *calls)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
@@ -28,14 +28,21 @@ from faltung.problem.options import current_options
 _MOST_RANKS = 4  # combinations of them among a stage's inputs, each with its own packed weights
 
 
-def divide(model: Model, setup: Setup | None) -> Partitions:
-    """An If is taken apart if it has convolutions, or if nothing else needs ONNX Runtime."""
+def divide(model: Model, setup: Setup | None, may_fix_sizes: bool = True) -> Partitions:
+    """An If is taken apart if it has convolutions, or if nothing else needs ONNX Runtime.
+
+    Exporters also write one around each squeeze of a size that varies. So a model whose
+    conditions follow from sizes is built for those of its first call.
+    """
     while branching := [node for node in model.nodes if node.operator == "If"]:
         survey = Partitioner(model.varied(model.outputs, [i.name for i in model.overridable]), {})
         known = (name for node in branching if (name := node.inputs[0]) in survey.constants)
         if conditions := {name: bool(survey.constants[name]) for name in known}:
             model = rewritten(decided(model, conditions))
             continue
+        may_fix_sizes &= not current_options().deterministic  # earlier calls must not matter
+        if may_fix_sizes and _asks_for_sizes(model, branching):
+            return _Staged(model, setup, (), survey.info)
         operators = set(map(operator_of, nodes_within(node.proto for node in model.nodes)))
         is_ours = operators <= {*OPERATORS, "If", "Constant"}
         if cuts := [node for node in branching if is_ours or has_convolutions([node.proto])]:
@@ -47,22 +54,45 @@ def divide(model: Model, setup: Setup | None) -> Partitions:
     return Partitions(model, setup)
 
 
-class _Stage:
-    """A model whose inputs are computed. Their sizes are fixed until a call brings others."""
+def _asks_for_sizes(model: Model, branching: Sequence[Node]) -> bool:
+    """Whether fixing its inputs' sizes would decide a condition, in a convolutional network."""
+    inputs = model.inputs.values()
+    if all(info.is_fixed for info in inputs) or any(info.dtype is None for info in inputs):
+        return False
+    from_data = set(model.inputs)
+    for node in model.nodes:
+        if node.operator not in ("Shape", "Size") and not from_data.isdisjoint(node.reads):
+            from_data.update(node.outputs)
+    is_sized = any(node.inputs[0] not in from_data for node in branching)
+    return is_sized and has_convolutions(node.proto for node in model.nodes)
 
-    def __init__(self, model: Model, whole: Partitions, guess: Callable[[str], Info]) -> None:
+
+class _Stage:
+    """A model whose `checked` inputs have fixed sizes, until a call brings others."""
+
+    def __init__(self, model: Model, whole: Partitions, checked: Collection[str]) -> None:
         self._model, self._whole = model, whole
         self.inputs = [name for name in model.inputs if name in model.used]
-        self._checked = [name for name in self.inputs if name not in whole._model.inputs]
+        self._checked = [name for name in self.inputs if name in checked]
         self._known: tuple[tuple[list[Info], Partitions], ...] = ()
         self.latest: Partitions | None = None
+        self.has_run = False
+        self._fixes_sizes = not whole._model.inputs.keys().isdisjoint(checked)
+
+    @property
+    def is_provisional(self) -> bool:
+        made = self.latest if self._known else None
+        return made is None or made.latest is None or made.is_provisional
+
+    def prepare(self, guess: Callable[[str], Info]) -> None:
+        """Before any call, if all ranks are known."""
         infos = list(map(guess, self._checked))
         if all(info.dtype is not None and info.shape is not None for info in infos):
             with suppress(InvalidModelError):  # a branch may not fit the sizes that avoid it
                 self._add(infos)
 
     def run(self, values: dict[str, Any], run_options: Any) -> None:
-        feed = {name: values[name] for name in self.inputs}
+        feed, self.has_run = {name: values[name] for name in self.inputs}, True
         results = self.find(feed)._values(feed, run_options)
         for name in self._model.outputs:
             values[name] = results[name]
@@ -86,6 +116,8 @@ class _Stage:
 
     def _add(self, infos: list[Info]) -> Partitions:
         """It takes the place of one with the same ranks, and lets vary what differs from that."""
+        if self._whole._options.deterministic:
+            infos = list(map(Info.without_sizes, infos))
         others = []
         for earlier, partitions in self._known:
             if list(map(Info.without_sizes, earlier)) == list(map(Info.without_sizes, infos)):
@@ -99,7 +131,7 @@ class _Stage:
         proto.graph.input.extend(i for i in whole._model.proto.graph.input if i.name in given)
         proto.graph.input.extend(map(declaration, self._checked, infos))
         model = assembled(self._model.name, proto, self._model.constants, self._model.has_files)
-        made = divide(rewritten(model), whole._setup)
+        made = divide(rewritten(model), whole._setup, may_fix_sizes=not self._fixes_sizes)
         made.fallback = whole.fallback  # which warns once for all
         self._known, self.latest = (*others[1 - _MOST_RANKS :], (infos, made)), made
         return made
@@ -124,7 +156,10 @@ def _stage(model: Model, whole: Partitions, guess: Callable[[str], Info]) -> _St
     given = [whole._model.inputs.get(name, Info()) for name in model.inputs]
     is_small = all(info.is_whole_and_small for info in (*given, *map(guess, model.outputs)))
     is_pure = all(node.operator in OPERATORS for node in model.nodes)
-    return (_Switch if is_small and is_pure else _Stage)(model, whole, guess)
+    computed = model.inputs.keys() - whole._model.inputs.keys()
+    stage = (_Switch if is_small and is_pure else _Stage)(model, whole, computed)
+    stage.prepare(guess)
+    return stage
 
 
 class _Choice(NamedTuple):
@@ -138,7 +173,7 @@ class _Choice(NamedTuple):
 
 
 class _Stages:
-    """It stands in for a `Partition`, and describes every stage that has been built."""
+    """It stands in for a `Partition`, and describes the stages that have run, or else all."""
 
     def __init__(self, choices: Sequence[_Choice], outputs: Mapping[str, Info]) -> None:
         self.choices, self.outputs = choices, outputs
@@ -174,26 +209,31 @@ class _Stages:
         return profiles
 
     def _built(self) -> list[Partition]:
-        return [stage.latest.latest for stage in self.all if stage.latest and stage.latest.latest]
+        stages = [stage for stage in self.all if stage.has_run] or self.all
+        return [stage.latest.latest for stage in stages if stage.latest and stage.latest.latest]
 
 
 class _Staged(Partitions):
+    """Without `cuts`, the whole model is one stage that follows the sizes of its inputs."""
+
     def __init__(
         self, model: Model, setup: Setup | None, cuts: Sequence[Node], guess: Callable[[str], Info]
     ) -> None:
         self._model, self._options, self._locks = model, current_options(), {}
         self._setup = setup or self._setup
-        choices = [
-            _Choice(condition, [_stage(each, self, guess) for each in models])
-            for condition, models in _pieces(model, cuts)
-        ]
+        if cuts:
+            pieces = _pieces(model, cuts)
+            choices = [_Choice(c, [_stage(m, self, guess) for m in models]) for c, models in pieces]
+        else:
+            choices = [_Choice(None, [stage := _Stage(model, self, model.inputs)])]
+            with suppress(InvalidModelError, UnsupportedError):  # It serves only the report.
+                stage.latest = divide(model, self._setup, may_fix_sizes=False)
         self.stages = _Stages(choices, {name: guess(name) for name in model.outputs})
         self._general = self.latest = cast(Partition, self.stages)
 
     @property
     def is_provisional(self) -> bool:
-        made = (stage.latest for stage in self.stages.all)
-        return any(each is None or each.latest is None or each.is_provisional for each in made)
+        return any(stage.is_provisional for stage in self.stages.all)
 
     def _values(self, feed: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
         values = dict(feed)
@@ -211,6 +251,8 @@ def _pieces(model: Model, cuts: Sequence[Node]) -> Iterator[tuple[str | None, li
             shared.append(node)
         elif any(node is cut for cut in cuts):
             runs += [[node], []]
+        elif node.operator == "Identity" and len(runs) > 1 and not runs[-1]:
+            runs[-2].append(node)  # it is not worth a stage
         else:
             runs[-1].append(node)
 

@@ -22,6 +22,7 @@ from faltung.onnx._converters import (  # noqa: F401
     lookups,
     pointwise,
     quantized,
+    recurrent,
     reductions,
     shapes,
     windows,
