@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import _get_current_function_mode
+from torch.utils.checkpoint import checkpoint
 
 import faltung
 from faltung.torch import _rival, accelerate, explain, report
@@ -61,6 +62,13 @@ class TestPrediction:
             layer(x)
         assert not [event for event in profile.events() if event.name.startswith("aten::conv")]
 
+    def test_a_checkpoint_repeats_the_route_of_its_forward_pass(self):
+        layer, x = accelerate(nn.Conv2d(4, 4, 1)), torch.ones(1, 4, 1, 1, requires_grad=True)
+        with torch.autocast("cpu"), faltung.options(deterministic=True):
+            y = checkpoint(layer, x, use_reentrant=False)
+        y.sum().backward()
+        assert report(layer).served == ("",)
+
     @torch.no_grad()
     def test_a_matrix_unit_that_our_plan_does_not_use(self, monkeypatch):
         monkeypatch.setattr(_rival, "_uses_onednn", lambda *_: True)
@@ -91,7 +99,8 @@ def test_a_call_that_differs_from_the_last_takes_its_own_route():
 
     check(x), check(x.to(memory_format=torch.channels_last)), check(x)
     with torch.enable_grad():
-        check(x)
+        for learns in False, True:
+            layer.requires_grad_(learns), plain.requires_grad_(learns), check(x)
     with torch.autocast("cpu"):
         check(x), check(x.bfloat16())
     layer.stride = plain.stride = [1, 1]

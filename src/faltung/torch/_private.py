@@ -71,6 +71,10 @@ def is_mapping_or_differentiating() -> bool:
     return bool(functorch.peek_interpreter_stack().key() != functorch.TransformType.Functionalize)
 
 
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
 def will_execute(autograd_node: Any) -> bool:
     """In the backward pass that is running."""
     try:

@@ -22,7 +22,7 @@ from faltung.torch._private import PLAIN_BACKENDS, select_backend
 from faltung.torch._request import NotServedError
 
 PYTORCH_IS_FASTER = "PyTorch's own kernel is predicted to be faster"
-MARGIN = 1.1  # of our time over PyTorch's, within which the prediction cannot tell
+MARGIN = 1.0  # how many times as long as PyTorch's our time may be predicted to be
 
 # What a call takes beyond one of PyTorch's plain kernels: without gradients, and with them.
 _OUR_CALL, _ONEDNN_CALL = (60e3, 700e3), (200e3, 600e3)
@@ -72,7 +72,8 @@ def _uses_onednn(image: Tensor, weight: Tensor, job: Job) -> bool:
     """PyTorch leaves it out for small layers, and where the CPU is too old for the dtype."""
     padding, none = [max(pair) for pair in job.padding], [0] * len(job.stride)
     settings = job.stride, padding, job.dilation, job.result == "x", none, job.groups
-    return select_backend(image, weight.to(image.dtype), None, *settings) not in PLAIN_BACKENDS
+    stand_in = image.new_empty(()).expand(weight.shape)
+    return select_backend(image, stand_in, None, *settings) not in PLAIN_BACKENDS
 
 
 def _pytorch_cycles(image: Tensor, weight: Tensor, job: Job, onednn: bool) -> float:

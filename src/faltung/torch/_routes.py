@@ -20,6 +20,7 @@ from faltung.torch._job import Job
 from faltung.torch._options import options_in_force
 from faltung.torch._private import (
     dispatch_mode_count,
+    is_in_backward,
     is_script_tracing,
     is_transforming,
     layout_check,
@@ -28,7 +29,7 @@ from faltung.torch._request import NotServedError, Settings, job_for
 from faltung.torch._rival import check_gain
 from faltung.torch._tensors import are_plain
 
-_MOST_ROUTES = 16  # a head may serve every level of a pyramid
+_MOST_ROUTES = 64
 
 
 class Route(NamedTuple):
@@ -50,19 +51,21 @@ class Routes:
         self._known: dict[Any, tuple[Callable[..., bool], Any, Route]] = {}
 
     def find(self, image: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Route:
-        if not _is_on_the_cpu(image) or _is_watched():
-            return self._new(image, weight, bias, settings, compares=False)
         tensors = (image, weight) if bias is None else (image, weight, bias)
-        state = settings, options_in_force(), torch.is_grad_enabled(), autocast_dtype(image)
-        key = image.shape, len(tensors)
-        with suppress(KeyError, TypeError):  # symbolic sizes do not hash
+        if _is_watched() or not (_is_on_the_cpu(image) and _is_on_the_cpu(weight)):
+            return self._new(image, weight, bias, settings, compares=False)
+        state = options_in_force(), settings, torch.is_grad_enabled(), autocast_dtype(image)
+        key = image.shape, weight.shape, len(tensors)
+        with suppress(KeyError, TypeError, ValueError):  # from sizes or settings of odd types
             takes_tensors, known_state, route = self._known[key]
-            if known_state == state and takes_tensors(*tensors):
+            # A checkpoint repeats its forward pass, perhaps once that one's options have ended.
+            repeats = known_state == state or (known_state[1:] == state[1:] and is_in_backward())
+            if repeats and takes_tensors(*tensors):
                 return route
-        lasts = all(isinstance(each, Tensor) for each in tensors) and are_plain(*tensors)
+        lasts = isinstance(bias, Tensor | None) and are_plain(*tensors)
         route = self._new(image, weight, bias, settings, compares=lasts)
         if lasts:
-            state = Settings(*map(_copy, settings)), *state[1:]
+            state = state[0], Settings(*map(_copy, settings)), *state[2:]
             recent = list(self._known.items())[1 - _MOST_ROUTES :]
             self._known = dict([*recent, (key, (layout_check(tensors), state, route))])
         return route
@@ -84,9 +87,9 @@ class Routes:
         return Route(job, is_direct=is_whole and not is_cast and is_unobserved(image, weight, bias))
 
 
-def _is_on_the_cpu(image: Any) -> bool:
-    is_dense = isinstance(image, Tensor) and not image.is_nested
-    return bool(is_dense and image.is_cpu and not devices.device_of(image))
+def _is_on_the_cpu(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and not value.is_nested
+    return bool(is_dense and value.is_cpu and not devices.device_of(value))
 
 
 def _is_watched() -> bool:
