@@ -17,6 +17,7 @@ from faltung.problem.values import changed
 from faltung.system.caches import odd_lines
 
 CACHED_IMAGE = 2 << 20  # bytes
+_MOST_PLANES = 4  # each is a stream of its own in L1
 _WIDEST_WINDOW = 64  # pixels; wider blocks have too few rows to share a halo
 
 
@@ -165,9 +166,25 @@ class Window:
             return window
         return changed(window, source=changed(source, low=odd_lines(window.size, nest.dtype)))
 
+    def in_planes(self) -> Window:
+        """For a tile that broadcasts x: a few planes are copied as they are, not transposed."""
+        nest, source = self.nest, self.source
+        few = self.channels <= _MOST_PLANES and not nest.terms and source.staging == "block"
+        if not (few and nest.x.channel != 1 and nest.x.axes[3] == source.sampling[3] == 1):
+            return self
+        plane = odd_lines(prod(self.extents) + self.lanes, nest.dtype)
+        by_pixel, by_tap, strides = (
+            tuple(stride // source.strides[3] for stride in each)
+            for each in (source.pixel_strides, source.step_strides[1:], source.strides)
+        )
+        source = TileInput("block", by_pixel, (plane, *by_tap), source.sampling, strides)
+        return changed(self, source=changed(source, in_planes=True))
+
     @property
     def size(self) -> int:
         """In elements, with room for the last vector to overrun."""
+        if self.source.in_planes:
+            return self.channels * self.source.step_strides[0]
         one = self.extents[0] * self.source.strides[0] + self.lanes
         return self.copies * odd_lines(one, self.nest.dtype) if self.copies > 1 else one
 
@@ -176,6 +193,8 @@ class Window:
         x, channels, rows = self.nest.x, self.channels, self.copies * prod(self.extents[:3])
         kind = copy_kind(x.channel, x.axes[3] * self.source.sampling[3])
         narrow = kind == "copy" and channels < self.lanes and x.axes[3] == channels * self.nest.fold
+        if self.source.in_planes:
+            kind, narrow = "copy", True
         vectors = channels / self.lanes if narrow else ceil_div(channels, self.lanes)
         if self.nest.rounds_factors and x.dtype != self.nest.terms:
             vectors *= 5 if self.nest.terms == "split" else 2  # a word is made from two floats

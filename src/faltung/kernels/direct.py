@@ -73,6 +73,7 @@ class DirectBlocks:
     banding: Banding | None = None
     unsplit: Unsplit | None = None
     skipping: Skipping | None = None
+    ragged: bool = False  # the outputs end within a panel
 
     def grid(self, nest: Nest) -> Shape:
         blocks = map(ceil_div, nest.pixels, self.block)
@@ -209,7 +210,8 @@ class _DirectTask:
             series = replace(series, streams=tuple(s.part(piece, pieces) for s in streams))
             for storing in builder.branch(blocks.stores_from_registers and last):
                 rows = self.table(blocks.scratch.y_rows), self.table(blocks.scratch.residual_rows)
-                self._multiply(product, series, Store(output, *rows) if storing else None)
+                store = Store(output, *rows, part.outputs if blocks.ragged else None)
+                self._multiply(product, series, store if storing else None)
         if not blocks.stores_from_registers:
             sums = self.buffer(blocks.scratch.sums, part)
             strides = dense_strides(part.pixels, blocks.chunk)

@@ -136,11 +136,15 @@ class Series:
 
 @dataclass(frozen=True)
 class Store:
-    """Sends the results through the epilogue to y, a panel's channels further for each repeat."""
+    """Sends the results through the epilogue to y, a panel's channels further for each repeat.
+
+    `channels` is given where they may end within a panel.
+    """
 
     output: Output
     y_rows: Pointer
     residual_rows: Pointer
+    channels: int | None = None
 
 
 @routine
@@ -295,22 +299,42 @@ def finish_rows(
         for total, (i, k) in zip(totals, cells, strict=True):
             total.value += (starts[i] + k).load()
     results = [total.value for total in totals]
+    by_row = [results[i : i + tile.vectors] for i in range(0, len(results), tile.vectors)]
     if store is None:
-        starts = partial_sums()
+        for start, vectors in zip(partial_sums(), by_row, strict=True):
+            start.store_all(vectors)
+    elif store.channels is None:
+        _store(store, rows, by_row, channel)
     else:
-        output = store.output
+        for j in range(tile.vectors):
+            first, column = channel + j * tile.lanes, [[vectors[j]] for vectors in by_row]
+            left = store.channels - first
+            # With mask registers, one form serves whole vectors too, at no cost.
+            for whole in builder.branch(builder.target.isa != "avx512" and left >= tile.lanes):
+                with builder.when(whole or left > 0):
+                    _store(store, rows, column, first, None if whole else left)
 
-        def read(i: int, k: int, operand: Operand) -> Vector:
-            row = store.residual_rows[rows[i]] if operand is output.residual else 0
-            return (operand.at(channel) + row + k * operand.channel).load(stride=operand.channel)
 
-        results = [
-            output.finish(result, partial(read, i, k))
-            for result, (i, k) in zip(results, cells, strict=True)
-        ]
-        starts = [output.y.at(channel) + store.y_rows[row] for row in rows]
-    for i, start in enumerate(starts):
-        start.store_all(results[i * tile.vectors : (i + 1) * tile.vectors])
+def _store(
+    store: Store, rows: list[int], sums: list[list[Vector]], channel: int, count: int | None = None
+) -> None:
+    """Each row's vectors from this channel on. With a `count` of lanes, it has only one."""
+    output = store.output
+
+    def read(row: int, k: int, operand: Operand) -> Vector:
+        offset = store.residual_rows[row] if operand is output.residual else 0
+        return (operand.at(channel) + offset + k * operand.channel).load(count, operand.channel)
+
+    results = [
+        [output.finish(total, partial(read, row, j * total.lanes)) for j, total in enumerate(line)]
+        for row, line in zip(rows, sums, strict=True)
+    ]
+    starts = [output.y.at(channel) + store.y_rows[row] for row in rows]
+    for start, line in zip(starts, results, strict=True):
+        if count is None:
+            start.store_all(line)
+        else:
+            start.store(line[0], count)
 
 
 @routine

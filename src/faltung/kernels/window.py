@@ -28,6 +28,7 @@ class TileInput:
 
     The window samples each axis of the input at every `sampling`th position, and is laid out with
     `strides`. If x is split, a second window with the low parts follows at a distance of `low`.
+    `in_planes`, each channel has a window of its own.
     """
 
     staging: Staging
@@ -36,6 +37,7 @@ class TileInput:
     sampling: Shape
     strides: Shape
     low: int | None = None
+    in_planes: bool = False
 
     def stage(
         self,
@@ -62,6 +64,11 @@ class TileInput:
         rounds = nest.rounds_factors and x.start.dtype == nest.dtype
         target = rounding(window, self.low) if rounds else window.cast(x.start.dtype)
         strides = tuple(stride * nest.fold for stride in self.strides)
+        if self.in_planes:
+            for c in builder.range(channels):
+                plane, copy = Operand(x.at(c), 1, x.axes), target + c * self.step_strides[0]
+                gather_window(builder, plane, spans, ONE_CHANNEL, form, copy, strides)
+            return
         gather_window(builder, x, spans, channels, form, target, strides, slices)
         if nest.rounds_factors:  # the weights there are zero, but NaN times zero is not
             counts, spare = tuple(span.count for span in spans), room * nest.fold - channels

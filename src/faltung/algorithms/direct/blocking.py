@@ -149,18 +149,13 @@ class DirectSchedule(Schedule):
             stores_from_registers=self._stores_from_registers,
             round_length=self._round_length,
             skipping=self.skipping,
+            ragged=nest.outputs % self.tile.width != 0,
         )
         return changed(specialise_images(nest), w=w), blocks
 
     @property
     def _stores_from_registers(self) -> bool:
-        whole_panels = self.nest.outputs % self.tile.width == 0
-        return (
-            self.specialised
-            and whole_panels
-            and self.nest.y.channel == 1
-            and not self._round_length
-        )
+        return self.specialised and self.nest.y.channel == 1 and not self._round_length
 
     @lazy
     def _round_length(self) -> int | None:
@@ -180,7 +175,8 @@ class DirectSchedule(Schedule):
     def _window(self) -> Window:
         channels, *taps = self.reduction.piece if self._stages_pieces else self.nest.reduction
         box = (self.tile.inputs_of(self.chunk) if self.tile.depthwise else channels, *taps)
-        return Window.around(self.nest, self.staging, self.block, box, self.tile.lanes)
+        window = Window.around(self.nest, self.staging, self.block, box, self.tile.lanes)
+        return window if self.tile.depthwise or not self.specialised else window.in_planes()
 
     @lazy
     def _layout(self) -> tuple[Shape, int]:
