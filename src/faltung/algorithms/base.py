@@ -15,6 +15,7 @@ from faltung.problem.nest import Nest
 LARGEST_WORKSPACE = 8 << 20  # of scratch for each thread, and of what steps share; weights aside
 
 Setting = tuple[Any, ...]  # a value for each knob of a family
+USUAL = "usual"  # a knob's value that leaves it to the family. A configuration does not name it.
 
 
 class Surroundings(NamedTuple):

@@ -104,6 +104,13 @@ def thriftiest_tile(nest: Nest, target: Target, depthwise: bool = False, rows: i
     return _thriftiest(nest.outputs, target, target.lanes(nest.dtype), depthwise, rows, nest.terms)
 
 
+def other_tiles(nest: Nest, target: Target, usual: Tile) -> dict[int | str, Tile]:
+    """By their vectors: those beside the usual one that a measured search may prefer."""
+    tiles = tiles_for(target, usual.lanes, terms=nest.terms)
+    near = (tile for tile in tiles if abs(tile.vectors - usual.vectors) in (1, 2))
+    return {tile.vectors: tile for tile in near if 1 < tile.vectors <= nest.outputs / tile.lanes}
+
+
 def plain_tile(target: Target, special: Tile) -> Tile:
     """For float32 products, on panels that divide those of a tile with other terms."""
     return next(t for t in tiles_for(target, special.lanes) if special.width % t.width == 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TypeVar
 
 from rich.console import Console
@@ -23,7 +24,7 @@ class Skipped:
 def run_each(layers: Sequence[Layer], work: Callable[[Layer], T]) -> list[T | Skipped]:
     """One layer that cannot run does not cost the others their turn."""
     results: list[T | Skipped] = []
-    for layer in _with_progress(layers):
+    for layer in with_progress(layers, attrgetter("name")):
         try:
             results.append(work(layer))
         except faltung.UnsupportedError as refusal:
@@ -42,7 +43,7 @@ def report_skipped(results: Sequence[object]) -> None:
         fail("no layer could run")
 
 
-def _with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
+def with_progress(layers: Sequence[T], name: Callable[[T], str]) -> Iterator[T]:
     """Yield each layer under a progress bar, which is shown on a terminal only."""
     console = Console(stderr=True)
     with Progress(
@@ -56,5 +57,5 @@ def _with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
     ) as progress:
         task = progress.add_task("", total=len(layers))
         for done, layer in enumerate(layers):
-            progress.update(task, completed=done, description=layer.name, refresh=True)
+            progress.update(task, completed=done, description=name(layer), refresh=True)
             yield layer

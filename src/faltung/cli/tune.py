@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Annotated, get_args
 
 import typer
 from rich.table import Table
 
 import faltung
 from faltung.api.plan import untuned_plan
+from faltung.bench.errors import UsageError
 from faltung.bench.layers import Layer
 from faltung.bench.models import load_model, names_model
 from faltung.bench.regret import is_same
 from faltung.bench.selection import select
 from faltung.cli import flags
+from faltung.cli.calibrate import run_calibration
 from faltung.cli.console import (
     byte_size,
     counted,
@@ -45,7 +48,10 @@ class Tuned:
 
 
 def tune(
-    source: flags.WorkloadWords,
+    source: Annotated[list[str] | None, get_args(flags.WorkloadWords)[1]] = None,
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Fit the cost model to this machine instead.")
+    ] = False,
     patterns: flags.Patterns = None,
     directions: flags.Directions = None,
     batch: flags.Batch = None,
@@ -65,6 +71,11 @@ def tune(
     """Time the candidate plans of each layer, and remember the fastest on this machine."""
     engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
     with flags.engine_options(*engine) as opts:
+        if calibrate == bool(source):
+            raise UsageError("give either a PROBLEM or --calibrate")
+        if not source:
+            _calibrate(opts.threads, as_json)
+            return
         if names_model(source):
             flags.reject_layer_flags(
                 "tune", patterns, directions, layout, packed, plain, dtype, device
@@ -99,6 +110,14 @@ def _tune_model(source: Sequence[str], batch: int | None, dtype: str | None, as_
     if not as_json:
         typer.echo()
     _conclude(model.path, outcome, as_json)
+
+
+def _calibrate(threads: int, as_json: bool) -> None:
+    began = perf_counter()
+    result, outcome = run_calibration(threads, as_json), _outcome(began)
+    if as_json:
+        print_json(result | outcome)
+    _conclude("the cost model", outcome, as_json)
 
 
 def _outcome(began: float) -> Json:

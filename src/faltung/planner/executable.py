@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from faltung.algorithms.base import Schedule
+from faltung.algorithms.costs import Work
 from faltung.jit.steps import Stage, compile_program, workspace_bytes
 from faltung.jit.target import Target
 from faltung.problem.nest import Slot
@@ -16,6 +17,11 @@ from faltung.system.caches import lay_out
 
 def shared_bytes(schedule: Schedule, packs_ahead: bool) -> int:
     return lay_out(schedule.packed_bytes * packs_ahead, schedule.shared_bytes)[1]
+
+
+def works_of(schedule: Schedule, packs_ahead: bool, target: Target) -> list[Work]:
+    """The convolution's own comes first."""
+    return [schedule.work(target), *([schedule.packing_work(target)] if packs_ahead else [])]
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from functools import lru_cache, partial
 from itertools import product
 from operator import attrgetter, contains
 
-from faltung.algorithms.base import ALONE, Family, Request, Schedule, Setting, Surroundings
+from faltung.algorithms.base import ALONE, USUAL, Family, Request, Schedule, Setting, Surroundings
 from faltung.jit.steps import threads_within
 from faltung.planner.backends import AnyTarget, backend_of
-from faltung.planner.executable import Choice, shared_bytes
+from faltung.planner.executable import Choice, shared_bytes, works_of
+from faltung.planner.pricing import prices_for
 from faltung.planner.trials import is_trusted
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest
@@ -35,6 +36,7 @@ class Offers:
     ) -> None:
         self.nest, self.options, self.packed, self.target = nest, options, packed, target
         self.surroundings, self._backend = surroundings, backend_of(target)
+        self._prices = prices_for(target, options)
         self._refusals: dict[str, str] = {}
 
     def best(self) -> Choice:
@@ -143,8 +145,8 @@ class Offers:
     def _parse(self, algorithm: str, configuration: str) -> tuple[Family, Setting]:
         name, given = _read(configuration)
         for _, family in self._families(thorough=True, only=algorithm, family=name):
-            if family.name == name and family.knobs.keys() == given.keys():
-                setting = tuple(given[knob] for knob in family.knobs)
+            if family.name == name and family.knobs.keys() >= given.keys():
+                setting = tuple(given.get(knob, USUAL) for knob in family.knobs)
                 if all(map(contains, family.knobs.values(), setting)):
                     return family, setting
         raise LookupError(configuration)
@@ -160,7 +162,8 @@ class Offers:
             seen.add(identity)
             if self.options.deterministic and not self._sums_as_required(algorithm, schedule):
                 continue
-            knobs = (f"{knob}={value}" for knob, value in zip(family.knobs, setting, strict=True))
+            named = zip(family.knobs, setting, strict=True)
+            knobs = (f"{knob}={value}" for knob, value in named if value != USUAL)
             if choice := self._price(algorithm, " ".join((family.name, *knobs)), schedule, threads):
                 choices.append(choice)
         return choices
@@ -172,18 +175,16 @@ class Offers:
         scratch, ahead = schedule.scratch_bytes, not self.packed and schedule.reads_packing
         if not self._is_bounded(schedule):
             return None
-        work = [schedule.work(self.target)]
-        if ahead:
-            work.append(schedule.packing_work(self.target))
+        costs = [work.at(self._prices) for work in works_of(schedule, ahead, self.target)]
         shared = shared_bytes(schedule, ahead)
-        useful = min(self.options.threads, work[0].tasks, threads or self.options.threads)
+        useful = min(self.options.threads, costs[0].work.tasks, threads or self.options.threads)
         most = threads_within(self.options.workspace_limit, shared, scratch, useful)
         if not most:
             return None
         counts = {most} if threads else {1, most}
-        cycles, threads = min((sum(step.cycles(n) for step in work), n) for n in counts)
+        cycles, threads = min((sum(cost.cycles(n) for cost in costs), n) for n in counts)
         if self.surroundings.cold:
-            cycles += work[0].cold_cycles(threads)
+            cycles += costs[0].cold_cycles(threads)
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
 
     def _is_bounded(self, schedule: Schedule) -> bool:

@@ -11,7 +11,7 @@ from faltung.algorithms.base import ALONE, Surroundings
 from faltung.planner.backends import AnyTarget, Backend, backend_of, target_of
 from faltung.planner.executable import Choice, Executable
 from faltung.planner.offers import Offers
-from faltung.planner.search import search
+from faltung.planner.search import search, time_rivals
 from faltung.planner.shortages import shortages, within
 from faltung.planner.tuning import recall, remember
 from faltung.problem.errors import UnsupportedError
@@ -97,6 +97,10 @@ class Planner:
             rest = self._testbed.race([self._executable(others, named=False)], self._packed)[0]
         return [(way, rest + (c.seconds or 0.0)) for way, c in zip(ways, timed, strict=True)]
 
+    def race_rivals(self, count: int) -> list[Choice]:
+        """Timed choices for the first part, to calibrate by."""
+        return time_rivals(self.parts[0], self._race, count)
+
     def _choose(self, part: Offers, measures: bool) -> Choice:
         if remembered := recall(part):
             return remembered
@@ -125,15 +129,15 @@ class Planner:
         return sum(_size(part.nest) for part in self.parts)
 
     def _search(self, part: Offers, store: bool, every_algorithm: bool = False) -> list[Choice]:
-        def race(choices: Sequence[Choice]) -> list[float]:
-            alone = [self._executable([choice], named=False) for choice in choices]
-            seconds: list[float] = self._testbed.race(alone, self._packed)
-            return seconds
-
-        timed = search(part, race, every_algorithm)
+        timed = search(part, self._race, every_algorithm)
         if store:
             remember(part, timed[0])
         return timed
+
+    def _race(self, choices: Sequence[Choice]) -> list[float]:
+        alone = [self._executable([choice], named=False) for choice in choices]
+        seconds: list[float] = self._testbed.race(alone, self._packed)
+        return seconds
 
     @lazy
     def _testbed(self) -> Any:

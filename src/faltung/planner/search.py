@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import inf
 from operator import attrgetter
+from statistics import median
 
 from faltung.planner.executable import Choice
 from faltung.planner.offers import Offers
@@ -20,6 +21,7 @@ _HOPELESS = 2.0  # times the best estimate
 _CLOSE = 1.1  # times the best time
 _FIELD_CYCLES = 1e9  # of one call each; long problems get a smaller field
 _SMALLEST_FIELD = 4
+_HEATS = 5  # of rivals whose losers' times matter too
 
 
 def search(offers: Offers, race: Race, every_algorithm: bool = False) -> list[Choice]:
@@ -43,6 +45,18 @@ def search(offers: Offers, race: Race, every_algorithm: bool = False) -> list[Ch
     scale = _seconds(again) / _seconds(heat[0])
     losers = [replace(c, seconds=_seconds(c) * scale) for c in heat[len(leaders) :]]
     return sorted(final + losers, key=_seconds)
+
+
+def time_rivals(offers: Offers, race: Race, count: int) -> list[Choice]:
+    """The choices that the cost model has to tell apart."""
+    likely = sorted(offers.likely(), key=attrgetter("cycles"))[: count // 2]
+
+    def steadily(choices: Sequence[Choice]) -> list[float]:
+        heats = [race(choices) for _ in range(_HEATS)]
+        shares = (median(heat[i] / median(heat) for heat in heats) for i in range(len(choices)))
+        return [share * min(map(median, heats)) for share in shares]
+
+    return _timed(_distinct([*likely, *_promising(offers)])[:count], steadily)
 
 
 def _promising(offers: Offers) -> list[Choice]:

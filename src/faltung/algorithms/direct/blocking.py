@@ -9,7 +9,7 @@ from math import prod
 
 from faltung.algorithms.accuracy import round_length
 from faltung.algorithms.arithmetic import form_of, in_words, math_of
-from faltung.algorithms.base import Family, Request, Schedule, last_resort
+from faltung.algorithms.base import USUAL, Family, Request, Schedule, last_resort
 from faltung.algorithms.costs import (
     SCATTERED,
     Counts,
@@ -25,6 +25,7 @@ from faltung.algorithms.shapes import (
     even_chunk,
     fma_cycles,
     lookahead,
+    other_tiles,
     pixel_block,
     thriftiest_tile,
 )
@@ -292,9 +293,14 @@ def direct_families(
     if unfold:
         stagings = ["tap"]
 
-    skips = can_skip(nest, request, tile, reduction)
+    usual, skips = tile, can_skip(nest, request, tile, reduction)
+    # A depthwise tile's width decides how x is read, and a batch must find every arithmetic.
+    others = {} if depthwise or request.deterministic else other_tiles(nest, request.target, tile)
 
-    def build(tiles: int, panels: int, staging: Staging, packing: str) -> DirectSchedule | None:
+    def build(
+        tiles: int, panels: int, staging: Staging, packing: str, vectors: int | str
+    ) -> DirectSchedule | None:
+        tile = others.get(vectors, usual)
         block = pixel_block(nest, tile, tile.rows * tiles)
         chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
         if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
@@ -306,7 +312,7 @@ def direct_families(
         promised = staging == "none" and prod(nest.kernel) == 1 and request.promises_no_workspace
         if promised and tiles > 1 and schedule.scratch_bytes > STACK_SCRATCH:
             fitting = tiles * STACK_SCRATCH // schedule.scratch_bytes
-            return build(max(fitting, 1), panels, staging, packing)
+            return build(max(fitting, 1), panels, staging, packing, vectors)
         return schedule
 
     modes = packing_modes(request)
@@ -316,10 +322,12 @@ def direct_families(
     if skips:
         enough = 2 if panels_at_once(tile) == 2 else 4
         shapes += [(tiles, enough, mode) for tiles, panels, mode in shapes if panels < enough]
-    likely = [(tiles, panels, stagings[0], packing) for tiles, panels, packing in shapes]
+    likely = [(tiles, panels, stagings[0], packing, USUAL) for tiles, panels, packing in shapes]
     floor = fma_cycles(nest, tile, prod(nest.pixels) * prod(nest.kernel))
     floor *= expected_pace(request) if skips else 1
-    blocks = Family("blocks", build, knobs | {"packing": modes}, likely, floor)
+    blocks = Family(
+        "blocks", build, knobs | {"packing": modes, "vectors": (USUAL, *others)}, likely, floor
+    )
     return [blocks, last_resort(frugal)]
 
 

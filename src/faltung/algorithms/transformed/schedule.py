@@ -14,6 +14,7 @@ from faltung.algorithms.costs import (
     Work,
     add,
     add_traffic,
+    add_transform_traffic,
     add_weights,
     copy_kind,
 )
@@ -344,8 +345,8 @@ class TransformedSchedule(Schedule):
             counts, target, blocks * chunks * inputs, 2 * footprint if pieces > 4 else footprint
         )
         add_traffic(counts, target, blocks * (panels - chunks) * inputs, footprint / pieces + sums)
-        add_traffic(counts, target, 2 * blocks * chunks * sums, footprint)
-        add_traffic(counts, target, results * points * tile.lanes * size, 2 * strip)
+        add_transform_traffic(counts, target, 2 * blocks * chunks * sums, footprint)
+        add_transform_traffic(counts, target, results * points * tile.lanes * size, 2 * strip)
         # Too few tiles share each weight to hide its way from memory.
         starved = weights > 2 * target.l3_bytes and rows <= 12 and pieces <= 4
         add(counts, "stall", starved * _UNCACHED_CYCLES * blocks * weights)
@@ -369,8 +370,8 @@ class TransformedSchedule(Schedule):
         }
         if self._guard:
             add(per_block, "transform", tiles * self._guard.accesses_a_tile)
-        add_traffic(per_block, target, SCATTERED * inputs, footprint)  # a line to each plane
-        add_traffic(per_block, target, 2 * inputs, 2 * strip)
+        add_transform_traffic(per_block, target, SCATTERED * inputs, footprint)
+        add_transform_traffic(per_block, target, 2 * inputs, 2 * strip)
         return Work(blocks * chunks, counts, blocks, per_block, FIXED_CYCLES, weights)
 
     def packing_work(self, target: Target) -> Work:
