@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import faltung
 from faltung.algorithms.costs import Work
 from faltung.algorithms.prices import ZEN_3, ZEN_5, shipped_prices
+from faltung.api.explain import explain
 from faltung.cli import app, calibrate
 from faltung.jit.target import host_target
 from faltung.planner.calibration import Sample, Timing, fit, regret
@@ -69,5 +70,5 @@ def test_the_command(monkeypatch):
 def test_the_tiles_width_is_a_knob_that_older_records_leave_alone():
     problem = faltung.Problem((1, 96, 9, 9), (96, 96, 1, 1), memory_format="channels_last")
     assert "vectors" not in faltung.plan(problem).configuration
-    [part] = faltung.explain(problem).parts
-    assert any(" vectors=" in each.configuration for each in part.candidates)
+    [part] = explain(problem).parts
+    assert any(" vectors=" in each.configuration for each in part.others)

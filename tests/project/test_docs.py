@@ -178,7 +178,7 @@ def test_the_commands_parse(page):
     for program, *words in commands(page):
         if program == "faltung":
             # An option that a command lacks would pass for part of the problem, so read that too.
-            first, *rest = parsed(words).get("source", ["-"])
+            first, *rest = parsed(words).get("source") or ["-"]
             if first == "-" or first.endswith((".onnx", ".log")):
                 assert not [word for word in rest if word.startswith("-")]
             else:

@@ -31,6 +31,7 @@ def run_calibration(threads: int, as_json: bool) -> Json:
         show(table)
         typer.echo(
             f"On {counted(result.layers, 'layer')}, the model's choices took "
-            f"{result.regret_before:.2f} times as long as the best, and now {result.regret_after:.2f}."
+            f"{result.regret_before:.2f} times as long as the best, "
+            f"and now take {result.regret_after:.2f}."
         )
     return result._asdict()

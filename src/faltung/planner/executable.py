@@ -79,7 +79,8 @@ class Executable:
 
     @property
     def math(self) -> str:
-        return (self.leading.schedule if self.leading else Schedule).math
+        math = (self.leading.schedule if self.leading else Schedule).math
+        return Schedule.math if self.frugal and math.startswith("split") else math
 
     @property
     def origin(self) -> str:
