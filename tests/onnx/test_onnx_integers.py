@@ -204,6 +204,25 @@ def test_grid_sample_keeps_infinity_in_place():
     assert native(b.model(y), x=x)[0].ravel().tolist() == [np.inf, 0] * 2
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "window"),
+    [
+        (
+            "float32",
+            (2, 5, 8, 9),
+            {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 2, 1]},
+        ),
+        ("float32", (1, 2, 7, 5), {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}),
+        ("uint8", (2, 3, 4, 5, 6), {"kernel_shape": [2, 1, 3], "storage_order": 1}),
+        ("float64", (1, 2, 9), {"kernel_shape": [4], "strides": [2], "auto_pad": "SAME_LOWER"}),
+    ],
+)
+def test_a_max_pool_has_its_indices_too(dtype, shape, window):
+    b = Builder()
+    model = b.model(*b.MaxPool(b.input("x", [None] * len(shape), dtype), results=2, **window))
+    compare(model, {"x": b.random.integers(1, 5, shape).astype(dtype)}, tolerance=0)
+
+
 def test_what_could_not_be_exact_is_left_to_onnx_runtime():
     b = Builder()
     model = b.model(b.ArgMax(b.input("x", [20], "int64")))

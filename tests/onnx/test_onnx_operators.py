@@ -211,7 +211,10 @@ def test_axes_that_are_inputs_get_a_graph_each(monkeypatch):
     ("formula", "reason"),
     [
         (lambda b, x: b.Resize(x, "", [1, 1, 0.5, 0.5], mode="linear", antialias=1), "antialias"),
-        (lambda b, x: b.MaxPool(x, kernel_shape=[2, 2], results=2)[1], "output 1"),
+        (
+            lambda b, x: b.MaxPool(x, kernel_shape=[2, 2], dilations=[2, 2], results=2)[1],
+            "dilation",
+        ),
         (lambda b, x: b.Cast(x, to=13), "casts to uint64"),
         (lambda b, x: b.Squeeze(x), "depend on the size"),
     ],

@@ -129,10 +129,12 @@ class Core:
             op, inputs = (Map(COPY), (x._index,)) if node.value is None else (node.op, ())
             return self._append(op, inputs, x.shape, dtype)
 
-    def _table(self, values: Size, shape: Extents, dtype: Any) -> Tensor:
-        """An array that is derived from sizes, once for each size of call."""
+    def _table(self, values: Any, shape: Extents, dtype: Any) -> Tensor:
+        """An array that is derived from sizes: once for each size of call, if any varies."""
+        if are_known(values):
+            return self._borrow(np.asarray(values, dtype))
         with self._adding("table", None):
-            dtype_among("the dtype of a constant", dtype, _DTYPES)
+            dtype = numpy_dtype(dtype_among("the dtype of a constant", dtype, _DTYPES))
             return self._append(Table(values, shape), (), shape, dtype)
 
     @contextmanager

@@ -12,13 +12,13 @@ from faltung.graph.building.core import Tensor
 from faltung.graph.building.windows import Windows
 from faltung.graph.ops.lookups import Gather
 from faltung.graph.ops.pointwise import Map
-from faltung.graph.sizes import Size, are_known, derive
+from faltung.graph.sizes import derive
 from faltung.pickles import stored
 from faltung.problem.dtypes import BYTES, FLOAT32, HALVES
 from faltung.problem.formula import Term, Typed, operand
 
 _BOOL, _INT64, _FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
-_MOST_POSITIONS = 1 << 24  # that float32 tells apart
+MOST_POSITIONS = 1 << 24  # that float32 tells apart
 
 
 class Logic(Windows):
@@ -71,10 +71,7 @@ class Logic(Windows):
         """In int64, with the axis kept. It passes over a NaN, unless that comes first."""
         with self._adding("argmax", None):
             shape = (x.shape[axis], *[1] * (x.ndim - axis - 1))
-            counted = derive(_positions, shape, x.dtype)
-            places = (
-                self._borrow(counted) if are_known(shape) else self._table(counted, shape, x.dtype)
-            )
+            places = self._table(derive(_positions, shape, x.dtype), shape, x.dtype)
             top = self.max(self._where(self._test("equal", x, x), x, -inf), axis, keepdims=True)
             found = self._where(self._test("equal", x, top), places, -inf if last else inf)
             place = (self.max if last else self.min)(found, axis, keepdims=True)
@@ -109,9 +106,9 @@ class Logic(Windows):
             return self._append(op, tuple(each._index for each in tensors), shape, target)
 
     def _scalar(self, value: Any, dtype: np.dtype[Any]) -> Tensor:
-        if isinstance(value, Size):
-            return self._table(derive(np.array, value, dtype), (), dtype)
-        return value if isinstance(value, Tensor) else self._borrow(np.array(value, dtype))
+        if isinstance(value, Tensor):
+            return value
+        return self._table(derive(np.array, value, dtype), (), dtype)
 
 
 def _shared_dtype(operands: tuple[Any, ...]) -> np.dtype[Any]:
@@ -124,6 +121,6 @@ def _shared_dtype(operands: tuple[Any, ...]) -> np.dtype[Any]:
 
 @stored("graph.positions")
 def _positions(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    if not 0 < shape[0] <= _MOST_POSITIONS:
-        raise ValueError(f"the axis must have 1 to {_MOST_POSITIONS} elements, got {shape[0]}")
+    if not 0 < shape[0] <= MOST_POSITIONS:
+        raise ValueError(f"the axis must have 1 to {MOST_POSITIONS} elements, got {shape[0]}")
     return np.arange(shape[0], dtype=dtype).reshape(shape)

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
+from faltung.api.arrays import Array
 from faltung.graph.building.core import Tensor
+from faltung.graph.building.logic import MOST_POSITIONS
 from faltung.graph.graph import Graph
 from faltung.graph.ops.lookups import GridSample
-from faltung.graph.sizes import are_known
+from faltung.graph.ops.stencils import Pool
+from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
 from faltung.onnx._values import DTYPES, NUMBERS
+from faltung.pickles import stored
+from faltung.problem.errors import UnsupportedError
+from faltung.problem.geometry import Geometry, Shape
 
 _INDICES = np.dtype(np.int32), np.dtype(np.int64)
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
@@ -91,3 +97,46 @@ def _position(is_least: bool, graph: Graph, node: NodeView) -> Any:
 
 
 ON_TENSORS.update(ArgMax=partial(_position, False), ArgMin=partial(_position, True))
+
+
+def pooled_indices(graph: Graph, x: Any, y: Any, is_by_column: bool) -> Any:
+    """Where in all of x each maximum of a pool first occurs."""
+    pool, sizes = graph._nodes[y._index].op, x.shape[2:]
+    if not isinstance(pool, Pool) or max(pool.window.dilation) > 1:
+        raise UnsupportedError("indices with dilation are not supported")
+    windows = [n for pair in zip(y.shape[2:], pool.window.spans, strict=True) for n in pair]
+    taps, places = dict[int, Tensor](), 0.0
+    for axis, size in enumerate(sizes):
+        pair = windows[2 * axis : 2 * axis + 2]
+        table = graph._table(
+            derive(_taps, pool.window, sizes, axis, pair[0]), tuple(pair), np.int64
+        )
+        taps[2 + axis] = graph.reshape(table, _on_axis(prod(pair), 2 + axis, x.ndim))
+        column = graph.reshape(table, (*pair, *[1] * (len(windows) - 2 * axis - 2)))
+        places = graph._cast(column, np.float32) + places * size
+    values = graph.reshape(graph._gather(x, taps), (*x.shape[:2], *windows))
+    maxima = graph.reshape(y, (*y.shape[:2], *(n for size in y.shape[2:] for n in (size, 1))))
+    found = graph._where(graph._test("less", values, maxima), inf, places)
+    index = graph._cast(graph.min(found, range(3, values.ndim, 2)), np.int64)
+    if is_by_column:
+        rest, index = index, graph._borrow(np.array(0))
+        for size in reversed(sizes):
+            coordinate, rest = (graph._arithmetic(f, rest, size) for f in ("mod", "div"))
+            index = graph._arithmetic("add", coordinate, graph._arithmetic("mul", index, size))
+    planes = (*x.shape[:2], *[1] * len(sizes))
+    return graph._arithmetic(
+        "add", index, graph._table(derive(_starts, planes, prod(sizes)), planes, np.int64)
+    )
+
+
+@stored("onnx.taps")
+def _taps(window: Geometry, sizes: Shape, axis: int, outputs: int) -> Array:
+    """The inputs of each window along an axis. The nearest stands in for the padding."""
+    require(prod(sizes) <= MOST_POSITIONS, f"indices need images of up to {MOST_POSITIONS} pixels")
+    starts = np.arange(outputs) * window.stride[axis] - window.padding_for(sizes)[axis][0]
+    return np.add.outer(starts, range(window.spans[axis])).clip(0, sizes[axis] - 1)
+
+
+@stored("onnx.starts")
+def _starts(planes: Shape, pixels: int) -> Array:
+    return np.arange(prod(planes)).reshape(planes) * pixels

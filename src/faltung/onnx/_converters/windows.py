@@ -10,6 +10,7 @@ import numpy as np
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.convolutions import SAME, require_agreement, require_centred, sliding
+from faltung.onnx._converters.lookups import pooled_indices
 from faltung.onnx._converters.node_view import NodeView, converts, require
 from faltung.onnx._values import BYTES, FLOATS
 from faltung.pickles import stored
@@ -42,8 +43,9 @@ def _pool(graph: Graph, node: NodeView, kind: str, x: Any, counts_padding: bool 
 
 @converts("MaxPool")
 def max_pool(graph: Graph, node: NodeView) -> Any:
-    node.attribute("storage_order")  # of the indices
-    return _pool(graph, node, "max", node.tensor(0, FLOATS + BYTES))
+    x, is_by_column = node.tensor(0, FLOATS + BYTES), node.attribute("storage_order")
+    y = _pool(graph, node, "max", x)
+    return [y, pooled_indices(graph, x, y, bool(is_by_column))] if any(node.wanted[1:]) else y
 
 
 @converts("AveragePool")
