@@ -15,7 +15,6 @@ from faltung.graph.sizes import nodes_behind, resolve
 from faltung.onnx._importer import Importer
 from faltung.onnx._model import Node
 from faltung.onnx._values import Symbolic, Tabulated
-from faltung.problem.nest import Shape
 
 _MOST_SIZES = 64
 
@@ -34,16 +33,17 @@ class NativePart:
             if isinstance(value, Tabulated)
         }
         self._tensors = list(tensors)
-        self._symbolic = {n: value for n, value in values.items() if isinstance(value, Symbolic)}
+        self._symbolic = {n: value.array for n, value in values.items() if isinstance(value, Symbolic)}
         self._constants = {n: value for n, value in values.items() if isinstance(value, np.ndarray)}
         self._faults = [check.message for check in importer.checks]
         results = [*tensors.values(), *(check.flag for check in importer.checks)]
         self.graph = graph.compile(results) if results else None
         if self._symbolic:
-            entries = tuple(n for value in self._symbolic.values() for n in value.entries.flat)
-            wanted = [*graph._inputs, *nodes_behind(entries)]
+            arrays = tuple(self._symbolic.values())
+            wanted = [*graph._inputs, *nodes_behind(arrays)]
             written = needed(dict(enumerate(graph._nodes)), wanted, for_sizes=True)
-            self._shapes = lru_cache(_MOST_SIZES)(Network(written, {}, graph._inputs, []).shapes)
+            network = Network(written, {}, graph._inputs, [])
+            self._resolved = lru_cache(_MOST_SIZES)(lambda s: resolve(arrays, network.shapes(s)))
 
     def arguments(self, values: Mapping[str, Any]) -> list[Array]:
         """What its graph is called with."""
@@ -58,9 +58,7 @@ class NativePart:
                     raise ValueError(message)
             values.update(zip(self._tensors, results, strict=False))
         if self._symbolic:
-            shapes: Mapping[int, Shape] = self._shapes(tuple(array.shape for array in arguments))
-            for name, (entries, dtype) in self._symbolic.items():
-                numbers = resolve(tuple(entries.flat), shapes)
-                values[name] = np.array(numbers, dtype).reshape(entries.shape)
+            arrays = self._resolved(tuple(array.shape for array in arguments))
+            values.update(zip(self._symbolic, map(np.copy, arrays), strict=True))
         for name, constant in self._constants.items():
             values[name] = constant.copy()
