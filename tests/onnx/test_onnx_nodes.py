@@ -12,7 +12,7 @@ from faltung import UnsupportedError
 from faltung.onnx import _runtime, backend
 from faltung.onnx._converters import ON_TENSORS, OPERATORS
 
-LEAST_PASSING = 714  # of the 905 in onnx 1.24; later releases add cases
+LEAST_PASSING = 821  # of the 1003 in onnx 1.24; later releases add cases
 # Its expected values count the window's overhang as padding, which ONNX Runtime does not do either.
 WRONG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
@@ -25,8 +25,10 @@ def failure(case):
     prepared = backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
         for ours, expected in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
+            # As in ONNX's own runner.
+            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
             try:
-                np.testing.assert_allclose(ours, expected, case.rtol, case.atol, strict=True)
+                np.testing.assert_allclose(ours, expected, rtol, case.atol, strict=True)
             except AssertionError as error:
                 return str(error)
     return None

@@ -33,7 +33,9 @@ class NativePart:
             if isinstance(value, Tabulated)
         }
         self._tensors = list(tensors)
-        self._symbolic = {n: value.array for n, value in values.items() if isinstance(value, Symbolic)}
+        self._symbolic = {
+            n: value.array for n, value in values.items() if isinstance(value, Symbolic)
+        }
         self._constants = {n: value for n, value in values.items() if isinstance(value, np.ndarray)}
         self._faults = [check.message for check in importer.checks]
         results = [*tensors.values(), *(check.flag for check in importer.checks)]
