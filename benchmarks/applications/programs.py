@@ -73,10 +73,11 @@ def ultralytics():
 
     models = [YOLO(yolo_file(dynamic), task="detect") for dynamic in (False, True)]
     images = [np.asarray(Image.open(each)) for each in photographs()]
+    threshold = 4e-4  # which a few hundred of its untrained boxes pass
 
     def detect():
         found = (
-            model(x, conf=1e-6, max_det=5, device="cpu")[0] for model in models for x in images
+            model(x, conf=threshold, max_det=5, device="cpu")[0] for model in models for x in images
         )
         return [(each.boxes.cls.int().tolist(), each.boxes.xyxy.numpy()) for each in found]
 

@@ -12,11 +12,13 @@ import onnxruntime
 import pytest
 from onnxruntime import InferenceSession as ImportedEarlier
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from support.harness import run_python
 from support.onnx_models import Builder, reference
 
 import faltung.onnx
 from faltung.onnx import _runtime
 from faltung.runtime import program
+from faltung.system.cores import allowed_cores
 
 X = Builder().normal(1, 8, 6, 6)
 CPU = "CPUExecutionProvider"
@@ -180,6 +182,21 @@ def test_a_program_runs_under_the_patch(tmp_path, way):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (3, "__main__ ['--report', '-m'] True\n")
     assert "m.onnx runs on faltung\n1 of 1 nodes" in done.stderr
+
+
+def test_the_patch_ignores_the_threads_that_are_meant_for_openmp(tmp_path):
+    b = Builder()
+    model = b.model(b.Conv(b.input("x", X.shape), b.weights(8, 8, 3, 3)))
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    script = f"""
+    import faltung.onnx, onnxruntime
+    faltung.onnx.patch()
+    for chosen in {{}}, {{"threads": 1}}:
+        with faltung.options(**chosen):
+            print(onnxruntime.InferenceSession({str(path)!r}).report().graphs[0]._options.threads)
+    """
+    printed = run_python(script, OMP_NUM_THREADS="1", FALTUNG_NUM_THREADS="")
+    assert printed.split() == [str(allowed_cores()), "1"]
 
 
 def test_only_the_outputs_asked_for_are_computed(session):

@@ -21,7 +21,9 @@ from faltung.onnx._runtime import initialize, onnxruntime, session_class
 from faltung.onnx._session import InferenceSession
 from faltung.onnx._whole import is_refusal
 from faltung.problem.errors import UnsupportedError
+from faltung.problem.options import current_options, options, threads_were_chosen
 from faltung.problem.values import lazy
+from faltung.system.cores import allowed_cores
 
 _CPU = "CPUExecutionProvider"
 _LOCAL = _CPU, "AzureExecutionProvider"  # the second comes with every build, and takes no nodes
@@ -45,7 +47,10 @@ def accelerate(
         names = _local_providers(providers, provider_options, sess_options)
         if not (isinstance(source, str | bytes) and mentions_convolutions(source)):
             raise UnsupportedError("it has no convolutions")
-        ours = InferenceSession._on_faltung(source, sess_options, keywords)
+        # ONNX Runtime ignores OMP_NUM_THREADS, which Ultralytics for one sets to 1 for PyTorch.
+        is_chosen = threads_were_chosen(current_options())
+        with options() if is_chosen else options(threads=allowed_cores()):
+            ours = InferenceSession._on_faltung(source, sess_options, keywords)
     except Exception as error:  # If the fault is the caller's, ONNX Runtime will say so.
         _tell(f"{name_of(source)} stays on ONNX Runtime: {error}", None)
         return False

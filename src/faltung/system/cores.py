@@ -28,9 +28,15 @@ def cpu_model() -> str:
 
 def usable_cores() -> int:
     """The least of the CPU affinity, the CPU quota and OMP_NUM_THREADS."""
+    cores = allowed_cores()
+    return min(cores, read_variable("OMP_NUM_THREADS", _outermost_team, cores))
+
+
+def allowed_cores() -> int:
+    """The least of the CPU affinity and the CPU quota."""
     affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
     cores = len(_cores_before_binding() or affinity(0)) if affinity else os.cpu_count() or 1
-    return min(cores, read_variable("OMP_NUM_THREADS", _outermost_team, cores), *cpu_quotas())
+    return min([cores, *cpu_quotas()])
 
 
 @contextmanager
