@@ -60,6 +60,27 @@ def test_bench_times_the_layers_and_the_whole():
     assert list(document["model_seconds"]) == ["faltung"]
 
 
+def test_bench_sets_each_node_beside_its_floor():
+    document = json.loads(command("bench m.onnx x.npy --profile --json --rounds 1").stdout)
+    assert [node["flops"] for node in document["nodes"]] == [2 * X.size * 8 * 9] * 2
+    for node in document["nodes"]:
+        assert node["bytes"] >= 2 * X.nbytes + 4 * 8 * 8 * 9
+        rates = document["peak_flops"], document["bytes_per_second"]
+        assert node["floor_seconds"] == max(node["flops"] / rates[0], node["bytes"] / rates[1])
+    text = command("bench m.onnx x.npy --profile --worst 1 --rounds 1").stdout
+    assert text.count("Conv + Relu") == 1
+    assert text.split()[-2:] == ["100.0%", "total"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [("resnet18", "needs an ONNX model"), ("m.onnx x.npy --verify", "--verify")]
+)
+def test_a_profile_refuses_what_is_for_layers(words, cause):
+    result = command(f"bench {words} --profile")
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
 def test_bench_races_onnxruntime(monkeypatch):
     monkeypatch.setattr("faltung.bench.measure.installed_peers", lambda *_: {})
     assert "x ONNX Runtime" in command("bench m.onnx x.npy --rounds 1").stdout

@@ -193,6 +193,20 @@ def test_a_forked_child_can_call_it():
     assert harness.run_python(source, timeout=30) == "0"
 
 
+@pytest.mark.parametrize(
+    ("build", "products"),
+    [
+        (lambda g, x: g.conv(x, weights(6, 2, 3, 3), groups=2), 2 * 6 * 3 * 5 * 18),
+        (lambda g, x: g.conv_transpose(x, weights(4, 3, 2, 2), stride=2), 2 * 4 * 35 * 12),
+        (lambda g, x: g.linear(x, weights(3, 7)), 2 * 4 * 35 * 3),
+        (lambda g, x: g.attention(x, x, g.slice(x, 3, 0, 2)), 2 * 4 * 25 * (7 + 2)),
+    ],
+)
+def test_a_profile_counts_the_products(build, products):
+    profile = compile_graph(build, (2, 4, 5, 7)).profile(normal((2, 4, 5, 7)), repeats=1)
+    assert sum(node.flops for node in profile.nodes) == 2 * products
+
+
 def test_printing_and_profile():
     compiled, x = compile_graph(network, VARYING), normal((2, 16, 20, 24))
     assert "appear after a call" in str(compiled)

@@ -8,8 +8,9 @@ import typer
 from typer import Option
 
 from faltung.bench.charts import check_plot, draw
+from faltung.bench.floors import measure_floors
 from faltung.bench.measure import Measured, Settings, measure, peak_flops_for, peers_for
-from faltung.bench.models import load_model, names_model
+from faltung.bench.models import LoadedModel, load_model, names_model
 from faltung.bench.peers import PACKAGES
 from faltung.bench.regret import Regret, measure_regret
 from faltung.bench.selection import select
@@ -18,7 +19,8 @@ from faltung.bench.workloads import Workload
 from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, fail, print_json, show, warn
 from faltung.cli.progress import report_skipped, run_each
-from faltung.cli.reports.models import race_json, race_lines
+from faltung.cli.reports.floors import floors_json, kinds_table, limits_line, nodes_table
+from faltung.cli.reports.models import model_heading, model_json, race_json, race_lines
 from faltung.cli.reports.regret import regret_json, regret_panel, regret_table
 from faltung.cli.reports.summaries import by_direction, heading, run_json
 from faltung.cli.reports.timings import (
@@ -64,6 +66,9 @@ def bench(
     regret: Annotated[
         bool, Option("--regret", help="Compare the cost model's choice with the measured best.")
     ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Time each node of an ONNX model, beside its floor.")
+    ] = False,
     rounds: Annotated[int, Option(min=1, help="Turns that each engine gets on a layer.")] = 5,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw a chart too: .png, .svg or .pdf.")
@@ -71,9 +76,26 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Time a network's convolutions, beside each other engine that is installed."""
-    if regret and verify:
+    if profile:
+        if not names_model(source):
+            fail(f"--profile needs an ONNX model, got {source[0]}", USAGE_STATUS)
+        for_layers = {
+            "--layer": patterns,
+            "--direction": directions,
+            "--layout": layout,
+            "--packed or --unpacked": packed is not None,
+            "--plain": plain,
+            "--device": device not in (None, "cpu"),
+            "--peer": peer,
+            "--plot": plot,
+            "--verify": verify,
+            "--regret": regret,
+        }
+        if given := next(filter(for_layers.get, for_layers), None):
+            fail(f"--profile times the model as it is, so {given} does not apply", USAGE_STATUS)
+    elif regret and verify:
         fail("--regret compares times alone; run --verify apart", USAGE_STATUS)
-    if (peer or worst) and (no_peers or regret):
+    elif (peer or worst) and (no_peers or regret):
         given, other = "--peer" if peer else "--worst", "--regret" if regret else "--no-peers"
         fail(f"{given} compares with other engines, which {other} leaves out", USAGE_STATUS)
     if plot:
@@ -81,6 +103,9 @@ def bench(
     engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
     with flags.engine_options(*engine) as opts:
         model = load_model(source, batch, dtype) if names_model(source) else None
+        if model and profile:
+            _against_the_floors(model, opts, rounds, worst, as_json)
+            return
         layers = model_workload(model, dtype and str(dtype)) if model else source
         batch = None if model else batch  # A model's layers have it already.
         workload = select(
@@ -133,6 +158,20 @@ def _against_peers(
             "error in steps" if wrong[0].layer.problem.dtype_of("y") in BYTES else "relative error"
         )
         fail(f"{kind} above {wrong[0].tolerance:.3g} in {names}")
+
+
+def _against_the_floors(
+    model: LoadedModel, options: Options, rounds: int, worst: int | None, as_json: bool
+) -> None:
+    floors = measure_floors(model, options.threads, rounds)
+    if as_json:
+        print_json(model_json(model, options) | floors_json(floors))
+        return
+    typer.echo(f"{model_heading(model, options)}\n{limits_line(floors)}")
+    show(nodes_table(floors, worst))
+    show(kinds_table(floors))
+    if not model.session.report().is_native:
+        warn("What runs on ONNX Runtime is left out. `faltung explain` lists it.")
 
 
 def _against_the_search(

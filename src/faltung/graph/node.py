@@ -17,6 +17,7 @@ from faltung.graph.sizes import Extent, Extents
 from faltung.pickles import stored
 from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.errors import UnsupportedError
+from faltung.problem.nest import Shape
 
 Inferred = Sequence[Extent | None]  # None for a size that is new, and unknown so far
 
@@ -38,6 +39,10 @@ class Op(ABC):
     @abstractmethod
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         """Add the steps that compute the result, and say where it is."""
+
+    def products(self, shape: Shape, *shapes: Shape) -> int:
+        """The multiply-adds of its direct formula, for a result and inputs of these shapes."""
+        return 0
 
     def fold(self, *arrays: Array) -> Array | None:
         """The result for constant inputs, where NumPy has it without compiling a kernel."""

@@ -51,6 +51,12 @@ class Placed(NamedTuple):
         return tuple(sorted(range(len(steps)), key=lambda axis: (steps[axis] > 0, -steps[axis])))
 
     @property
+    def nbytes(self) -> int:
+        """Of its distinct elements."""
+        extents = (n if s else min(n, 1) for n, s in zip(self.shape, self.strides, strict=True))
+        return prod(extents) * self.dtype.itemsize
+
+    @property
     def flushes(self) -> bool:
         """Whether the CPU may round into it. That drops denormals, as the products to come will."""
         return self.buffer.base == ARENA and self.dtype.name == "bfloat16"

@@ -21,7 +21,8 @@ class NodeReport(NamedTuple):
     """`fused` lists the nodes that became this one, and `plan` says how it runs.
 
     `dtype` is its result's in memory, after that of its first operand if they differ, as in
-    "uint8 to float32".
+    "uint8 to float32". `flops` are two for each product of a convolution's or a matrix product's
+    direct formula, and `bytes` are those that its steps read and write.
     """
 
     name: str
@@ -30,6 +31,8 @@ class NodeReport(NamedTuple):
     dtype: str
     plan: str
     seconds: float = 0.0
+    flops: int = 0
+    bytes: int = 0
 
 
 @stored("graph.Profile")
@@ -55,8 +58,13 @@ _HEADINGS = "node", "fused", "shape", "dtype", "plan"
 def profile(network: Network, instance: Instance, seconds: Sequence[float]) -> Profile:
     reports = _reports(network, instance)
     for launch, taken in zip(instance.launches, seconds, strict=True):
-        report = reports[launch.node]
-        reports[launch.node] = report._replace(seconds=report.seconds + taken)
+        report, node = reports[launch.node], network.nodes[launch.node]
+        shapes = (instance.shapes[index] for index in (launch.node, *node.inputs))
+        reports[launch.node] = report._replace(
+            seconds=report.seconds + taken,
+            flops=2 * node.op.products(*shapes),
+            bytes=report.bytes + sum(each.nbytes for each in launch.operands if each),
+        )
     return Profile(tuple(reports.values()))
 
 

@@ -30,6 +30,7 @@ from faltung.jit.steps import Step
 from faltung.kernels.attention import AttentionBlocks, attention_kernel
 from faltung.pickles import stored
 from faltung.problem.formula import Term, operand
+from faltung.problem.nest import Shape
 
 _MOST_FEATURES = 2048  # of a query and of its result together, which stay in scratch
 
@@ -53,6 +54,11 @@ class Attention(Op):
         sides = (rows, columns) if self.lead == (self.softmax.axis == -1) else (columns, rows)
         factors = (*batch, *sides), values
         return MatMul().infer(*factors[:: 1 if self.lead else -1])  # type: ignore[arg-type]
+
+    def products(self, shape: Shape, *shapes: Shape) -> int:
+        a, b = shapes[:2]
+        width = shape[-1 if self.lead else -2]
+        return prod(shape[:-2]) * a[-2] * b[-1] * (a[-1] + width)
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         """In terms of q (queries, depth), k (keys, depth) and v (keys, width)."""

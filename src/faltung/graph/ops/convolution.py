@@ -99,6 +99,13 @@ class Convolution(Op):
             raise ValueError(f"bias must have shape {(channels,)}, got {shapes[2]}")
         return tuple(own)
 
+    def products(self, shape: Shape, *shapes: Shape) -> int:
+        x, w = shapes[:2]
+        outputs, weights = {"transposed": (x, w), "dgrad": (x, w), "wgrad": (w, shape)}.get(
+            self.kind, (shape, w)
+        )
+        return prod(outputs) * prod(weights[1:])
+
     def check_bytes(self, w_shape: Any, w_dtype: str) -> None:
         """Raise now what would be raised at any size."""
         assert self.bytes

@@ -47,6 +47,9 @@ class MatMul(Op):
         agreed("the columns of the first factor and the rows of the second", (a[-1], b[-2]))
         return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
 
+    def products(self, shape: Shape, *shapes: Shape) -> int:
+        return prod(shape) * shapes[0][-1]
+
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         a, b = inputs
         y = site.result(order_like(a, site.shape))
