@@ -29,6 +29,9 @@ from faltung.jit.pointers import ADDRESS, Pointer
 from faltung.jit.target import Target
 from faltung.jit.vectors import Real
 from faltung.runtime.code_cache import Routine, code_cache
+from faltung.runtime.elf import relocatable
+from faltung.runtime.loader import load
+from faltung.system.executable import LOADS_ELF
 from faltung.system.fork import no_fork
 
 P = ParamSpec("P")
@@ -193,6 +196,8 @@ def _emit(source: str, target: Target) -> bytes:
 
 
 def _link(code: bytes, callees: list[int]) -> int:
+    if LOADS_ELF:
+        return load(relocatable(code), {_callee_name(i): each for i, each in enumerate(callees)})
     linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for position, address in enumerate(callees):
         linker.import_symbol(_callee_name(position), address)
