@@ -100,7 +100,7 @@ assert "onnx" not in sys.modules
 import faltung.onnx
 session = faltung.onnx.InferenceSession({str(external)!r})
 session.run(None, {{"x": numpy.ones((1, 3, 8, 8), "float32")}})
-assert not {{"onnx", "onnxruntime"}} & sys.modules.keys()
+assert not {{"onnx", "onnxruntime", "ml_dtypes"}} & sys.modules.keys()
 import onnx
 assert faltung.onnx._messages.ModelProto is onnx.ModelProto
 faltung.onnx.backend.prepare(onnx.load({str(external)!r}))

@@ -20,9 +20,18 @@ INTEGERS = tuple(map(np.dtype, core.INTEGERS))
 BOOL = np.dtype(bool)
 NUMBERS = FLOATS + INTEGERS
 DTYPES = *NUMBERS, BOOL  # those that a graph computes on
-STORED = *DTYPES, *map(dtypes.numpy_dtype, dtypes.HALVES)  # and those that it moves and casts
 MOST_ENTRIES = 64  # of an array with sizes, each of which Python computes
 MOST_PARAMETERS = 10  # the pads of a volume
+
+
+class _Stored:
+    """Those and the halves, which it moves and casts. Naming bfloat16 would import ml_dtypes."""
+
+    def __contains__(self, dtype: Any) -> bool:
+        return dtype is not None and (dtype in DTYPES or dtype.name in dtypes.HALVES)
+
+
+STORED = _Stored()
 
 
 @stored("onnx.Info")

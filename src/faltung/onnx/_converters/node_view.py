@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -72,7 +72,7 @@ class NodeView:
         require(self.has(position), f"input {position} is missing")
         return self.inputs[position]
 
-    def tensor(self, position: int, dtypes: Sequence[Any] = FLOATS) -> Any:
+    def tensor(self, position: int, dtypes: Container[Any] = FLOATS) -> Any:
         value = self.value(position)
         require(value.dtype is not None, f"the type of input {position} is unknown")
         require(value.dtype in dtypes, f"input {position} is {value.dtype}")
