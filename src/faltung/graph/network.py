@@ -40,13 +40,14 @@ class Network:
     ) -> None:
         fixed: dict[int, Any] = {}
         rules: dict[int, _Inference] = {}
-        for index, node in (every := nodes | written).items():
+        every = dict(sorted(written.items())) | {i: n for i, n in nodes.items() if i not in written}
+        for index, node in every.items():  # each after its inputs, whatever their numbers
             if are_known(node.shape) and (isinstance(node.op, Source) or _is_checked(node, every)):
                 fixed[index] = node.shape
             elif not isinstance(node.op, Source):
                 has_sizes = not are_known(node.op)
                 rules[index] = node.op, node.inputs, has_sizes, node.name, node.kinds[0]
-        self._restore(nodes, inputs, outputs, fixed, dict(sorted(rules.items())))
+        self._restore(nodes, inputs, outputs, fixed, rules)
 
     def shapes(self, inputs: Sequence[Shape]) -> Shapes:
         shapes = Shapes(self._fixed | dict(zip(self.inputs, inputs, strict=True)))

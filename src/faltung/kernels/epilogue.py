@@ -42,6 +42,7 @@ class Output:
     residual: Operand | None
     activation: Activation | None
     scaling: Scaling | None = None
+    residual_last: bool = False
 
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, nest: Nest) -> Output:
@@ -59,7 +60,7 @@ class Output:
         y = operand(nest.y)
         if nest.terms == nest.y.dtype == "bfloat16":  # the products have dropped denormals anyway
             y = replace(y, start=rounding(y.start))
-        return cls(y, next(addends), next(addends), nest.activation, scaling)
+        return cls(y, next(addends), next(addends), nest.activation, scaling, nest.residual_last)
 
     def moved(self, pixel: Shape) -> Output:
         residual = self.residual and replace(self.residual, start=self.residual.at(pixel=pixel))
@@ -74,6 +75,8 @@ class Output:
             total *= read(scaling.channels)
         if scaling and scaling.sum_levels:
             total = total.clamped(*scaling.sum_levels).rounded() * scaling.factor(Factor.SUM)
+        if self.residual and self.residual_last:
+            return activate(total, self.activation) + read(self.residual)
         if self.residual and scaling:
             total = read(self.residual).fma(scaling.factor(Factor.RESIDUAL), total)
         elif self.residual:

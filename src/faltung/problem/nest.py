@@ -159,6 +159,7 @@ class Nest:
     w_zero: View | None = None  # by output channel, in place of `w.zero`
     sum_levels: tuple[int, int] | None = None
     matrix: bool = False
+    residual_last: bool = False  # added after the activation; only for "forward"
 
     @property
     def fold(self) -> int:
@@ -285,6 +286,7 @@ class Nest:
             residual=None,
             activation=None,
             input_activation=None,
+            residual_last=False,
             scale=None,
             sum_levels=None,
             x=self.w,

@@ -18,6 +18,7 @@ import numpy as np
 from faltung.graph.network import Network
 from faltung.graph.node import Node, Op
 from faltung.graph.ops.attention import Attention
+from faltung.graph.ops.channels import GroupStatistics, Interleave
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.matrices import MatMul
 from faltung.graph.ops.padding import Pad
@@ -143,7 +144,7 @@ def _through(op: Op, inputs: Sequence[_Operand], shape: Shape) -> Trace:
         return _convolved(op, inputs, shape)
     if isinstance(op, MatMul | Attention):
         return _multiplied(op, inputs, len(shape))
-    if isinstance(op, Map | Reduce | Concat | Rowwise):
+    if isinstance(op, Map | Reduce | Concat | Rowwise | Interleave | GroupStatistics):
         trace = _joined(inputs, len(shape))
         if isinstance(op, Rowwise) and trace.axis == op.axis % len(shape):
             raise NotLocalError("reduces over the whole axis")
@@ -151,6 +152,10 @@ def _through(op: Op, inputs: Sequence[_Operand], shape: Shape) -> Trace:
             raise NotLocalError(_DEPENDS_ON_SIZE)
         if isinstance(op, Reduce) and trace.axis in op.axes:
             raise NotLocalError("reduces over the whole axis")
+        if isinstance(op, GroupStatistics) and trace.axis > 0:
+            raise NotLocalError("reduces over the whole axis")
+        if isinstance(op, Interleave) and trace.axis == 1:
+            raise NotLocalError("shuffles the axis")
         if isinstance(op, Concat) and trace.axis == op.axis:
             raise NotLocalError("concatenates along the axis")
         return trace

@@ -13,6 +13,7 @@ import numpy as np
 
 from faltung.graph.network import Network
 from faltung.graph.node import Node, Op
+from faltung.graph.ops.channels import GroupStatistics, Interleave
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.pointwise import Map, Reduce
@@ -37,7 +38,9 @@ def takes_halves(op: Op) -> bool:
         return op.bytes is None
     if isinstance(op, Map):
         return not is_typed(op.formula)
-    return op.is_view or isinstance(op, Reduce | Standardise | Spatial | Pad | Concat)
+    return op.is_view or isinstance(
+        op, Reduce | Standardise | Spatial | Pad | Concat | Interleave | GroupStatistics
+    )
 
 
 def storage_dtypes(network: Network, options: Options, target: Target) -> dict[int, np.dtype[Any]]:
@@ -66,7 +69,8 @@ def _features(network: Network) -> set[int]:
     """Those that come from a convolution, other than through a statistic."""
     found = set[int]()
     for index, node in network.nodes.items():
-        inherits = not isinstance(node.op, Reduce) and not found.isdisjoint(node.inputs)
+        is_statistic = isinstance(node.op, Reduce | GroupStatistics)
+        inherits = not (is_statistic or found.isdisjoint(node.inputs))
         if node.dtype == FLOAT32 and (inherits or isinstance(node.op, Convolution)):
             found.add(index)
     return found

@@ -22,7 +22,7 @@ def reads_rectified(nodes: Nodes, index: int) -> bool:
 def _is_rectified(nodes: Nodes, index: int, reach: int) -> bool:
     op, inputs = nodes[index].op, nodes[index].inputs
     if isinstance(op, Convolution):
-        return _rectifies(op.activation)
+        return _rectifies(op.activation) and not op.residual_last
     if isinstance(op, Map) and any(_rectifies(term.function) for term in op.formula[-1:]):
         return True
     scales = isinstance(op, Map) and all(term.function == "mul" for term in op.formula)

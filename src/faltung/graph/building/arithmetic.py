@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from faltung.api.arrays import Array
@@ -128,15 +127,9 @@ class Arithmetic(Arranging):
             batch, channels, *sizes = _with_channels(x)
             if are_known(channels) and channels % groups:
                 raise ValueError(f"groups={groups} must divide the {channels} channels")
-            by_group, size = (batch, groups, channels // groups), channels // groups
-
-            def average(values: Tensor) -> Tensor:
-                """By channel, so that passes over x run along all channels, not a group's."""
-                own = self.reshape(self.mean(values, range(2, x.ndim), keepdims=True), by_group)
-                shared = self.expand(self.mean(own, -1, keepdims=True), [size])
-                return self.reshape(shared, (batch, channels, *[1] * len(sizes)))
-
-            return self._standardised(x, average, eps, *self._by_channels(x, weight, bias))
+            grouped = self.reshape(x, (batch, groups, channels // groups, *sizes))
+            y = self._standardised(grouped, range(2, x.ndim + 1), eps)
+            return _affine(self.reshape(y, x.shape), *self._by_channels(x, weight, bias))
 
     def instance_norm(
         self,
@@ -150,8 +143,8 @@ class Arithmetic(Arranging):
         """Over each channel of each sample. x is (N, C, *spatial); weight and bias are (C,)."""
         with self._adding("instance_norm", name):
             x = self._tensor(x)
-            average = partial(self.mean, axes=range(2, len(_with_channels(x))), keepdims=True)
-            return self._standardised(x, average, eps, *self._by_channels(x, weight, bias))
+            y = self._standardised(x, range(2, len(_with_channels(x))), eps)
+            return _affine(y, *self._by_channels(x, weight, bias))
 
     def layer_norm(
         self,
@@ -165,17 +158,13 @@ class Arithmetic(Arranging):
     ) -> Tensor:
         """Over some axes. The weight and the bias broadcast with x."""
         with self._adding("layer_norm", name):
-            average = partial(self.mean, axes=axes, keepdims=True)
-            return self._standardised(self._tensor(x), average, eps, weight, bias)
+            return _affine(self._standardised(self._tensor(x), axes, eps), weight, bias)
 
-    def _standardised(
-        self, x: Tensor, average: Callable[[Tensor], Tensor], eps: float, weight: Any, bias: Any
-    ) -> Tensor:
+    def _standardised(self, x: Tensor, axes: Axes, eps: float) -> Tensor:
         """The variance takes a pass of its own: E[x²] - E[x]² would cancel."""
-        mean = average(x)
-        y: Tensor = (x - mean) * (1 / self.sqrt(average((x - mean) ** 2) + eps))
-        y = y if weight is None else y * weight
-        return y if bias is None else y + bias
+        mean = self.mean(x, axes, keepdims=True)
+        variance = self.mean((x - mean) ** 2, axes, keepdims=True)
+        return self.mul(x - mean, 1 / self.sqrt(variance + eps))
 
     def _unit(self, x: Tensor, axes: Axes) -> Tensor:
         """A power of two near the largest |x|. In that unit, no square overflows or underflows."""
@@ -191,6 +180,11 @@ class Arithmetic(Arranging):
             raise ValueError(f"{what} must have shape {(channels,)}, got {values.shape}")
         agreed(f"the channels of x and of {what}", (channels, values.shape[0]))
         return self.reshape(values, (*values.shape, *[1] * (x.ndim - 2)))
+
+
+def _affine(y: Tensor, weight: Any, bias: Any) -> Tensor:
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
 
 
 def _are_near_zero(means: Array | None, variances: Array | None, eps: float) -> bool:

@@ -64,6 +64,7 @@ class Convolution(Op):
     input_activation: Activation | None = None
     bytes: ByteOperands | None = None
     in_bfloat16: bool = False
+    residual_last: bool = False  # after the activation
 
     @property
     def is_gradient(self) -> bool:
@@ -166,13 +167,16 @@ class Convolution(Op):
         given = self.bytes
         product = site.temporary(own, tuple(range(len(own))), FLOAT32 if given else None)
         in_floats = given and replace(given, residual=None, y=None)
-        bare = replace(self, residual=False, activation=None, bytes=in_floats)
+        before, after = (self.activation, None) if self.residual_last else (None, self.activation)
+        bare = replace(
+            self, residual=False, residual_last=False, activation=before, bytes=in_floats
+        )
         bare._launch(site, inputs[0], inputs[1], list(inputs[2:-1]), product)
         first, last = Term("copy", (operand(1),)), Term("copy", (result(2),))
         terms = (
             given.residual.dequantizing(operand(1)) if given and given.residual else first,
             Term("add", (operand(0), result(0))),
-            Term(self.activation or "copy", (result(1),)),
+            Term(after or "copy", (result(1),)),
             given.y.quantizing(result(2)) if given and given.y else last,
         )
         y = site.result(inputs[-1].broadcast(site.shape).order)
@@ -230,7 +234,9 @@ class Convolution(Op):
             return in_bytes(nest, self.bytes.quantization._encoding, *dtypes)
         nest = in_halves(nest, *(each and each.dtype.name for each in (x, w, y, bias, residual)))
         result = changed(nest.y, flushes=y.flushes)
-        return changed(nest, input_activation=self.input_activation, y=result)
+        return changed(
+            nest, input_activation=self.input_activation, y=result, residual_last=self.residual_last
+        )
 
     def _output_shape(self, x: Extents, w: Extents) -> Inferred:
         geometry = self.geometry(w)

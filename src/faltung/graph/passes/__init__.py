@@ -25,15 +25,32 @@ from faltung.graph.passes.bytes import (
     skip_copies,
 )
 from faltung.graph.passes.constants import fold_constant, fold_unless_dequantized, inline_scalars
-from faltung.graph.passes.convolutions import fuse_input_activation, fuse_padding
+from faltung.graph.passes.convolutions import (
+    fuse_input_activation,
+    fuse_late_residual,
+    fuse_padding,
+)
+from faltung.graph.passes.copies import (
+    convolve_slices_apart,
+    nest_concats,
+    recognise_shuffle,
+    rejoin_slices,
+    skip_identities,
+)
 from faltung.graph.passes.formulas import expand_power, fuse_formulas, fuse_into_norm
 from faltung.graph.passes.halves import (
     note_bfloat16_factors,
     skip_redeclarations,
     write_as_declared,
 )
+from faltung.graph.passes.norms import recognise_group_norm, recognise_instance_norm
 from faltung.graph.passes.patterns import recognise_activation, recognise_layer_norm
-from faltung.graph.passes.reordering import fuse_through_views, resize_last, shuffle_last
+from faltung.graph.passes.reordering import (
+    fuse_through_views,
+    pool_first,
+    resize_last,
+    shuffle_last,
+)
 from faltung.graph.passes.rewriter import Rewriter
 
 # The rules of a pass are tried on each node in turn, from the inputs on.
@@ -47,14 +64,20 @@ _FOR_HALVES = (note_bfloat16_factors, skip_redeclarations), (write_as_declared,)
 _PASSES = (
     *_FOR_BYTES,
     (inline_scalars, fold_constant),
+    (skip_identities,),
+    (recognise_group_norm, recognise_shuffle),
+    (recognise_instance_norm,),
     (recognise_activation, recognise_layer_norm, recognise_softmax, fuse_zeroing),
     (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views),
-    (resize_last, shuffle_last),
+    (resize_last, shuffle_last, pool_first),
+    (rejoin_slices, nest_concats),
+    (convolve_slices_apart,),
     (fuse_dequantize, fuse_quantize),
     (fuse_formulas,),
     (fuse_scores, fuse_into_norm),
     (fuse_attention,),
     (fuse_input_activation,),
+    (fuse_late_residual,),
 )
 
 

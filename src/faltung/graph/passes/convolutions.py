@@ -67,6 +67,22 @@ def fuse_epilogue(rewriter: Rewriter, node: Node) -> Node | None:
     return None
 
 
+def fuse_late_residual(rewriter: Rewriter, node: Node) -> Node | None:
+    """An addition after a convolution's activation."""
+    if applied(node)[0] != "add" or len(node.inputs) != 2:
+        return None
+    for source, other in sorted([node.inputs, node.inputs[::-1]], reverse=True):
+        producer = rewriter.nodes[source]
+        op = producer.op
+        if not (isinstance(op, Convolution) and op.kind in ("forward", "linear") and op.activation):
+            continue
+        is_free = not (op.residual or op.bytes) and rewriter.is_private(source)
+        if is_free and len(node.shape) == len(producer.shape):
+            fused = replace(op, residual=True, residual_last=True)
+            return joined(fused, (*producer.inputs, other), producer, node)
+    return None
+
+
 def fuse_input_activation(rewriter: Rewriter, node: Node) -> Node | None:
     """Depthwise layers read their input in place, which is worth more than a pass over it."""
     if not _takes_activation(rewriter, node, node.inputs[0]):

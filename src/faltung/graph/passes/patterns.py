@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import isclose, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 from faltung.graph.node import Node
 from faltung.graph.ops.pointwise import Map, Reduce
 from faltung.graph.ops.rows import Standardise, inverse_root
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
 from faltung.problem.activation import Activation, softplus
+from faltung.problem.nest import Shape
 
 _DEEPEST_PRODUCT = 4
 
@@ -28,8 +29,18 @@ def recognise_activation(rewriter: Rewriter, node: Node) -> Node | None:
     return None
 
 
-def recognise_layer_norm(rewriter: Rewriter, node: Node) -> Node | None:
-    """(x - mean) / sqrt(mean((x - mean)²) + ε). It comes to divide once for each mean."""
+class Standardising(NamedTuple):
+    """`steps` are the nodes on the way, of which the last two are the variance and its root."""
+
+    x: int
+    axes: Shape
+    epsilon: float
+    centred: Use
+    steps: tuple[Use, ...]
+
+
+def standardising(rewriter: Rewriter, node: Node) -> Standardising | None:
+    """(x - mean) / sqrt(mean((x - mean)²) + ε)."""
     function, arguments = applied(node)
     if function not in ("mul", "div") or not all(type(a) is Use for a in arguments):
         return None
@@ -49,16 +60,26 @@ def recognise_layer_norm(rewriter: Rewriter, node: Node) -> Node | None:
     squared = _squared(rewriter.nodes[spread.inputs[0]])
     if centre.inputs != (x,) or _difference(rewriter, squared) != difference:
         return None
-    axes, kinds = spread.op.axes, node.kinds if function == "mul" else ("layer_norm",)
+    steps = mean, centred, Use(spread.inputs[0]), variance, deviation
+    return Standardising(int(x), spread.op.axes, epsilon, centred, steps)
+
+
+def recognise_layer_norm(rewriter: Rewriter, node: Node) -> Node | None:
+    """It comes to divide once for each mean."""
+    if not (found := standardising(rewriter, node)):
+        return None
+    x, axes, epsilon, centred, steps = found
+    divides, (variance, deviation) = applied(node)[0] == "div", steps[-2:]
+    kinds = ("layer_norm",) if divides else node.kinds
     if len(axes) == 1 and node.shape[axes[0]] in Standardise.LENGTHS:
         op = Standardise(axes[0] - len(node.shape), epsilon=epsilon)
-        return replace(node, op=op, inputs=(int(x),), kinds=kinds)
-    if function == "mul":
+        return replace(node, op=op, inputs=(x,), kinds=kinds)
+    if not divides:
         return None
     rewriter.nodes[deviation] = replace(
         rewriter.nodes[deviation], op=Map(inverse_root(epsilon)), inputs=(int(variance),)
     )
-    for index in (mean, centred, spread.inputs[0], variance, deviation):
+    for index in steps:
         rewriter.nodes[index] = replace(rewriter.nodes[index], kinds=kinds)
     return replace(applying(node, "mul", centred, deviation), kinds=kinds)
 

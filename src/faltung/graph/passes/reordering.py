@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
+from operator import ge
 from typing import Any
 
 import numpy as np
 
 from faltung.graph.node import Node, Op
 from faltung.graph.ops.convolution import Convolution, Sliding
-from faltung.graph.ops.stencils import Resize
+from faltung.graph.ops.stencils import Pool, Resize
 from faltung.graph.ops.views import Concat, Reshape, Transpose
 from faltung.graph.passes.convolutions import fuse_epilogue
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
@@ -88,6 +89,26 @@ def resize_last(rewriter: Rewriter, node: Node) -> Node | None:
     return replace(node, op=replace(op, residual=True), inputs=inputs)
 
 
+def pool_first(rewriter: Rewriter, node: Node) -> Node | None:
+    """An average of a 1 x 1 convolution's result is the convolution of an average."""
+    pool, conv = node.op, rewriter.nodes[node.inputs[0]]
+    op = conv.op
+    if not (isinstance(op, Convolution) and rewriter.is_private(node.inputs[0])):
+        return None
+    if op.activation or op.residual or op.bytes or not _shrinks_by_averaging(pool):
+        return None
+    w_shape: Any = rewriter.nodes[conv.inputs[1]].shape
+    if not _is_pointwise(op, w_shape) or w_shape[0] < _PRODUCTS_A_PASS:
+        return None
+    if op.bias and not _keeps_constants(pool, conv.shape[2:]):
+        return None
+    x = rewriter.nodes[conv.inputs[0]]
+    shape = node.shape[0], w_shape[1], *node.shape[2:]
+    early = replace(node, inputs=conv.inputs[:1], shape=shape, half=x.half)
+    inputs = rewriter.add_private(early), *conv.inputs[1:]
+    return replace(conv, inputs=inputs, shape=node.shape, half=node.half)
+
+
 def shuffle_last(rewriter: Rewriter, node: Node) -> Node | None:
     """Where a transposed convolution's windows just tile its result, their taps become channels.
 
@@ -155,6 +176,19 @@ def _undone(rewriter: Rewriter, index: int, transposes: list[Node]) -> int:
 
 def _is_pointwise(op: Convolution, w_shape: Shape) -> bool:
     return op.kind == "forward" and set(w_shape[2:]) == {1} and _tiles(op, w_shape)
+
+
+def _shrinks_by_averaging(op: Op) -> bool:
+    return isinstance(op, Pool) and op.averages and prod(op.window.stride) > 1
+
+
+def _keeps_constants(pool: Any, sizes: Any) -> bool:
+    """Whether an average counts nothing but its inputs."""
+    window = pool.window
+    if window.keeps_size or any(map(any, window.padding_for(window.stride))):
+        return False
+    fits = are_known(sizes) and all(map(ge, sizes, window.spans))
+    return fits or pool.overhang != "padding"
 
 
 def _tiles(op: Convolution, w_shape: Shape) -> bool:

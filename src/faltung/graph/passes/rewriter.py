@@ -25,20 +25,27 @@ class Rewriter:
         self.nodes, self._inputs, self._outputs = dict(nodes), inputs, outputs
         self._numbers = count(max(nodes) + 1)
         self.current = 0  # the number of the node that the rules are given
+        self._passed: dict[tuple[int, ...], list[int]] = {}  # by their inputs
         self._prune()
 
     def apply(self, rules: Sequence[Rule]) -> None:
+        self._passed.clear()
         for index in list(self.nodes):
             self.current = index
             for rule in rules:
                 if self.nodes[index].inputs:
                     self.nodes[index] = rule(self, self.nodes[index]) or self.nodes[index]
             self.nodes[index] = self.nodes.pop(index)  # after those that the rules have added
+            self._passed.setdefault(self.nodes[index].inputs, []).append(index)
         self._prune()
 
     def is_private(self, index: int) -> bool:
         """Whether a single node read it when this pass began."""
         return len(set(self.readers[index])) == 1 and None not in self.readers[index]
+
+    def earlier(self, op: Op, inputs: tuple[int, ...]) -> int | None:
+        """Such a node, among those that this pass has been through."""
+        return next((i for i in self._passed.get(inputs, ()) if self.nodes[i].op == op), None)
 
     def add(self, node: Node) -> int:
         """A new node, which will come just before the current one."""
