@@ -11,7 +11,7 @@ import pytest
 from faltung.jit.compiler import assembly
 from faltung.jit.integers import Const
 from faltung.jit.pointers import WORDS, Pointer
-from faltung.jit.target import host_target
+from faltung.jit.target import detected_target
 from faltung.kernels.tile import Product, Series, multiply, tiles_for
 from faltung.system import arm
 
@@ -31,7 +31,7 @@ def target_of(monkeypatch):
             patch.setattr(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
             patch.setattr(llvm, "get_host_cpu_name", lambda: cpu)
             patch.setattr(arm, "_auxiliary_value", {AT_HWCAP: first, AT_HWCAP2: second}.get)
-            return host_target.__wrapped__()
+            return detected_target.__wrapped__()
 
     return target_of
 

@@ -49,7 +49,7 @@ def test_detection_goes_by_features_and_leave(monkeypatch, features, granted, ca
     found = llvm.FeatureMap(dict.fromkeys(features + AVX512, True))
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: found)
     monkeypatch.setattr(targets, "request_tile_state", lambda: asked.append(True) or granted)
-    assert host_target.__wrapped__().has_matrix_unit == expected
+    assert targets.detected_target.__wrapped__().has_matrix_unit == expected
     assert len(asked) == (bool(features) and cap in ("", "amx"))
 
 

@@ -19,7 +19,7 @@ from faltung.jit.compiler import compile_function, specialisations
 from faltung.jit.integers import round_up
 from faltung.jit.matrix_unit import configured
 from faltung.jit.pointers import WORDS, Pointer
-from faltung.jit.target import Target, host_target
+from faltung.jit.target import Target, detected_target
 from faltung.jit.vectors import Real
 from faltung.runtime.program import CompiledStep, NativeRunner, Program
 from faltung.runtime.records import STACK_SCRATCH
@@ -61,7 +61,7 @@ class Stage:
 def compile_program(stages: Sequence[Stage], target: Target) -> Program:
     steps = [_compile(step, stage, target) for stage in stages for step in stage.steps]
     booked = max((stage.workspace_bytes for stage in stages), default=0)
-    return Program(steps, booked, _native_runner())
+    return Program(steps, booked, native_runner(detected_target()))
 
 
 def workspace_bytes(shared_bytes: int, scratch_bytes: int, threads: int) -> int:
@@ -117,7 +117,7 @@ def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: P
 
 
 @cache
-def _native_runner() -> NativeRunner:
-    target, record = host_target(), _ANY_RECORD
+def native_runner(target: Target) -> NativeRunner:
+    record = _ANY_RECORD
     run = compile_function(runner.run, target, record, record, 0, record, 0)
     return NativeRunner(run, compile_function(runner.serve, target, record))

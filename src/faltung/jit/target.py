@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 from faltung.problem.values import lazy
 from faltung.system.arm import arm_features
 from faltung.system.caches import cache_sizes
-from faltung.system.environment import read_variable
+from faltung.system.features import ISA_RANK, widest_isa
 from faltung.system.fork import no_fork
 from faltung.system.matrix_state import request_tile_state
 
@@ -23,8 +26,6 @@ _ISAS = {
     "avx512": ("x86-64-v4", 64, 32),
     "neon": ("generic", 16, 32),
 }
-# Narrowest first. NEON stands beside SSE, so that no cap leaves Arm without a vector unit.
-_ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2, "amx": 3}
 _MATRIX_FEATURES = ("amx-tile", "amx-bf16", "amx-int8")
 # The terms of the dot products that each extension of an instruction set brings.
 _DOTS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -36,6 +37,7 @@ _DOTS: dict[str, dict[str, tuple[str, ...]]] = {
         "bf16": ("bfloat16", "bfloat16 squares"),
     },
 }
+_foreign: ContextVar[Target | None] = ContextVar("faltung.target", default=None)
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,35 @@ def named_target(isa: str, triple: str, **caches: Any) -> Target:
     return Target(isa, triple, cpu, "", vector_bytes, registers, isa != "sse", **caches)
 
 
-@cache
 def host_target() -> Target:
+    """What networks are planned and compiled for: this CPU, except within `building_for`."""
+    return _foreign.get() or detected_target()
+
+
+@contextmanager
+def building_for(target: Target) -> Iterator[None]:
+    """For a saved model. What is compiled in this block may be unable to run here."""
+    token = _foreign.set(target)
+    try:
+        yield
+    finally:
+        _foreign.reset(token)
+
+
+def runnable(target: Target) -> Target:
+    """Within `building_for`, one whose kernels run here and lay out their results alike."""
+    host = detected_target()
+    if _foreign.get() is None or (
+        target.x86 == host.x86 and ISA_RANK[target.isa] <= ISA_RANK[host.isa]
+    ):
+        return target
+    isa = "sse" if host.x86 and not target.x86 else host.isa
+    plain = replace(named_target(isa, host.triple), vector_bytes=target.vector_bytes)
+    return replace(plain, registers=target.registers)
+
+
+@cache
+def detected_target() -> Target:
     with no_fork:  # a child would inherit llvmlite's lock, held
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
         features = llvm.get_host_cpu_features()
@@ -109,8 +138,8 @@ def host_target() -> Target:
     else:
         best = "avx2" if features.get("avx2") and features.get("fma") else "sse"
     caches = {f"l{level}_bytes": size for level, size in cache_sizes().items() if level <= 3}
-    cap = read_variable("FALTUNG_MAX_ISA", _parse_isa, "amx")
-    if _ISA_RANK[cap] < _ISA_RANK[best]:
+    cap = widest_isa()
+    if ISA_RANK[cap] < ISA_RANK[best]:
         return named_target("sse" if cap == "neon" else cap, triple, **caches)
     # By its features, since LLVM misnames some of these CPUs.
     if features.get("amx-tile") and not (
@@ -119,9 +148,3 @@ def host_target() -> Target:
         features.update({name: False for name in features if name.startswith("amx-")})
     usable = (best == "neon" and arm_features()) or features.flatten()
     return replace(named_target(best, triple, **caches), cpu=cpu, features=usable)
-
-
-def _parse_isa(text: str) -> str:
-    if text.lower() not in _ISA_RANK:
-        raise ValueError(f"expected one of {', '.join(_ISA_RANK)}")
-    return text.lower()

@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from faltung.onnx import _background
 from faltung.onnx._binding import IOBinding
 from faltung.onnx._model import mentions_convolutions, name_of
 from faltung.onnx._report import Report
-from faltung.onnx._runtime import initialize, onnxruntime, session_class
 from faltung.onnx._session import InferenceSession
 from faltung.onnx._whole import is_refusal
+from faltung.ort import background
+from faltung.ort.sessions import initialize, onnxruntime, session_class
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options, options, threads_were_chosen
 from faltung.problem.values import lazy
@@ -91,12 +91,12 @@ class AcceleratedSession(_Theirs):  # type: ignore[misc]
         self,
         output_names: Any,
         input_feed: Mapping[str, Any],
-        callback: _background.Callback,
+        callback: background.Callback,
         user_data: Any,
         run_options: Any = None,
     ) -> None:
         run = partial(AcceleratedSession.run, self, output_names, dict(input_feed), run_options)
-        _background.start(run, callback, user_data)
+        background.start(run, callback, user_data)
 
     def io_binding(self) -> IOBinding:
         return self._faltung.io_binding()

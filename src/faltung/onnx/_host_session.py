@@ -7,6 +7,7 @@ an `If`, and a call enables one and feeds the others with placeholders.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from onnx import helper
 from faltung.api.arrays import Array
 from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
-from faltung.onnx._runtime import HostSession, onnxruntime, open_session
+from faltung.onnx._runtime import HostSession
 from faltung.onnx._setup import Setup
 from faltung.onnx._values import Info, declaration, is_plain
+from faltung.ort.sessions import Content
 
 _SWITCH = Info(np.dtype(bool), ())
 _LARGEST_EMBEDDED = 1 << 20  # bytes. The rest is lent, since a message ends at 2 GB
@@ -123,18 +125,14 @@ def _placeholder(info: Info) -> Array:
 def _session(
     model: Model, graph: Any, lent: Mapping[str, Array], setup: Setup, threads: int
 ) -> HostSession:
-    content = helper.make_model(
+    serialised = helper.make_model(
         graph,
         opset_imports=model.proto.opset_import,
         ir_version=max(model.proto.ir_version, 4),  # before it, constants had to be inputs
         functions=model.proto.functions,
     ).SerializeToString()
-    values = list(map(onnxruntime().OrtValue.ortvalue_from_numpy, lent.values()))
-
-    def opening() -> Any:
-        options = setup.options(threads)
-        if lent:
-            options.add_external_initializers(list(lent), values)
-        return open_session(content, options, **setup.keywords)
-
-    return HostSession(model.name, opening)
+    content = Content(serialised, lent)
+    opening = content.opener(partial(setup.options, threads), setup.keywords)
+    session = HostSession(model.name, opening)
+    session.content = content
+    return session

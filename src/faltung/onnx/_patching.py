@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from faltung.onnx._runtime import session_class
+from faltung.ort.sessions import session_class
 
 _PATCHED = "_faltung_replaced"  # on our constructor, it has the one that was there before
 

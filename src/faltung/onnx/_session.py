@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from faltung.api.entries import entry_point
 from faltung.graph.report import Profile
-from faltung.onnx import _background, _probes, _runtime, _signature
+from faltung.onnx import _probes, _runtime, _signature
 from faltung.onnx._binding import IOBinding
 from faltung.onnx._branches import divide
 from faltung.onnx._errors import InvalidModelError
@@ -20,17 +19,19 @@ from faltung.onnx._report import Report, whole_report
 from faltung.onnx._rewrites import rewritten
 from faltung.onnx._runtime import HostSession, as_ort_value
 from faltung.onnx._settings import SessionOptions, get_available_providers
-from faltung.onnx._setup import FOLDER, Setup, config_entry, is_settings
+from faltung.onnx._setup import FOLDER, Setup, is_settings
 from faltung.onnx._signature import ModelMetadata, NodeArg
 from faltung.onnx._values import Info
 from faltung.onnx._variants import Variants
 from faltung.onnx._whole import may_be_offered, own_session, warn_of_host
+from faltung.ort import background
+from faltung.ort.sessions import config_entry
+from faltung.ort.termination import terminable
 from faltung.pickles import stored
 from faltung.problem.checks import integer
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import MAX_THREADS, Options, current_options, options
 from faltung.problem.values import lazy
-from faltung.runtime.program import interruption
 
 
 @stored("onnx.InferenceSession")
@@ -125,7 +126,7 @@ class InferenceSession:
         values, reason = checked_feed(model, input_feed)
         if run_options is None:
             return self._run(names, values, None, reason)
-        with _terminable(run_options):
+        with terminable(run_options):
             if model.overridable and _probes.feeds_inputs(run_options):
                 reason = "run_options has active adapters"
             return self._run(names, values, run_options, reason)
@@ -146,7 +147,7 @@ class InferenceSession:
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        callback: _background.Callback,
+        callback: background.Callback,
         user_data: Any = None,
         run_options: Any = None,
     ) -> None:
@@ -155,7 +156,7 @@ class InferenceSession:
         That thread then calls `callback(results, user_data, error)`. The error is "" or a message.
         """
         run = partial(self.run, output_names, dict(input_feed), run_options)
-        _background.start(run, callback, user_data)
+        background.start(run, callback, user_data)
 
     def io_binding(self) -> IOBinding:
         """An empty set of inputs and outputs for `run_with_iobinding`."""
@@ -303,28 +304,6 @@ class InferenceSession:
         if latest and not latest.report.is_native and _signature.eludes_onnx(self._model):
             return _arguments(self._partitions.fallback.open().opened.get_outputs())
         return _signature.outputs(self._model, latest.outputs if latest else {})
-
-
-class _TerminatedError(Exception):
-    """It is no refusal, and so nothing tries the call again."""
-
-
-@contextmanager
-def _terminable(run_options: Any) -> Iterator[None]:
-    """Another thread may set `terminate` meanwhile."""
-
-    def check() -> None:
-        if getattr(run_options, "terminate", False):
-            raise _TerminatedError
-
-    token = interruption.set(check)
-    try:
-        check()
-        yield
-    except _TerminatedError:
-        raise ValueError("run_options.terminate is set") from None
-    finally:
-        interruption.reset(token)
 
 
 def _arguments(values: Sequence[Any]) -> list[NodeArg]:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from copy import copy
 from typing import Any
 
 from faltung.onnx import _probes
 from faltung.onnx._model import Model
-from faltung.onnx._runtime import is_installed, onnxruntime
 from faltung.onnx._settings import SessionOptions
+from faltung.ort.sessions import PlainOptions, config_entry, is_installed, onnxruntime, taking_turns
 from faltung.pickles import stored
 from faltung.problem.errors import UnsupportedError
 
 FOLDER = "session.model_external_initializers_file_folder_path"
 _NO_DENORMALS = "session.set_denormal_as_zero"
-_STOP_SPINNING = "session.force_spinning_stop"
 _ARITHMETIC = (  # the entries that bear on the results of its CPU kernels
     "mlas.disable_kleidiai",
     "mlas.enable_gemm_fastmath_arm64_bfloat16",
@@ -36,30 +34,27 @@ _ARITHMETIC = (  # the entries that bear on the results of its CPU kernels
 )
 
 
-def config_entry(settings: Any, key: str) -> str | None:
-    with suppress(RuntimeError):  # as both classes say that there is none
-        return str(settings.get_session_config_entry(key))
-    return None
-
-
 def as_given(settings: Any, threads: int) -> Any:
     """ONNX Runtime's form of the settings, with all that they ask for."""
     if not isinstance(settings, SessionOptions):
         return settings
-    options = onnxruntime().SessionOptions()
-    for name, value in vars(settings).items():
-        if not name.startswith("_") and hasattr(options, name):
-            its_type = type(getattr(options, name))  # it refuses our enumerations
-            setattr(options, name, its_type(value))
-    for key, value in settings._entries:
-        options.add_session_config_entry(key, value)
-    for method, arguments in (*settings._tensors, *settings._libraries):
-        getattr(options, method)(*arguments)
-    for field, name, size in settings._dimensions:
-        way = "name" if field == "dim_param" else field
-        getattr(options, f"add_free_dimension_override_by_{way}")(name, size)
+    options = _plain(settings).made()
     options.intra_op_num_threads = threads
     return options
+
+
+def _plain(settings: SessionOptions) -> PlainOptions:
+    attributes = {
+        name: int(value) if hasattr(type(value), "__members__") else value  # an enumeration
+        for name, value in vars(settings).items()
+        if not name.startswith("_")
+    }
+    calls = [("add_session_config_entry", entry) for entry in settings._entries]
+    overrides = [
+        (f"add_free_dimension_override_by_{'name' if field == 'dim_param' else field}", (key, size))
+        for field, key, size in settings._dimensions
+    ]
+    return PlainOptions(attributes, [*calls, *settings._tensors, *settings._libraries, *overrides])
 
 
 @stored("onnx.Setup")
@@ -111,15 +106,13 @@ class Setup:
     def options(self, threads: int) -> Any:
         """A new object of ONNX Runtime's, for a session that takes turns with faltung."""
         if isinstance(self._settings, SessionOptions):
-            options = as_given(self._settings, threads)
-        else:
-            options = _probes.copy_of(self._settings)
-        options.intra_op_num_threads, options.optimized_model_filepath = threads, ""
-        options.execution_mode = onnxruntime().ExecutionMode.ORT_SEQUENTIAL  # one pool of threads
-        if config_entry(options, _STOP_SPINNING) is None:
-            # Its workers wait actively between its own nodes, and must not while ours run.
-            options.add_session_config_entry(_STOP_SPINNING, "1")
-        return options
+            return taking_turns(as_given(self._settings, threads), threads)
+        return taking_turns(_probes.copy_of(self._settings), threads)
+
+    @property
+    def plain_options(self) -> PlainOptions:
+        """As far as they can be told."""
+        return _plain(self._stored()["_settings"])
 
     def _stored(self) -> dict[str, Any]:
         """ONNX Runtime's options neither pickle nor list their entries."""

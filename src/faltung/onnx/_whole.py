@@ -12,8 +12,9 @@ from faltung.onnx import _runtime
 from faltung.onnx._errors import ForbiddenModelError
 from faltung.onnx._expansion import has_convolutions
 from faltung.onnx._model import Model, name_of
-from faltung.onnx._runtime import HostSession, open_session
+from faltung.onnx._runtime import HostSession
 from faltung.onnx._setup import Setup, as_given
+from faltung.ort.sessions import open_session
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.text import plain
 from faltung.problem.values import lazy

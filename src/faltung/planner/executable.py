@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from faltung.algorithms.base import Schedule
 from faltung.algorithms.costs import Work
 from faltung.jit.steps import Stage, compile_program, workspace_bytes
-from faltung.jit.target import Target
+from faltung.jit.target import Target, runnable
 from faltung.problem.nest import Slot
 from faltung.problem.values import lazy
 from faltung.runtime.program import Program
@@ -155,7 +155,7 @@ class Executable:
             for c, at in self._placed
             for steps in (c.schedule.packing_steps, c.schedule.snapshot_steps)
         ]
-        return compile_program([stage for stage in stages if stage.steps], self.target)
+        return compile_program([stage for stage in stages if stage.steps], runnable(self.target))
 
     @lazy
     def program(self) -> Program:

@@ -12,8 +12,11 @@ from functools import cache
 from pathlib import Path
 
 from faltung.system.arm import arm_features
+from faltung.system.environment import read_variable
 from faltung.system.executable import map_code
 
+# Narrowest first. NEON stands beside SSE, so that no cap leaves Arm without a vector unit.
+ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2, "amx": 3}
 _EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x80000000
 _HAS_XGETBV = 27  # a bit of leaf 1's ecx
@@ -49,6 +52,11 @@ _UNUSED = (
 UNUSED_FEATURES = frozenset(_UNUSED.split())
 
 
+def widest_isa() -> str:
+    """That the user allows."""
+    return read_variable("FALTUNG_MAX_ISA", _parse_isa, "amx")
+
+
 def architecture() -> str:
     """As in "linux-x86_64". Machine code runs nowhere else."""
     return f"{os.uname().sysname.lower()}-{os.uname().machine}"
@@ -79,6 +87,12 @@ def cpu_signature() -> str:
     with suppress(OSError):
         return Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1").read_text()[:-2]
     return "unknown"
+
+
+def _parse_isa(text: str) -> str:
+    if text.lower() not in ISA_RANK:
+        raise ValueError(f"expected one of {', '.join(ISA_RANK)}")
+    return text.lower()
 
 
 @cache

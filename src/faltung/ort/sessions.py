@@ -1,0 +1,152 @@
+"""ONNX Runtime's sessions, made safe to fork. The only module that loads it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from inspect import unwrap
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+from faltung.problem.errors import UnsupportedError
+from faltung.system.fork import delaying_forks
+
+_STOP_SPINNING = "session.force_spinning_stop"
+_sessions = WeakSet["Session"]()
+
+
+def is_installed() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+@cache
+def onnxruntime() -> Any:
+    if not is_installed():
+        raise UnsupportedError("this needs ONNX Runtime: pip install onnxruntime")
+    if "onnxruntime" not in sys.modules:  # A forked child would wait at exit for that thread.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    with delaying_forks():  # a child would wait for ever on the half-done import
+        import onnxruntime
+
+    return onnxruntime
+
+
+def session_class() -> Any:
+    """From where it is defined, since a program may have put ours in its place."""
+    return onnxruntime().capi.onnxruntime_inference_collection.InferenceSession
+
+
+def initialize(session: Any, *arguments: Any, **keywords: Any) -> None:
+    """By ONNX Runtime's own constructor, even under the patch."""
+    unwrap(session_class().__init__)(session, *arguments, **keywords)
+
+
+def open_session(source: str | bytes, options: Any, **keywords: Any) -> Any:
+    keywords["enable_fallback"] = False  # it would only try the CPU again
+    session = object.__new__(session_class())
+    with delaying_forks():
+        initialize(session, source, options, ["CPUExecutionProvider"], **keywords)
+    return session
+
+
+class PlainOptions(NamedTuple):
+    """Its `SessionOptions` as data: attributes to set, and methods to call with arguments."""
+
+    attributes: Mapping[str, Any]
+    calls: Sequence[tuple[str, tuple[Any, ...]]]
+
+    def made(self) -> Any:
+        options = onnxruntime().SessionOptions()
+        for name, value in self.attributes.items():
+            if hasattr(options, name):
+                setattr(options, name, type(getattr(options, name))(value))  # as its enumerations
+        for method, arguments in self.calls:
+            getattr(options, method)(*arguments)
+        return options
+
+
+def config_entry(settings: Any, key: str) -> str | None:
+    with suppress(RuntimeError):  # as its class and ours both say that there is none
+        return str(settings.get_session_config_entry(key))
+    return None
+
+
+def taking_turns(options: Any, threads: int) -> Any:
+    """Its options, changed for a session that shares the cores with faltung."""
+    options.intra_op_num_threads, options.optimized_model_filepath = threads, ""
+    options.execution_mode = onnxruntime().ExecutionMode.ORT_SEQUENTIAL  # one pool of threads
+    if config_entry(options, _STOP_SPINNING) is None:
+        # Its workers wait actively between its own nodes, and must not while ours run.
+        options.add_session_config_entry(_STOP_SPINNING, "1")
+    return options
+
+
+class Content(NamedTuple):
+    """A serialised model, with the arrays that are `lent` to it as external initializers."""
+
+    model: bytes
+    lent: Mapping[str, Any]
+
+    def opener(self, options: Callable[[], Any], keywords: Mapping[str, Any]) -> Callable[[], Any]:
+        """What it returns must outlive the sessions that it opens."""
+        values = list(map(onnxruntime().OrtValue.ortvalue_from_numpy, self.lent.values()))
+
+        def opening() -> Any:
+            made = options()
+            if values:
+                made.add_external_initializers(list(self.lent), values)
+            return open_session(self.model, made, **keywords)
+
+        return opening
+
+
+class Session:
+    """A forked child lacks the session's threads, and opens it again if that is `repeatable`."""
+
+    def __init__(self, opening: Callable[[], Any], repeatable: bool = True) -> None:
+        self._opening, self._repeatable, self._opened = opening, repeatable, opening()
+        _sessions.add(self)
+
+    @property
+    def opened(self) -> Any:
+        """ONNX Runtime's own object."""
+        if self._opened is None:
+            self._opened = self._opening()
+        return self._opened
+
+    def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Any of its methods. A fork waits for it."""
+        with delaying_forks():
+            return getattr(self.opened, method)(*arguments, **keywords)
+
+    def run(self, names: Sequence[str], feed: Mapping[str, Any], run_options: Any) -> list[Any]:
+        """Its own kinds of error become a `ValueError`."""
+        try:
+            return self._results(names, feed, run_options)
+        except Exception as error:
+            if not type(error).__module__.startswith("onnxruntime"):
+                raise
+            raise ValueError(f"ONNX Runtime cannot run these inputs: {error}") from error
+
+    def _results(self, names: Sequence[str], feed: Mapping[str, Any], options: Any) -> list[Any]:
+        return list(self.call("run", names, feed, options))
+
+    def _forked(self) -> None:
+        if self._opened and self._opened.get_session_options().intra_op_num_threads != 1:
+            # It must never be closed, not even at exit: that waits for its threads.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._opened))
+            if self._repeatable:
+                self._opened = None
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)

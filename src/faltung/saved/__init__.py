@@ -1,0 +1,1 @@
+"""Saved models: their file, and running one without a compiler."""
