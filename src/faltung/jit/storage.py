@@ -27,13 +27,15 @@ class Storage:
     Floats are stored rounded half to even, and saturated if as bytes. Integers wrap. With
     `flushes`, a denormal may become zero, as it does where the CPU rounds to bfloat16 by itself.
     With `low`, numbers are split: multiplied by SPLIT_LIFT and rounded, and what that leaves of
-    them is stored so many elements further on.
+    them is stored so many elements further on. With `truncates`, elements are integers of any
+    width, and floats become them as in C: towards zero, and then wrapping.
     """
 
     name: str
     zero: int | None = None
     flushes: bool = False
     low: int | None = None
+    truncates: bool = False
 
     @property
     def bits(self) -> np.dtype[Any]:
@@ -47,6 +49,9 @@ class Storage:
             halves = code.bitcast(stored, _like(stored, ir.HalfType()))
             return result.holding(code.fpext(halves, result.value.type))
         extend = code.sext if self.bits.kind == "i" else code.zext
+        if self.truncates and dtype.kind == "f":
+            convert = code.sitofp if self.bits.kind == "i" else code.uitofp
+            return result.holding(convert(stored, result.value.type))
         wide = extend(stored, _like(stored, ir.IntType(8 * dtype.itemsize)))
         number = Vector(code, wide, np.dtype(f"i{dtype.itemsize}"))
         if self.name in HALVES:
@@ -67,6 +72,8 @@ class Storage:
             return code.bitcast(halves, _like(wide, element_type(self.bits)))
         if self.flushes and _rounds_to_bfloat16(code.target):
             return _natively_rounded(vectors)
+        if floats and self.truncates:
+            return _truncated(code, _joined(vectors), self.bits)
         if floats and self.name in BYTE_RANGES:
             words = _saturated(code, _joined([_nearest(vector) for vector in vectors]), "int16")
             if self.zero is not None:
@@ -102,6 +109,15 @@ def _nearest(vector: Vector) -> Vector:
     return integers.holding(
         code.external(f"llvm.lrint.{suffix(kind)}.{suffix(bounded.type)}", kind, bounded)
     )
+
+
+def _truncated(code: Code, floats: ir.Value, dtype: np.dtype[Any]) -> ir.Value:
+    kind = _like(floats, ir.IntType(32 if np.can_cast(dtype, np.int32) else 64))
+    integers = code.fptosi(floats, kind)
+    if dtype == np.uint64:
+        positive = code.fcmp_ordered(">", floats, floats.type(None))
+        integers = code.select(positive, code.fptoui(floats, kind), integers)
+    return code.trunc(integers, _like(floats, element_type(dtype)))
 
 
 def _saturated(code: Code, integers: ir.Value, dtype: str) -> ir.Value:

@@ -1,0 +1,1 @@
+"""From a filter's passes to the steps that compute it: its arithmetic, its taps and its blocks."""

@@ -1,0 +1,161 @@
+"""A pass as lists of taps, on the axes of x and in the order in which they are added."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import isqrt
+
+import numpy as np
+
+from faltung.algorithms.filters.arithmetic import Arithmetic
+from faltung.problem.filters import NEGLIGIBLE, Pass, Weights
+from faltung.problem.geometry import Shape
+
+_SHORTEST_SPLIT_BOX = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """Each row of `places` is a tap's position: 1 if it reads the spare buffer, and then its axes.
+
+    The last taps have `partners`, which share their weights and are added with a `sign`.
+    """
+
+    halo: Shape
+    places: Weights
+    weights: Weights
+    partners: Weights
+    sign: int = 0
+    in_order: bool = False
+    divisor: float | None = None
+    to_spare: bool = False
+
+    @property
+    def loads(self) -> int:
+        return len(self.places) + len(self.partners)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Sums that share one padding, and give a result in the filter's dtype."""
+
+    sums: tuple[Sum, ...]
+    edges: dict[int, tuple[int, str]]  # for each of its axes: what comes before, and the mode
+
+    def halo(self, axis: int) -> int:
+        return sum(each.halo[axis] for each in self.sums)
+
+
+def counted_weights(each: Pass) -> Weights:
+    """With zeros for those that are skipped."""
+    if each.kind != "footprint":
+        return each.weights
+    return np.where(np.abs(each.weights) > NEGLIGIBLE, each.weights, 0)
+
+
+def stage_of(
+    each: Pass, factors: Sequence[Weights], rank: int, arithmetic: Arithmetic, plain: bool
+) -> Stage:
+    """If `plain`, each factor is one sum."""
+    skips, sums = each.kind == "footprint" or arithmetic.finite, list[Sum]()
+    for factor in factors:
+        shape = dict(zip(each.axes, factor.shape, strict=True))
+        weights = factor.astype(np.float64).reshape([shape.get(axis, 1) for axis in range(rank)])
+        if arithmetic.literal and each.kind != "mean":
+            sums.append(_literal_sum(weights, each.kind, skips))
+        elif _is_long_box(weights) and not plain:
+            sums += _box_sums(weights)
+        else:
+            sums.append(_free_sum(weights, skips))
+    if each.kind == "mean":
+        sums[-1] = replace(sums[-1], divisor=float(each.weights.size))
+    edges = {axis: (at, each.mode) for axis, at in zip(each.axes, each.before, strict=True)}
+    return Stage(tuple(sums), edges)
+
+
+def merged(stages: Sequence[Stage]) -> Stage | None:
+    """The total of single sums on different axes, as one. Their taps stay in their order."""
+    edges = {axis: edge for stage in stages for axis, edge in stage.edges.items()}
+    sums = [each for stage in stages for each in stage.sums]
+    halo = np.sum([each.halo for each in sums], axis=0)
+    if (
+        len(sums) > len(stages)
+        or len(edges) < sum(len(stage.edges) for stage in stages)
+        or any(each.sign or each.divisor for each in sums)
+        or not all(0 <= before <= halo[axis] for axis, (before, _) in edges.items())
+    ):
+        return None
+    centre = np.array([0, *(edges.get(axis, (0,))[0] for axis in range(len(halo)))])
+    places = [
+        each.places + centre * [False, *(axis not in stage.edges for axis in range(len(halo)))]
+        for each, stage in zip(sums, stages, strict=True)
+    ]
+    weights = np.concatenate([each.weights for each in sums])
+    total = Sum(tuple(halo.tolist()), np.concatenate(places), weights, sums[0].partners, 0, True)
+    return Stage((total,), edges)
+
+
+def _listed(weights: Weights, singles: Weights, pairs: Weights, sign: int, skips: bool) -> Sum:
+    """Taps are given by their flat indices. A partner lies opposite."""
+    flat = weights.ravel()
+    if skips:
+        singles, pairs = singles[flat[singles] != 0], pairs[flat[pairs] != 0]
+    taps = np.concatenate([singles, pairs])
+    places, partners = (
+        np.transpose(np.unravel_index(indices, (1, *weights.shape)))
+        for indices in (taps, flat.size - 1 - pairs)
+    )
+    return Sum(tuple(n - 1 for n in weights.shape), places, flat[taps], partners, sign)
+
+
+def _folded(weights: Weights, sign: int, skips: bool) -> Sum:
+    half = weights.size // 2
+    return _listed(weights, np.arange(half, weights.size - half), np.arange(half), sign, skips)
+
+
+def _free_sum(weights: Weights, skips: bool) -> Sum:
+    """Opposite weights are folded, so that a derivative is exactly zero on flat data."""
+    flat = weights.ravel()
+    if (flat == -flat[::-1]).all():
+        return _folded(weights, -1, skips)
+    return _listed(weights, np.arange(flat.size), np.arange(0), 0, skips)
+
+
+def _literal_sum(weights: Weights, kind: str, skips: bool) -> Sum:
+    flat, taps = weights.ravel(), np.arange(weights.size)
+    if kind == "line":
+        half = flat.size // 2
+        for sign in (1, -1) if flat.size % 2 else ():
+            with np.errstate(invalid="ignore"):
+                if not (np.abs(flat[:half] - sign * flat[:half:-1]) > NEGLIGIBLE).any():
+                    return replace(_folded(weights, sign, skips), in_order=True)
+        taps = np.roll(taps, 1)
+    return replace(_listed(weights, taps, taps[:0], 0, skips), in_order=True)
+
+
+def _is_long_box(weights: Weights) -> bool:
+    is_line = weights.size == max(weights.shape) >= _SHORTEST_SPLIT_BOX
+    return is_line and bool((weights == weights.flat[0]).all() and weights.flat[0])
+
+
+def _box_sums(weights: Weights) -> Iterator[Sum]:
+    """Sums of a few neighbours, and then of those: about twice the root of the length in taps.
+
+    A running sum would be shorter, but would carry a NaN or a huge value's error along the line.
+    """
+    length, unit = weights.size, np.array([0, *(n > 1 for n in weights.shape)])
+    near = range(isqrt(length), 2 * isqrt(length))
+    short = min(near, key=lambda n: n + length // n + length % n)
+    whole, none = length // short * short, np.empty((0, len(unit)), np.int64)
+    yield Sum(
+        tuple((unit[1:] * (short - 1)).tolist()),
+        np.outer(range(short), unit),
+        np.full(short, weights.flat[0]),
+        none,
+        to_spare=True,
+    )
+    places = np.outer([*range(0, whole, short), *range(whole, length)], unit)
+    places[: length // short, 0] = 1
+    factors = np.where(places[:, 0], 1.0, weights.flat[0])
+    yield Sum(tuple((unit[1:] * (length - short)).tolist()), places, factors, none)

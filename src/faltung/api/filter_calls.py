@@ -1,0 +1,154 @@
+"""Running a filter: by its own kernels or, if it has many taps, by `conv` and its transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from faltung.algorithms.filters.arithmetic import is_whole, peak, suits_float32
+from faltung.algorithms.filters.plans import FilterPlan, factors_of, plan_filter
+from faltung.algorithms.filters.sums import counted_weights
+from faltung.api.arrays import Array, address
+from faltung.api.functional import conv
+from faltung.jit.target import host_target
+from faltung.planner.cache import plan_cache
+from faltung.problem import layout
+from faltung.problem.checks import choice
+from faltung.problem.dtypes import FLOAT32
+from faltung.problem.filters import Layout, Pass, Recipe
+from faltung.problem.geometry import PADDING_MODES
+from faltung.problem.options import Options, current_options
+
+_MOST_DIRECT_TAPS = {1: 160, 2: 330, 3: 900}  # by the number of axes; then transforms are quicker
+_QUICK_KEY = 1 << 14  # weights, whose bytes are hashed sooner than their route is found
+_THIN = 4  # taps; transforms need more on their last axis
+_SLAB = 1 << 22  # elements
+
+
+def apply(recipe: Recipe, x: Array, out: Array) -> None:
+    options, first = current_options(), recipe.passes[0]
+    plan = (
+        plan_cache.get(_key(recipe, x, out, options)) if first.weights.size < _QUICK_KEY else None
+    )
+    if plan is None:
+        _check(recipe, x, out)
+        if (dtype := _dtype_for_conv(recipe, x.dtype, out.dtype, options)) is not None:
+            weights = counted_weights(first).astype(dtype, order="C", copy=False)
+            if first.kind != "footprint" or weights.all() or _is_finite(x, recipe.cval):
+                _by_conv(first._replace(weights=weights), recipe.cval, x, out)
+                return
+            options = options._replace(numerics="strict")  # `conv` would skip no zero
+        plan = _plan(recipe, x, out, options)
+    plan.program(0, address(x), address(plan.weights), address(out), 0, 0, address(plan.offsets))
+
+
+def _key(recipe: Recipe, x: Array, out: Array, options: Options) -> Hashable:
+    return recipe.key, x.shape, x.strides, x.dtype, out.shape, out.strides, out.dtype, options
+
+
+def _plan(recipe: Recipe, x: Array, out: Array, options: Options) -> FilterPlan:
+    source, result = (Layout(array.shape, array.strides, array.dtype) for array in (x, out))
+    make = partial(plan_filter, recipe, source, result, options, host_target())
+    return plan_cache.build(_key(recipe, x, out, options), make)
+
+
+def _dtype_for_conv(
+    recipe: Recipe, x: np.dtype[Any], y: np.dtype[Any], options: Options
+) -> np.dtype[Any] | None:
+    """What `conv` sums in, if it is the one to run the filter."""
+    (each, *others), forced = recipe.passes, options.algorithm is not None
+    most = _MOST_DIRECT_TAPS.get(len(each.axes))
+    if others or recipe.magnitude or each.kind == "mean" or not most or each.weights.size <= most:
+        return None
+    if options.numerics == "strict":
+        return None
+    if not forced and sum(map(np.count_nonzero, factors_of(each, y, False))) <= most:
+        return None
+    if y.kind == "f":
+        return FLOAT32 if suits_float32(recipe, x, y) else np.dtype(np.float64)
+    if x.kind == "f" or not (is_whole(each.weights) and recipe.cval.is_integer()):
+        return None
+    bound = np.abs(each.weights, dtype=float).sum() * max(peak(x), abs(recipe.cval))
+    return np.dtype(np.float64) if bound < 2**53 else None
+
+
+def _is_finite(x: Array, cval: float) -> bool:
+    return bool(np.isfinite([cval, *([x.min(), x.max()] if x.dtype.kind == "f" else [])]).all())
+
+
+def _by_conv(each: Pass, cval: float, x: Array, out: Array) -> None:
+    """In the dtype of the weights."""
+    weights, axes, before, mode, _ = each
+    sizes, outputs = layout.pick(x.shape, axes), layout.pick(out.shape, axes)
+    ends = [
+        (first, n + taps - 1 - first - size)
+        for first, n, taps, size in zip(before, outputs, weights.shape, sizes, strict=True)
+    ]
+    if mode == "zeros":
+        pads = not cval and min(map(min, ends)) >= 0 and _is_finite(weights, 0)
+    else:
+        pads = all(0 <= n < size for pair, size in zip(ends, sizes, strict=True) for n in pair)
+    if pads and x.dtype == out.dtype == weights.dtype:
+        _conv_along(each, ends, x, out)
+    else:
+        _in_slabs(each, cval, x, out)
+
+
+def _in_slabs(each: Pass, cval: float, x: Array, out: Array) -> None:
+    """Where `conv` cannot read or write the arrays as they are, it gets padded copies of parts."""
+    weights, axes = each.weights, each.axes
+    halos = dict(zip(axes, (taps - 1 for taps in weights.shape), strict=True))
+    padded = [n + halos.get(axis, 0) for axis, n in enumerate(out.shape)]
+    cut = max(range(x.ndim), key=lambda axis: out.shape[axis] / (1 + halos.get(axis, 0)))
+    thickness = max(_SLAB * padded[cut] // prod(padded), 3 * halos.get(cut, 0) + 1)
+    for start in range(0, out.shape[cut], thickness):
+        part = (slice(None),) * cut + (slice(start, start + thickness),)
+        padded[cut] = out[part].shape[cut] + halos.get(cut, 0)
+        before = tuple(at - start * (a == cut) for a, at in zip(axes, each.before, strict=True))
+        copy = Pass(np.ones((1,) * len(axes)), axes, before, each.mode)
+        slab = np.empty(padded, weights.dtype)
+        apply(Recipe(((copy,),), cval, False), x if cut in axes else x[part], slab)
+        sums = out[part] if out.dtype == slab.dtype else np.empty(out[part].shape, slab.dtype)
+        _conv_along(each._replace(mode="zeros"), [(0, 0)] * len(axes), slab, sums)
+        if out.dtype != slab.dtype:
+            out[part] = sums if out.dtype.kind == "f" else sums.astype(np.int64)
+
+
+def _conv_along(each: Pass, ends: list[tuple[int, int]], x: Array, out: Array) -> None:
+    """The longest of the other axes is the batch."""
+    inner = sorted(range(len(ends)), key=lambda i: each.weights.shape[i] > _THIN)
+    others = sorted(set(range(x.ndim)) - set(each.axes), key=x.shape.__getitem__)
+    order, batch = (*others, *layout.pick(each.axes, inner)), () if others else None
+    x, out = x.transpose(order)[batch], out.transpose(order)[batch]
+    w, padding = each.weights.transpose(inner)[None, None], tuple(ends[i] for i in inner)
+    for index in np.ndindex(x.shape[: -1 - len(ends)]):
+        images, results = x[index][:, None], out[index][:, None]
+        conv(images, w, padding=padding, padding_mode=each.mode, out=results)
+
+
+def _check(recipe: Recipe, x: Array, out: Array) -> None:
+    """What machine code relies on. The front ends have said the rest in their users' terms."""
+    for name, array in (("x", x), ("out", out)):
+        dtype = array.dtype
+        if not (dtype.isnative and (dtype.kind in "iu" or dtype in (np.float32, np.float64))):
+            raise TypeError(f"{name} must hold integers, float32 or float64, got {dtype}")
+    resized = recipe.passes[0].axes if len(recipe.passes) == 1 else ()
+    kept = [axis for axis in range(x.ndim) if axis not in resized]
+    if (
+        not x.size
+        or x.ndim != out.ndim
+        or layout.pick(x.shape, kept) != layout.pick(out.shape, kept)
+    ):
+        raise ValueError(f"this filter cannot take a shape of {x.shape} to one of {out.shape}")
+    for chain in recipe.chains:
+        axes = [axis for each in chain for axis in each.axes]
+        if not axes or len(set(axes) & set(range(x.ndim))) < len(axes):
+            raise ValueError(f"a chain must run along different axes of x, got {axes}")
+    for each in recipe.passes:
+        choice("mode", each.mode, PADDING_MODES)
+        if not each.weights.size or list(each.axes) != sorted(each.axes):
+            raise ValueError(f"weights of shape {each.weights.shape} do not fit axes {each.axes}")

@@ -1,0 +1,1 @@
+"""Filters of images with few channels. The lanes hold neighbouring elements of a row."""
