@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
+from faltung.jit.integers import Const
+from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
+from faltung.kernels.abreast import abreast
 from faltung.kernels.functions import (
     exp,
     lift,
@@ -17,6 +23,9 @@ from faltung.kernels.functions import (
 )
 from faltung.problem.activation import Activation
 
+_SHORT = ("relu", "clip", "leaky_relu", "hardswish")  # a few instructions each
+_ABREAST = 4
+
 
 def activate(x: Vector, activation: Activation | None) -> Vector:
     if activation is None:
@@ -24,15 +33,48 @@ def activate(x: Vector, activation: Activation | None) -> Vector:
     return _FORMULAS[activation.kind](x, *activation.parameters)
 
 
+def activate_all(
+    builder: Builder, vectors: Sequence[Vector], activation: Activation | None
+) -> list[Vector]:
+    """A long formula gets all the registers to itself, in a routine that kernels share."""
+    if activation is None or activation.kind in _SHORT or len(vectors) < _ABREAST:
+        return [activate(x, activation) for x in vectors]
+    lanes = vectors[0].lanes
+    places = builder.stack(len(vectors) * lanes, vectors[0].dtype)
+    places.store_all(vectors)
+    _activate_in_place(builder, places, Const(len(vectors)), activation)
+    return [(places + i * lanes).load() for i in range(len(vectors))]
+
+
+@routine
+def _activate_in_place(builder: Builder, x: Pointer, vectors: int, activation: Activation) -> None:
+    builder.stack(1).prefetch()  # aligns the stack, where a spill might else straddle two pages
+    rounds, rest = divmod(vectors, _ABREAST)
+    for width, count in filter(all, [(_ABREAST, rounds), (rest, 1)]):
+        for start in builder.range(count * width * x.lanes, step=width * x.lanes):
+            some = [(x + start + i * x.lanes).load() for i in range(width)]
+            (x + start).store_all(abreast(partial(activate, activation=activation), some))
+        x += count * width * x.lanes
+
+
 def _odds(x: Vector) -> Vector:
     """Those of sigmoid(x), lifted."""
     return lifted_exp(x.at_most(saturation(x)))
 
 
-def _gated(x: Vector, odds: Vector) -> Vector:
+def _saturated(x: Vector) -> Vector:
+    """Cut at a power of two, which passes through a product and a quotient unchanged."""
+    return x.at_most(2.0 ** math.ceil(math.log2(saturation(x))))
+
+
+def _silu(x: Vector) -> Vector:
+    cut = _saturated(x)
+    return _gated(x, cut, lifted_exp(cut))
+
+
+def _gated(x: Vector, cut: Vector, odds: Vector) -> Vector:
     """x times the chance with these lifted odds. It divides last: the chance may be denormal."""
-    gated = x.at_most(saturation(x)) * odds / (odds + lift(x))
-    return gated.where(x > saturation(x), x)
+    return cut * odds / (odds + lift(x)) - (cut - x)
 
 
 def _sigmoid(x: Vector) -> Vector:
@@ -53,13 +95,13 @@ def _gelu(x: Vector) -> Vector:
 def _gelu_tanh(x: Vector) -> Vector:
     """(1 + tanh u) / 2 is sigmoid(2u), which does not cancel."""
     slope = math.sqrt(8 / math.pi)
-    return _gated(x, _odds(x * (x * (0.044715 * slope)).fma(x, slope)))
+    return _gated(x, _saturated(x), _odds(x * (x * (0.044715 * slope)).fma(x, slope)))
 
 
 def _mish(x: Vector) -> Vector:
     """tanh(softplus(x)) has the odds e (1 + e / 2), with e = exp(x)."""
     odds = _odds(x)
-    return _gated(x, odds * odds.fma(0.5 / lift(x), 1.0))
+    return _gated(x, _saturated(x), odds * odds.fma(0.5 / lift(x), 1.0))
 
 
 def _softplus(x: Vector, beta: float, threshold: float) -> Vector:
@@ -74,7 +116,7 @@ _FORMULAS: dict[str, Callable[..., Vector]] = {
     "leaky_relu": lambda x, slope: x.where(x < 0.0, x * slope),
     "hardswish": lambda x: x * ((x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)),
     "sigmoid": _sigmoid,
-    "silu": lambda x: _gated(x, _odds(x)),
+    "silu": _silu,
     "tanh": _tanh,
     "gelu": _gelu,
     # Only graphs have these.

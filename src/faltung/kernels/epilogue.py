@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from faltung.jit.builder import Builder
@@ -11,7 +11,7 @@ from faltung.jit.integers import is_known, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
-from faltung.kernels.activations import activate
+from faltung.kernels.activations import activate, activate_all
 from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, block_at, rounding, runs
 from faltung.problem.activation import Activation
@@ -68,6 +68,18 @@ class Output:
 
     def finish(self, total: Vector, read: Callable[[Operand], Vector]) -> Vector:
         """`read` loads the lanes of an operand that belong with `total`."""
+        return self._completed(activate(self._summed(total, read), self.activation), read)
+
+    def finish_all(
+        self,
+        builder: Builder,
+        totals: Sequence[Vector],
+        reads: Sequence[Callable[[Operand], Vector]],
+    ) -> list[Vector]:
+        summed = list(map(self._summed, totals, reads))
+        return list(map(self._completed, activate_all(builder, summed, self.activation), reads))
+
+    def _summed(self, total: Vector, read: Callable[[Operand], Vector]) -> Vector:
         total, scaling = total.converted(self.y.start.dtype), self.scaling
         if self.bias:
             total += read(self.bias)
@@ -76,14 +88,18 @@ class Output:
         if scaling and scaling.sum_levels:
             total = total.clamped(*scaling.sum_levels).rounded() * scaling.factor(Factor.SUM)
         if self.residual and self.residual_last:
-            return activate(total, self.activation) + read(self.residual)
+            return total
         if self.residual and scaling:
             total = read(self.residual).fma(scaling.factor(Factor.RESIDUAL), total)
         elif self.residual:
             total += read(self.residual)
-        total = activate(total, self.activation)
-        if scaling and not rescales_first(self.activation):
-            total *= scaling.factor(Factor.RESULT)
+        return total
+
+    def _completed(self, total: Vector, read: Callable[[Operand], Vector]) -> Vector:
+        if self.residual and self.residual_last:
+            return total + read(self.residual)
+        if self.scaling and not rescales_first(self.activation):
+            total *= self.scaling.factor(Factor.RESULT)
         return total
 
     def store(self, total: Vector, channel: int, pixel: Shape, count: int | None = None) -> None:

@@ -304,7 +304,7 @@ def finish_rows(
         for start, vectors in zip(partial_sums(), by_row, strict=True):
             start.store_all(vectors)
     elif store.channels is None:
-        _store(store, rows, by_row, channel)
+        _store(builder, store, rows, by_row, channel)
     else:
         for j in range(tile.vectors):
             first, column = channel + j * tile.lanes, [[vectors[j]] for vectors in by_row]
@@ -312,11 +312,16 @@ def finish_rows(
             # With mask registers, one form serves whole vectors too, at no cost.
             for whole in builder.branch(builder.target.isa != "avx512" and left >= tile.lanes):
                 with builder.when(whole or left > 0):
-                    _store(store, rows, column, first, None if whole else left)
+                    _store(builder, store, rows, column, first, None if whole else left)
 
 
 def _store(
-    store: Store, rows: list[int], sums: list[list[Vector]], channel: int, count: int | None = None
+    builder: Builder,
+    store: Store,
+    rows: list[int],
+    sums: list[list[Vector]],
+    channel: int,
+    count: int | None = None,
 ) -> None:
     """Each row's vectors from this channel on. With a `count` of lanes, it has only one."""
     output = store.output
@@ -325,10 +330,10 @@ def _store(
         offset = store.residual_rows[row] if operand is output.residual else 0
         return (operand.at(channel) + offset + k * operand.channel).load(count, operand.channel)
 
-    results = [
-        [output.finish(total, partial(read, row, j * total.lanes)) for j, total in enumerate(line)]
-        for row, line in zip(rows, sums, strict=True)
-    ]
+    totals, vectors = [total for line in sums for total in line], len(sums[0])
+    reads = [partial(read, row, j * totals[0].lanes) for row in rows for j in range(vectors)]
+    finished = output.finish_all(builder, totals, reads)
+    results = [finished[i : i + vectors] for i in range(0, len(finished), vectors)]
     starts = [output.y.at(channel) + store.y_rows[row] for row in rows]
     for start, line in zip(starts, results, strict=True):
         if count is None:
