@@ -123,7 +123,8 @@ def _thriftiest(
     def cycles(tile: Tile) -> tuple[float, bool]:
         height = rows or tile.rows
         whole = ceil_div(outputs, tile.width) * tile.cycles(height) / height
-        return whole * (1.0 if outputs % tile.width == 0 else 1.1), tile.vectors % 2 == 1
+        ragged = 1.1 if depthwise else 1.04
+        return whole * (ragged if outputs % tile.width else 1.0), tile.vectors % 2 == 1
 
     return min(tiles_for(target, lanes, depthwise, terms), key=cycles)
 

@@ -36,6 +36,7 @@ from faltung.system.caches import CACHE_LINE
 Offsets = Pointer | int  # a table, or a stride
 _UNROLL = 4
 BUSY_SUMS = 8  # two FMA units with a latency of four cycles
+_LOAD_PACE = 1.17  # where loads are the limit, they do not reach two a cycle
 _MOST_ROWS = 8  # each row takes a general register
 
 
@@ -84,6 +85,7 @@ class Tile(Static):
         tiles = ceil_div(rows, self.rows)
         rows = max(rows, tiles * self.heights[-1])
         loads = rows * (self.vectors if self.depthwise else 1) + tiles * self.vectors
+        loads *= 1 if self.depthwise else _LOAD_PACE
         shuffling = 1.5 if 1 < self.group[1] < self.lanes else 1.0
         return max(rows * self.vectors, loads) / 2 * shuffling * self.pace
 
