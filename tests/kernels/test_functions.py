@@ -10,6 +10,7 @@ from support.ulps import BOUNDS, EXACT, SPECIAL, WIDE, arguments, assert_accurat
 
 from faltung.jit.compiler import compile_function
 from faltung.jit.target import host_target
+from faltung.kernels.activations import activate_all
 from faltung.kernels.formulas import evaluate, specialise_formula
 from faltung.problem.activation import GELU_TANH, MISH, NAMED_ACTIVATIONS, softplus
 from faltung.problem.formula import Term, operand
@@ -36,6 +37,27 @@ def test_the_stated_error_holds(name, dtype):
 
     x = arguments(dtype, 100 if name in ("erf", "gelu") else 1000)
     assert_accurate(name, x, compile_graph(build, x.shape, dtype=dtype)(x))
+
+
+def _all_at_once(builder, activation, dtype, address, count):
+    x = builder.pointer(address, dtype)
+    for start in builder.range(count, step=5 * x.lanes):
+        vectors = [(x + start + i * x.lanes).load() for i in range(5)]
+        (x + start).store_all(activate_all(builder, vectors, activation))
+
+
+@pytest.mark.parametrize(
+    "name", ["sigmoid", "silu", "tanh", "gelu", "gelu_tanh", "mish", "softplus"]
+)
+def test_vectors_that_go_abreast_get_the_same_bits(name, dtype):
+    activation, x = ACTIVATIONS[name], arguments(dtype, 100)
+    x = x[: len(x) // 80 * 80]
+    address = compile_function(_all_at_once, host_target(), activation, np.dtype(dtype), 0, 0)
+    types = *[ctypes.c_double] * len(activation.parameters), ctypes.c_int64, ctypes.c_int64
+    y = x.copy()
+    ctypes.CFUNCTYPE(None, *types)(address)(*activation.parameters, y.ctypes.data, len(y))
+    alone = compile_graph(lambda g, x: g.activation(x, activation), x.shape, dtype=dtype)(x)
+    np.testing.assert_array_equal(y, alone)
 
 
 @pytest.mark.usefixtures("_target")

@@ -42,19 +42,21 @@ def activate_all(
     lanes = vectors[0].lanes
     places = builder.stack(len(vectors) * lanes, vectors[0].dtype)
     places.store_all(vectors)
-    _activate_in_place(builder, places, Const(len(vectors)), activation)
+    rounds, rest = divmod(len(vectors), _ABREAST)
+    _activate_in_place(builder, places, Const(_ABREAST), rounds, activation)
+    if rest:
+        _activate_in_place(builder, places + rounds * _ABREAST * lanes, Const(rest), 1, activation)
     return [(places + i * lanes).load() for i in range(len(vectors))]
 
 
 @routine
-def _activate_in_place(builder: Builder, x: Pointer, vectors: int, activation: Activation) -> None:
+def _activate_in_place(
+    builder: Builder, x: Pointer, vectors: int, rounds: int, activation: Activation
+) -> None:
     builder.stack(1).prefetch()  # aligns the stack, where a spill might else straddle two pages
-    rounds, rest = divmod(vectors, _ABREAST)
-    for width, count in filter(all, [(_ABREAST, rounds), (rest, 1)]):
-        for start in builder.range(count * width * x.lanes, step=width * x.lanes):
-            some = [(x + start + i * x.lanes).load() for i in range(width)]
-            (x + start).store_all(abreast(partial(activate, activation=activation), some))
-        x += count * width * x.lanes
+    for start in builder.range(rounds * vectors * x.lanes, step=vectors * x.lanes):
+        some = [(x + start + i * x.lanes).load() for i in range(vectors)]
+        (x + start).store_all(abreast(partial(activate, activation=activation), some))
 
 
 def _odds(x: Vector) -> Vector:
