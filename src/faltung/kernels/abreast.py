@@ -18,13 +18,15 @@ def abreast(formula: Callable[[Vector], Vector], vectors: Sequence[Vector]) -> l
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    def apply(self: _Abreast, *arguments: Any) -> _Abreast:
+    def apply(self: _Abreast, *arguments: Any) -> Any:
         results = []
         for i, part in enumerate(self.parts):
             own = (each.parts[i] if isinstance(each, _Abreast) else each for each in arguments)
             result = getattr(part, name)(*own)
             is_computed = isinstance(result, Vector) and name != "like"
             results.append(result.pinned() if is_computed else result)
+        if isinstance(results[0], tuple):
+            return tuple(map(_Abreast, zip(*results, strict=True)))
         return _Abreast(tuple(results))
 
     return apply
