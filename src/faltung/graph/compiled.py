@@ -80,7 +80,7 @@ class CompiledGraph:
 
     def _run(self, given: Sequence[Any]) -> list[Array]:
         inputs = list(map(readable, self._names, given))
-        instance = self._instance_for(inputs)
+        instance = self._instance_for(inputs, hurried=True)
         outputs = [allocator.empty() for allocator in instance.allocators]
         instance.run(*map(address, inputs), *map(address, outputs))
         return outputs
@@ -94,21 +94,30 @@ class CompiledGraph:
             )
         return [*arrays, *map(named.__getitem__, rest)]
 
-    def _instance_for(self, inputs: Sequence[Array]) -> Instance:
+    def _instance_for(self, inputs: Sequence[Array], hurried: bool = False) -> Instance:
         for name, index, array in zip(self._names, self._network.inputs, inputs, strict=True):
             if array.dtype != (dtype := self._network.nodes[index].declared):
                 raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
-        return self._instance([Layout(array.shape, element_strides(array)) for array in inputs])
+        layouts = [Layout(array.shape, element_strides(array)) for array in inputs]
+        return self._instance(layouts, hurried=hurried)
 
-    def _instance(self, layouts: Sequence[Layout], orders: Sequence[Shape | None] = ()) -> Instance:
-        """For inputs of the right dtypes. `orders` are as `Instance` takes them."""
+    def _instance(
+        self, layouts: Sequence[Layout], orders: Sequence[Shape | None] = (), hurried: bool = False
+    ) -> Instance:
+        """For inputs of the right dtypes. The rest is as `Instance` takes it."""
         key = *layouts, *orders
-        instance = self._latest = self._instances.get(key) or self._make(key, layouts, orders)
+        instance = self._latest = self._instances.get(key) or self._make(
+            key, layouts, orders, hurried
+        )
         instance.last_use = next(self._clock)
         return instance
 
     def _make(
-        self, key: Hashable, layouts: Sequence[Layout], orders: Sequence[Shape | None]
+        self,
+        key: Hashable,
+        layouts: Sequence[Layout],
+        orders: Sequence[Shape | None],
+        hurried: bool,
     ) -> Instance:
         network = self._network
         self._check([layout.shape for layout in layouts])
@@ -117,7 +126,7 @@ class CompiledGraph:
                 return known
             evictions = sum(weights.packings.evictions for weights in network.weights.values())
             instance = Instance(
-                network, self._options, layouts, orders or [None] * len(network.outputs)
+                network, self._options, layouts, orders or [None] * len(network.outputs), hurried
             )
             # Instances that read an evicted packing would keep it alive.
             intact = evictions == sum(

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.api.arrays import Allocator
+from faltung.graph.drafts import Drafted, drafts_pay, may_draft
 from faltung.graph.lowering import Lowering
 from faltung.graph.network import Network
 from faltung.graph.placed import ABSOLUTE, ARENA, FIRST_ARGUMENT, Buffer, Placed, lay_out_arena
+from faltung.jit.native import Batch
 from faltung.jit.steps import compile_program
 from faltung.jit.target import host_target
 from faltung.problem.layout import strides_in_order
@@ -31,7 +33,8 @@ class Instance:
     """It holds no activations, so any number of threads can run it at once.
 
     `orders` are the outputs' memory orders, from the outermost axis on. None is C order.
-    `nbytes` is what it keeps alive, apart from weights.
+    `nbytes` is what it keeps alive, apart from weights. If it is `hurried`, its first call may run
+    on drafts of the kernels. Their final code is then made meanwhile, and the second waits for it.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Instance:
         options: Options,
         inputs: Sequence[Layout],
         orders: Sequence[Shape | None],
+        hurried: bool = False,
     ) -> None:
         self.last_use = 0
         shapes = network.shapes([layout.shape for layout in inputs])
@@ -48,15 +52,16 @@ class Instance:
             Layout(shapes[i], strides_in_order(shapes[i], order or range(len(shapes[i]))))
             for i, order in zip(network.outputs, orders, strict=True)
         ]
-        ends = zip((*network.inputs, *network.outputs), (*inputs, *self.outputs), strict=True)
+        layouts = zip((*network.inputs, *network.outputs), (*inputs, *self.outputs), strict=True)
         arguments = [
             Placed(Buffer(base), network.nodes[index].declared, *layout)
-            for base, (index, layout) in enumerate(ends, FIRST_ARGUMENT)
+            for base, (index, layout) in enumerate(layouts, FIRST_ARGUMENT)
         ]
         self.allocators = [Allocator(a.shape, a.strides, a.dtype) for a in arguments[len(inputs) :]]
-        lowering = Lowering(
-            network, options, shapes, arguments[: len(inputs)], arguments[len(inputs) :]
-        )
+        batch = Batch(drafts=hurried and may_draft(network, options))
+        with batch.collecting():
+            ends = arguments[: len(inputs)], arguments[len(inputs) :]
+            lowering = Lowering(network, options, shapes, *ends)
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
         self.dtypes = lowering.dtypes | {i: placed.dtype for i, placed in lowering.placed.items()}
         self.nbytes = _LAUNCH_BYTES * len(self.launches) + sum(t.nbytes for t in lowering.tables)
@@ -68,6 +73,11 @@ class Instance:
             self._program.extend(launch.program, len(places))
             places += [(ARENA, self.arena_bytes), *map(_place, launch.operands)]
         self._bases, self._offsets = np.array([*places, (ARENA, 0)], np.int64).T.copy()
+        self._run = self._program.run
+        if drafts_pay(batch, self.launches, options):
+            self._run = Drafted(self._program, batch).run
+        else:
+            batch.finish()
 
     @property
     def workspace_bytes(self) -> int:
@@ -76,7 +86,7 @@ class Instance:
     def run(self, *addresses: int) -> None:
         """On the inputs and then the outputs, which must overlap nothing."""
         arena = scratch_pool.take(self.arena_bytes + self.workspace_bytes)
-        self._program.run(self._table(arena.address, addresses).tobytes())
+        self._run(self._table(arena.address, addresses).tobytes())
         scratch_pool.give_back(arena)
 
     def time(self, *addresses: int) -> list[float]:

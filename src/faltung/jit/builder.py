@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from llvmlite import ir
 
-from faltung.jit.integers import FLAG, WORD, Int, is_known, lift, lower
-from faltung.jit.pointers import ADDRESS, VOID, WORDS, Pointer
+from faltung.jit import ir
+from faltung.jit.integers import Int, is_known, lift, lower
+from faltung.jit.ir import ADDRESS, FLAG, INT32, VOID, WORD
+from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.target import Target
-from faltung.jit.vectors import INT32, Code, Vector, element_type
+from faltung.jit.vectors import Code, Vector, element_type
 from faltung.system.caches import CACHE_LINE
 
 T = TypeVar("T", int, Vector, Pointer)
@@ -30,14 +30,14 @@ class Variable(Generic[T]):
         self._code = builder.code
         self._initial: T = initial
         self._type = self._lower(initial).type
-        self._cell = builder.allocate(self._type)
+        self._cell = builder.code.allocate(self._type)
         self.value = initial
 
     @property
     def value(self) -> T:
-        loaded = self._code.load(self._cell, typ=self._type)
+        loaded = self._code.load(self._cell, self._type)
         if isinstance(self._initial, Vector | Pointer):
-            return replace(self._initial, value=loaded)
+            return self._initial.holding(loaded)
         return lift(self._code, loaded)
 
     @value.setter
@@ -50,33 +50,19 @@ class Variable(Generic[T]):
 
 
 class Builder:
-    def __init__(self, function: ir.Function, target: Target) -> None:
-        self.target = target
-        self.callees: dict[str, int] = {}
-        self._entry = ir.IRBuilder(function.append_basic_block())
-        self._body = function.append_basic_block()
-        self.code = Code(self._body, target)
+    def __init__(self, target: Target) -> None:
+        self.target, self.code = target, Code(target)
+        self.callees: dict[Any, str] = {}  # the name of each in this code
 
     def finish(self, result: int | None) -> None:
-        self._entry.branch(self._body)
         self.code.ret(lower(0 if result is None else result))
 
-    def allocate(self, kind: ir.Type, count: int | None = None) -> ir.Value:
-        cell = self._entry.alloca(kind, count)
-        cell.type = ADDRESS
-        return cell
-
     def stack(self, count: int, dtype: np.dtype[Any] = WORDS) -> Pointer:
-        memory = self.allocate(element_type(dtype), count)
-        memory.align = CACHE_LINE
-        return Pointer(self.code, memory, dtype)
+        return Pointer(self.code, self.code.allocate(element_type(dtype), count, CACHE_LINE), dtype)
 
     def constants(self, values: np.ndarray[Any, Any]) -> Pointer:
         """A read-only table in the code."""
-        module, kind = self.code.module, ir.ArrayType(element_type(values.dtype), values.size)
-        table = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
-        table.linkage, table.global_constant, table.align = "private", True, CACHE_LINE
-        table.initializer = kind(values.ravel().tolist())
+        table = self.code.table(element_type(values.dtype), values.ravel().tolist(), CACHE_LINE)
         return self.pointer(lift(self.code, self.code.ptrtoint(table, WORD)), values.dtype)
 
     def pointer(self, address: int, dtype: np.dtype[Any] = WORDS) -> Pointer:
@@ -98,27 +84,31 @@ class Builder:
         if not isinstance(condition, Int):
             yield bool(condition)
             return
-        with self.code.if_else(condition.value) as arms:
-            for taken, arm in zip((True, False), arms, strict=True):
-                with arm:
-                    yield taken
+        code = self.code
+        then, otherwise, after = code.new_block(), code.new_block(), code.new_block()
+        code.branch_if(condition.value, then, otherwise)
+        for taken, arm in ((True, then), (False, otherwise)):
+            code.block = arm
+            yield taken
+            code.branch(after)
+        code.block = after
 
     @contextmanager
     def loop(self) -> Iterator[Callable[[object], None]]:
         """Repeat the body. It is given `leave_if(condition)`."""
         code = self.code
-        head, after = code.append_basic_block(), code.append_basic_block()
+        head, after = code.new_block(), code.new_block()
 
         def leave_if(condition: object) -> None:
-            rest = code.append_basic_block()
-            code.cbranch(lower(condition, FLAG), after, rest)
-            code.position_at_end(rest)
+            rest = code.new_block()
+            code.branch_if(lower(condition, FLAG), after, rest)
+            code.block = rest
 
         code.branch(head)
-        code.position_at_end(head)
+        code.block = head
         yield leave_if
         code.branch(head)
-        code.position_at_end(after)
+        code.block = after
 
     @contextmanager
     def resumable(self, mark: Pointer) -> Iterator[Callable[[], None]]:
@@ -127,16 +117,16 @@ class Builder:
         The word at `mark` says where the next call goes on, and 0 is the start. Only memory outside
         the stack, and values from before the body, last across a suspension.
         """
-        code, start = self.code, self.code.append_basic_block()
-        switch = code.switch(lower(mark[0]), start)
+        code, start = self.code, self.code.new_block()
+        add_case = code.switch(lower(mark[0]), start)
 
         def suspend() -> None:
-            mark[0] = number = len(switch.cases) + 1
+            following = code.new_block()
+            mark[0] = add_case(following)
             code.ret(lower(0))
-            code.position_at_end(following := code.append_basic_block())
-            switch.add_case(lower(number), following)
+            code.block = following
 
-        code.position_at_end(start)
+        code.block = start
         yield suspend
 
     def range(self, stop: int, start: int = 0, step: int = 1) -> Iterator[int]:
@@ -145,17 +135,17 @@ class Builder:
             yield 0
             return
         code = self.code
-        before, body, after = code.block, code.append_basic_block(), code.append_basic_block()
-        code.cbranch(lower(start < stop, FLAG), body, after)
-        code.position_at_end(body)
+        before, body, after = code.block, code.new_block(), code.new_block()
+        code.branch_if(lower(start < stop, FLAG), body, after)
+        code.block = body
         phi = code.phi(WORD)
         index = lift(code, phi)
         yield index
         following = index + step
         phi.add_incoming(lower(start), before)
         phi.add_incoming(lower(following), code.block)
-        code.cbranch(lower(following < stop), body, after)
-        code.position_at_end(after)
+        code.branch_if(lower(following < stop), body, after)
+        code.block = after
 
     def grid(self, extents: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """Nested run-time loops, the last axis innermost."""
@@ -176,9 +166,8 @@ class Builder:
 
     def call_address(self, address: int, *words: int) -> int:
         """Call a function of integers and addresses. Its result counts only if it has 64 bits."""
-        signature = ir.FunctionType(WORD, [WORD] * len(words))
-        function = self.code.inttoptr(lower(address), signature.as_pointer())
-        return lift(self.code, self.code.call(function, [lower(word) for word in words]))
+        function = self.code.inttoptr(lower(address), ADDRESS)
+        return lift(self.code, self.code.call(function, WORD, *map(lower, words)))
 
     def call_c(self, name: str, *words: int) -> None:
         """Call a function of the C library."""

@@ -11,9 +11,8 @@ None saturates: integer sums are exact, modulo 2**32.
 
 from __future__ import annotations
 
-from llvmlite import ir
-
-from faltung.jit.vectors import Bfloat16Type, Vector
+from faltung.jit import ir
+from faltung.jit.vectors import Vector
 from faltung.problem.dtypes import INT32, bit_dtype
 
 _INSTRUCTIONS = {  # by whether the target is x86
@@ -28,8 +27,8 @@ _INSTRUCTIONS = {  # by whether the target is x86
     },
 }
 _SQUARES = {
-    "int8": ("smmla.v4i32.v16i8", ir.VectorType(ir.IntType(8), 16)),
-    "bfloat16": ("bfmmla", ir.VectorType(Bfloat16Type(), 8)),
+    "int8": ("smmla.v4i32.v16i8", ir.vector(ir.integer(8), 16)),
+    "bfloat16": ("bfmmla", ir.vector(ir.BFLOAT, 8)),
 }
 _PAIR_PRODUCTS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
@@ -40,18 +39,18 @@ def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
     fits = target.vector_bytes == target.register_bytes
 
     def call(name: str, element: ir.Type, count: int, *sums: ir.Value) -> Vector:
-        split = ir.VectorType(element, count * total.lanes)
+        split = ir.vector(element, count * total.lanes)
         factors = (code.bitcast(factor.value, split) for factor in (x, w))
         return total.holding(code.external(f"llvm.{name}", kind, *sums, *factors))
 
     if fits and terms in target.native_dots:
         name = _INSTRUCTIONS[target.x86][terms].format(bits=8 * target.vector_bytes)
         if terms == "bfloat16":
-            return call(name, Bfloat16Type(), 2, total.value)
+            return call(name, ir.BFLOAT, 2, total.value)
         # On x86 the factors go as words, which LLVM 22 still accepts and earlier releases require.
-        return call(name, *((kind.element, 1) if target.x86 else (ir.IntType(8), 4)), total.value)
+        return call(name, *((kind.element, 1) if target.x86 else (ir.integer(8), 4)), total.value)
     if fits and terms == "int16" and target.x86:
-        pairs = call(f"x86.{_PAIR_PRODUCTS[target.vector_bytes]}", ir.IntType(16), 2).pinned()
+        pairs = call(f"x86.{_PAIR_PRODUCTS[target.vector_bytes]}", ir.integer(16), 2).pinned()
         total = (total + pairs).pinned()
         pairs.pinned()  # else the sum takes its register, and the sums go round and spill
         return total

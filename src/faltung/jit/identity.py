@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import FunctionType, NoneType
 
@@ -41,6 +41,12 @@ def routine_key(generator: object, signature: object, target: Target) -> str | N
 
 def source_is_unchanged() -> bool:
     """False after an upgrade under a running process, whose modules may be of either release."""
+    return _was_unchanged(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _was_unchanged(modules: int) -> bool:
+    """Only an import can bring changed source into the process, so one look serves until then."""
     try:
         times = [os.stat(path).st_ctime for path in _sources()]  # noqa: PTH116
     except OSError:

@@ -10,10 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from llvmlite import ir
-
-WORD = ir.IntType(64)
-FLAG = ir.IntType(1)
+from faltung.jit import ir
+from faltung.jit.ir import FLAG, WORD
 
 
 class Const(int):
@@ -23,13 +21,16 @@ class Const(int):
 
 
 def _operator(name: str, neutral: int | None = None, flipped: bool = False) -> Callable[..., Any]:
+    emit = getattr(ir.Function, name)
+
     def apply(self: Int, other: int) -> Any:
-        if isinstance(other, int) and other == neutral:
-            return self
-        if isinstance(other, int) and other == 0 and name == "mul":
-            return 0
-        operands = self.value, lower(other, self.value.type)
-        return Int(self.code, getattr(self.code, name)(*operands[:: -1 if flipped else 1]))
+        if isinstance(other, int):
+            if other == neutral:
+                return self
+            if other == 0 and name == "mul":
+                return 0
+        code, a, b = self.code, self.value, lower(other, self.value.type)
+        return Int(code, emit(code, b, a) if flipped else emit(code, a, b))
 
     return apply
 
@@ -46,7 +47,7 @@ class Int:
 
     __slots__ = ("code", "value")
 
-    def __init__(self, code: ir.IRBuilder, value: ir.Value) -> None:
+    def __init__(self, code: ir.Function, value: ir.Value) -> None:
         self.code, self.value = code, value
 
     __add__ = __radd__ = _operator("add", neutral=0)
@@ -61,18 +62,18 @@ class Int:
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
     def __neg__(self) -> Int:
-        return Int(self.code, self.code.neg(self.value))
+        return Int(self.code, self.code.sub(self.value.type(0), self.value))
 
     def __bool__(self) -> bool:
         raise TypeError("a run-time integer has no truth value yet: use Builder.when or select")
 
 
-def lift(code: ir.IRBuilder, value: ir.Value) -> int:
+def lift(code: ir.Function, value: ir.Value) -> int:
     return cast(int, Int(code, value))
 
 
-def lower(number: object, kind: ir.Type = WORD) -> ir.Value:
-    return number.value if isinstance(number, Int) else ir.Constant(kind, int(cast(int, number)))
+def lower(number: Any, kind: ir.Type = WORD) -> ir.Value:
+    return number.value if type(number) is Int else ir.Value(kind, str(int(number)))
 
 
 def is_known(number: object, value: int) -> bool:
@@ -104,12 +105,12 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def count_bits(word: Any) -> int:
-    return lift(word.code, word.code.ctpop(word.value))
+    return lift(word.code, word.code.external("llvm.ctpop.i64", WORD, word.value))
 
 
 def lowest_bit(word: Any) -> int:
     """The position of the lowest that is set. There must be one."""
-    return lift(word.code, word.code.cttz(word.value, FLAG(True)))
+    return lift(word.code, word.code.external("llvm.cttz.i64", WORD, word.value, FLAG(True)))
 
 
 def unravel(index: int, extents: Sequence[int]) -> tuple[int, ...]:

@@ -14,7 +14,8 @@ import numpy as np
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.dot_products import terms_of
-from faltung.jit.pointers import VOID, WORDS, Pointer
+from faltung.jit.ir import VOID
+from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.vectors import Vector
 from faltung.problem.dtypes import FLOAT32, INT32
 from faltung.problem.nest import MATRIX_SIDE

@@ -12,15 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from llvmlite import ir
 
+from faltung.jit import ir
 from faltung.jit import matrix_emulation as emulation
 from faltung.jit.builder import Builder
 from faltung.jit.integers import lower
-from faltung.jit.pointers import BYTES, VOID, Pointer
+from faltung.jit.pointers import BYTES, Pointer
 from faltung.problem.nest import MATRIX_SIDE
 
-_REGISTER = ir.IntType(8)
+_REGISTER = ir.integer(8)
 _PRODUCTS = {"bfloat16": "tdpbf16ps", "uint8": "tdpbusd"}
 
 
@@ -82,4 +82,4 @@ def configured(builder: Builder) -> Iterator[MatrixUnit]:
 
 
 def _emit(builder: Builder, instruction: str, *operands: ir.Value) -> None:
-    builder.code.external(f"llvm.x86.{instruction}", VOID, *operands)
+    builder.code.external(f"llvm.x86.{instruction}", ir.VOID, *operands)

@@ -7,19 +7,18 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
-from llvmlite import ir
 
-from faltung.jit.integers import FLAG, WORD, is_known, lift, lower
+from faltung.jit import ir
+from faltung.jit.integers import is_known, lift, lower
+from faltung.jit.ir import ADDRESS, FLAG, INT32, VOID, WORD
 from faltung.jit.storage import Storage
-from faltung.jit.vectors import INT32, Code, Mask, Vector, element_type, suffix
+from faltung.jit.vectors import Code, Mask, Vector, element_type
 
-ADDRESS = ir.PointerType()
-VOID = ir.VoidType()
 WORDS = np.dtype(np.int64)
 BYTES = np.dtype(np.uint8)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Pointer:
     """To vectors of `dtype`, which memory may hold in another `storage`. Offsets count elements.
 
@@ -35,8 +34,10 @@ class Pointer:
     def __add__(self, offset: int) -> Pointer:
         if is_known(offset, 0):
             return self
-        moved = self.code.gep(self.value, [lower(offset)], source_etype=self._element)
-        return replace(self, value=moved)
+        return self.holding(self.code.moved(self.value, self._element, lower(offset)))
+
+    def holding(self, value: ir.Value) -> Pointer:
+        return Pointer(self.code, value, self.dtype, self.storage)
 
     def cast(self, dtype: np.dtype[Any], storage: Storage | None = None) -> Pointer:
         return Pointer(self.code, self.value, dtype, storage)
@@ -62,9 +63,9 @@ class Pointer:
         return [high, high + self.storage.low]
 
     def load(self, count: int | None = None, stride: int = 1) -> Vector:
-        kind = ir.VectorType(self._element, self.lanes)
+        kind = ir.vector(self._element, self.lanes)
         if count is None and is_known(stride, 1):
-            return self._decoded(self.code.load(self.value, align=self.itemsize, typ=kind))
+            return self._decoded(self.code.load(self.value, kind, self.itemsize))
         if count is None and self.code.target.isa != "avx512":
             return self._decoded(self._load_lane_by_lane(kind, stride))
         if is_known(stride, 1) and self.itemsize < 4 and self.code.target.isa != "avx512":
@@ -103,13 +104,13 @@ class Pointer:
             self.code.store(stored, place.value, align=self.itemsize)
 
     def broadcast(self) -> Vector:
-        scalar = self.code.load(self.value, align=1, typ=self._element)  # a word of bytes, too
+        scalar = self.code.load(self.value, self._element, 1)  # a word of bytes, too
         return self._decoded(self.code.splat(scalar, self.lanes))
 
     def pairs(self, other: Pointer) -> Vector:
         """Two elements from here and two from there, on four lanes."""
-        kind = ir.VectorType(self._element, 2)
-        first, second = (self.code.load(each.value, align=1, typ=kind) for each in (self, other))
+        kind = ir.vector(self._element, 2)
+        first, second = (self.code.load(each.value, kind, 1) for each in (self, other))
         return self._decoded(self.code.shuffle(first, second, range(4)))
 
     def prefetch(self) -> None:
@@ -118,26 +119,25 @@ class Pointer:
         self.code.external("llvm.prefetch.p0", VOID, self.value, read, into_l2, data)
 
     def __getitem__(self, index: int) -> int:
-        return lift(self.code, self.code.load((self + index).value, typ=WORD))
+        return lift(self.code, self.code.load((self + index).value, WORD))
 
     def __setitem__(self, index: int, word: int) -> None:
         self.code.store(lower(word), (self + index).value)
 
     def atomic_load(self) -> int:
-        return lift(self.code, self.code.load_atomic(self.value, "seq_cst", 8, typ=WORD))
+        return lift(self.code, self.code.atomic_load(self.value))
 
     def atomic_store(self, word: int) -> None:
-        self.code.atomic_rmw("xchg", self.value, lower(word), "seq_cst")
+        self.code.atomic_update("xchg", self.value, lower(word))
 
     def atomic_add(self, amount: int) -> int:
         """Returns the new value."""
-        before = self.code.atomic_rmw("add", self.value, lower(amount), "seq_cst")
+        before = self.code.atomic_update("add", self.value, lower(amount))
         return lift(self.code, before) + amount
 
     def atomic_replace(self, expected: int, word: int) -> int:
         """Store `word` if `expected` is still there. Returns whether it was."""
-        outcome = self.code.cmpxchg(self.value, lower(expected), lower(word), "seq_cst")
-        return lift(self.code, self.code.extract_value(outcome, 1))
+        return lift(self.code, self.code.atomic_replace(self.value, lower(expected), lower(word)))
 
     @property
     def _element(self) -> ir.Type:
@@ -148,22 +148,22 @@ class Pointer:
             return self.storage.decode(self.code, stored, self.dtype)
         return Vector(self.code, stored, self.dtype)
 
-    def _load_lane_by_lane(self, kind: ir.VectorType, stride: int) -> ir.Value:
+    def _load_lane_by_lane(self, kind: ir.Type, stride: int) -> ir.Value:
         """LLVM's stand-in for a gather takes each address out of a vector."""
         code, loaded = self.code, kind(None)
         for lane in range(self.lanes):
-            scalar = code.load((self + lane * stride).value, align=self.itemsize, typ=kind.element)
+            scalar = code.load((self + lane * stride).value, kind.element, self.itemsize)
             loaded = code.insert_element(loaded, scalar, INT32(lane))
         return loaded
 
-    def _load_in_halves(self, kind: ir.VectorType, count: int) -> ir.Value:
+    def _load_in_halves(self, kind: ir.Type, count: int) -> ir.Value:
         """One load for each bit of `count`, from the end on: LLVM would take one for each lane."""
         code, lanes, loaded = self.code, self.lanes, kind(None)
         for width in (1 << bit for bit in range(lanes.bit_length() - 1)):
             before = code.block
             with code.if_then(lower(count & width != 0, FLAG)):
-                place, part = self + (count & -2 * width), ir.VectorType(kind.element, width)
-                front = code.load(place.value, align=self.itemsize, typ=part)
+                place, part = self + (count & -2 * width), ir.vector(kind.element, width)
+                front = code.load(place.value, part, self.itemsize)
                 front = code.shuffle(front, front, [i % width for i in range(lanes)])
                 joined = code.shuffle(
                     front, loaded, [*range(width), *range(lanes, 2 * lanes - width)]
@@ -185,14 +185,14 @@ class Pointer:
             stored, place = code.select(lower(taken != 0, FLAG), rest, stored), place + taken
 
     def _masked(
-        self, dense: str, strided: str, kind: ir.VectorType, count: int | None, stride: int
+        self, dense: str, strided: str, kind: ir.Type, count: int | None, stride: int
     ) -> tuple[str, list[ir.Value]]:
         code, lanes = self.code, self.lanes
         rest = [INT32(self.itemsize), Mask.first(code, count, lanes).value]
         if is_known(stride, 1):
-            return f"llvm.masked.{dense}.{suffix(kind)}.p0", [self.value, *rest]
-        steps = ir.VectorType(WORD, lanes)([lane * self.itemsize for lane in range(lanes)])
+            return f"llvm.masked.{dense}.{kind.suffix}.p0", [self.value, *rest]
+        steps = ir.vector(WORD, lanes)([lane * self.itemsize for lane in range(lanes)])
         offsets = code.mul(code.splat(lower(stride), lanes), steps)
         addresses = code.add(code.splat(lower(self.address), lanes), offsets)
-        pointers = code.inttoptr(addresses, ir.VectorType(ADDRESS, lanes))
-        return f"llvm.masked.{strided}.{suffix(kind)}.v{lanes}p0", [pointers, *rest]
+        pointers = code.inttoptr(addresses, ir.vector(ADDRESS, lanes))
+        return f"llvm.masked.{strided}.{kind.suffix}.v{lanes}p0", [pointers, *rest]

@@ -10,14 +10,13 @@ from functools import cache
 from itertools import count, repeat
 from typing import Any
 
-from llvmlite import ir
-
-from faltung.jit import runner
+from faltung.jit import ir, runner
 from faltung.jit.arguments import Signature, Static, flatten, rebuild
 from faltung.jit.builder import Builder
-from faltung.jit.compiler import compile_function, specialisations
+from faltung.jit.compiler import function_of, specialisations
 from faltung.jit.integers import round_up
 from faltung.jit.matrix_unit import configured
+from faltung.jit.native import Batch, NativeFunction, batched
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.target import Target, detected_target
 from faltung.jit.vectors import Real
@@ -59,9 +58,15 @@ class Stage:
 
 
 def compile_program(stages: Sequence[Stage], target: Target) -> Program:
-    steps = [_compile(step, stage, target) for stage in stages for step in stage.steps]
-    booked = max((stage.workspace_bytes for stage in stages), default=0)
-    return Program(steps, booked, native_runner(detected_target()))
+    with batched():
+        native = native_runner(detected_target())
+        steps = [_compile(step, stage, target) for stage in stages for step in stage.steps]
+    return Program(steps, max((stage.workspace_bytes for stage in stages), default=0), native)
+
+
+def at_once(program: Program) -> Program:
+    """For a single call: on drafts, where a kernel's final code is not there yet."""
+    return program.with_kernels(NativeFunction.soonest)
 
 
 def workspace_bytes(shared_bytes: int, scratch_bytes: int, threads: int) -> int:
@@ -97,11 +102,11 @@ class _StepKernel(Static):
 def _compile(step: Step, stage: Stage, target: Target) -> CompiledStep:
     leaves: list[int | float] = []
     kernel = _StepKernel(step.kernel, flatten(step.arguments, leaves), step.uses_matrix_unit)
-    address = compile_function(_step_entry, target, kernel, _ANY_RECORD, _ANY_RECORD)
+    function = function_of(_step_entry, flatten((kernel, _ANY_RECORD, _ANY_RECORD), []), target)
     layout = "".join(map(_FORMATS.get, map(type, leaves), repeat("q")))
     scratch = round_up(stage.shared_bytes, CACHE_LINE), _booked(step.scratch_bytes)
     threads = min(stage.threads, step.tasks)
-    return CompiledStep(address, struct.pack(layout, *leaves), step.tasks, *scratch, threads)
+    return CompiledStep(function, struct.pack(layout, *leaves), step.tasks, *scratch, threads)
 
 
 def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: Pointer) -> None:
@@ -109,7 +114,7 @@ def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: P
 
     def read(kind: type) -> object:
         if kind is float:
-            return Real(builder.code.load((words + next(positions)).value, typ=ir.DoubleType()))
+            return Real(builder.code.load((words + next(positions)).value, ir.DOUBLE))
         return words[next(positions)]
 
     with configured(builder) if kernel.uses_matrix_unit else nullcontext() as unit:
@@ -118,6 +123,8 @@ def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: P
 
 @cache
 def native_runner(target: Target) -> NativeRunner:
+    """It has no drafts: a worker never leaves the code that it starts in."""
     record = _ANY_RECORD
-    run = compile_function(runner.run, target, record, record, 0, record, 0)
-    return NativeRunner(run, compile_function(runner.serve, target, record))
+    with Batch().collecting():
+        run = function_of(runner.run, flatten((record, record, 0, record, 0), []), target)
+        return NativeRunner(run, function_of(runner.serve, flatten((record,), []), target))

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
+from faltung.jit import ir
 from faltung.jit.integers import lower
 from faltung.jit.target import Target
-from faltung.jit.vectors import Bfloat16Type, Code, Vector, element_type, suffix
+from faltung.jit.vectors import Code, Vector, element_type
 from faltung.problem.dtypes import BYTE_RANGES, HALVES, bit_dtype
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
@@ -46,13 +46,13 @@ class Storage:
         if self.name == "float32":
             return result.holding(code.fpext(stored, result.value.type))
         if self.name == "float16" and code.target.converts_float16:
-            halves = code.bitcast(stored, _like(stored, ir.HalfType()))
+            halves = code.bitcast(stored, _like(stored, ir.HALF))
             return result.holding(code.fpext(halves, result.value.type))
         extend = code.sext if self.bits.kind == "i" else code.zext
         if self.truncates and dtype.kind == "f":
             convert = code.sitofp if self.bits.kind == "i" else code.uitofp
             return result.holding(convert(stored, result.value.type))
-        wide = extend(stored, _like(stored, ir.IntType(8 * dtype.itemsize)))
+        wide = extend(stored, _like(stored, ir.integer(8 * dtype.itemsize)))
         number = Vector(code, wide, np.dtype(f"i{dtype.itemsize}"))
         if self.name in HALVES:
             return (_from_float16(number) if self.name == "float16" else number << 16).as_bits_of(
@@ -65,10 +65,10 @@ class Storage:
         code, floats = vectors[0].code, vectors[0].dtype.kind == "f"
         if self.name == "float32":
             wide = _joined(vectors)
-            return code.fptrunc(wide, _like(wide, ir.FloatType()))
+            return code.fptrunc(wide, _like(wide, ir.FLOAT))
         if self.name == "float16" and code.target.converts_float16:
             wide = _joined(vectors)
-            halves = code.fptrunc(wide, _like(wide, ir.HalfType()))
+            halves = code.fptrunc(wide, _like(wide, ir.HALF))
             return code.bitcast(halves, _like(wide, element_type(self.bits)))
         if self.flushes and _rounds_to_bfloat16(code.target):
             return _natively_rounded(vectors)
@@ -77,8 +77,8 @@ class Storage:
         if floats and self.name in BYTE_RANGES:
             words = _saturated(code, _joined([_nearest(vector) for vector in vectors]), "int16")
             if self.zero is not None:
-                zero = code.splat(code.trunc(lower(self.zero), ir.IntType(16)), words.type.count)
-                words = code.external(f"llvm.sadd.sat.{suffix(zero.type)}", zero.type, words, zero)
+                zero = code.splat(code.trunc(lower(self.zero), ir.integer(16)), words.type.count)
+                words = code.external(f"llvm.sadd.sat.{zero.type.suffix}", zero.type, words, zero)
             return _saturated(code, words, self.name)
         convert = {"float16": _to_float16, "bfloat16": _to_bfloat16}.get(self.name, self._shifted)
         wide = _joined([convert(vector) for vector in vectors])
@@ -93,8 +93,8 @@ class Storage:
         return integers if self.zero is None else integers + self.zero
 
 
-def _like(value: ir.Value, element: ir.Type) -> ir.VectorType:
-    return ir.VectorType(element, value.type.count)
+def _like(value: ir.Value, element: ir.Type) -> ir.Type:
+    return ir.vector(element, value.type.count)
 
 
 def _joined(vectors: Sequence[Vector]) -> ir.Value:
@@ -107,12 +107,12 @@ def _nearest(vector: Vector) -> Vector:
     code, integers = vector.code, Vector.zero(vector.code, np.dtype(np.int32))
     kind, bounded = integers.value.type, vector.at_most(2.0**30).value
     return integers.holding(
-        code.external(f"llvm.lrint.{suffix(kind)}.{suffix(bounded.type)}", kind, bounded)
+        code.external(f"llvm.lrint.{kind.suffix}.{bounded.type.suffix}", kind, bounded)
     )
 
 
 def _truncated(code: Code, floats: ir.Value, dtype: np.dtype[Any]) -> ir.Value:
-    kind = _like(floats, ir.IntType(32 if np.can_cast(dtype, np.int32) else 64))
+    kind = _like(floats, ir.integer(32 if np.can_cast(dtype, np.int32) else 64))
     integers = code.fptosi(floats, kind)
     if dtype == np.uint64:
         positive = code.fcmp_ordered(">", floats, floats.type(None))
@@ -125,9 +125,9 @@ def _saturated(code: Code, integers: ir.Value, dtype: str) -> ir.Value:
     kind, ends = integers.type, np.iinfo(dtype)
     for name, end in (("smax", ends.min), ("smin", ends.max)):
         integers = code.external(
-            f"llvm.{name}.{suffix(kind)}", kind, integers, kind([end] * kind.count)
+            f"llvm.{name}.{kind.suffix}", kind, integers, kind([end] * kind.count)
         )
-    return code.trunc(integers, _like(integers, ir.IntType(ends.bits)))
+    return code.trunc(integers, _like(integers, ir.integer(ends.bits)))
 
 
 def _rounds_to_bfloat16(target: Target) -> bool:
@@ -136,13 +136,13 @@ def _rounds_to_bfloat16(target: Target) -> bool:
 
 def _natively_rounded(vectors: Sequence[Vector]) -> ir.Value:
     code, count = vectors[0].code, len(vectors) * vectors[0].lanes
-    kind = ir.VectorType(Bfloat16Type(), count)
+    kind = ir.vector(ir.BFLOAT, count)
     if code.target.x86:
         name = f"llvm.x86.avx512bf16.cvtne{'2' * (len(vectors) - 1)}ps2bf16.512"
         rounded = code.external(name, kind, *(vector.value for vector in reversed(vectors)))
     else:
         rounded = code.fptrunc(_joined(vectors), kind)
-    return code.bitcast(rounded, ir.VectorType(ir.IntType(16), count))
+    return code.bitcast(rounded, ir.vector(ir.integer(16), count))
 
 
 def _to_bfloat16(vector: Vector) -> Vector:

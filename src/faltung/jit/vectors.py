@@ -4,68 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
-from faltung.jit.integers import FLAG, WORD, Int, lift
+from faltung.jit import ir
+from faltung.jit.integers import Int, lift
+from faltung.jit.ir import FLAG, INT32, WORD
 from faltung.jit.target import Target
 
-INT32 = ir.IntType(32)
 _ROUNDER = 1.5 * 2.0**23  # adding it to a float32 of under 2**22 leaves no bits for a fraction
 
 
-class Code(ir.IRBuilder):  # type: ignore[misc]
+class Code(ir.Function):
     """The instruction stream of one function, and the target that it is meant for."""
 
-    def __init__(self, block: ir.Block, target: Target) -> None:
-        super().__init__(block)
+    def __init__(self, target: Target) -> None:
+        super().__init__()
         self.target = target
 
-    def external(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        """Call an intrinsic, a C function or another routine."""
-        function = self.module.globals.get(name)
-        if function is None:
-            signature = ir.FunctionType(result, [argument.type for argument in arguments])
-            function = ir.Function(self.module, signature, name)
-        return self.call(function, arguments)
 
-    def shuffle(self, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
-        return self.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
-
-    def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
-        empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
-        first = self.insert_element(empty, scalar, INT32(0))
-        return self.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
-
-
-class Bfloat16Type(ir.Type):  # type: ignore[misc]
-    """llvmlite has none."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Bfloat16Type)
-
-    def __hash__(self) -> int:
-        return hash(Bfloat16Type)
-
-
+@cache
 def element_type(dtype: np.dtype[Any]) -> ir.Type:
     if dtype.kind == "f":
-        return {4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
-    return ir.IntType(8 * dtype.itemsize)
+        return {4: ir.FLOAT, 8: ir.DOUBLE}[dtype.itemsize]
+    return ir.integer(8 * dtype.itemsize)
 
 
-def vector_type(target: Target, dtype: np.dtype[Any]) -> ir.VectorType:
-    return ir.VectorType(element_type(dtype), target.lanes(dtype))
-
-
-def suffix(kind: ir.VectorType) -> str:
-    """A type as the names of LLVM's intrinsics spell it."""
-    return f"v{kind.count}{kind.element.intrinsic_name}"
+def vector_type(target: Target, dtype: np.dtype[Any]) -> ir.Type:
+    return ir.vector(element_type(dtype), target.lanes(dtype))
 
 
 @dataclass(frozen=True)
@@ -84,7 +52,7 @@ def _operator(name: str, flipped: bool = False) -> Callable[[Vector, Vector | fl
     return apply
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Vector:
     """Nothing is contracted or reordered: a kernel's bits follow from its formula."""
 
@@ -120,7 +88,7 @@ class Vector:
             )
             return self.holding(code.splat(convert(other.value, kind.element), self.lanes))
         assert floats or other == int(other)
-        return self.holding(kind([float(other) if floats else int(other)] * self.lanes))
+        return self.holding(kind.repeated(other))
 
     def converted(self, dtype: np.dtype[Any]) -> Vector:
         """The same numbers in a type of the same size. Floats must be whole to become integers."""
@@ -153,7 +121,7 @@ class Vector:
         return self._compared("==", other)
 
     def is_nan(self) -> Mask:
-        return Mask(self.code, self.code.fcmp_unordered("uno", self.value, self.value))
+        return Mask(self.code, self.code.is_nan(self.value))
 
     def sqrt(self) -> Vector:
         return self._intrinsic("sqrt")
@@ -194,18 +162,16 @@ class Vector:
 
     def pinned(self) -> Vector:
         """The same vector, computed before any later load. LLVM hoists loads until it spills."""
-        target, kind = self.code.target, self.value.type
+        target = self.code.target
         if self.lanes * self.dtype.itemsize > target.register_bytes:
             return self
         constraint = f"={'v' if target.x86 else 'w'},0,~{{memory}}"
-        return self.holding(
-            self.code.asm(ir.FunctionType(kind, [kind]), "", constraint, [self.value], True)
-        )
+        return self.holding(self.code.through_assembly(self.value, constraint))
 
     def first(self) -> Real:
         """Its first lane, which vectors of any type can take."""
         scalar = self.code.extract_element(self.value, INT32(0))
-        return Real(self.code.fpext(scalar, ir.DoubleType()))
+        return Real(self.code.fpext(scalar, ir.DOUBLE))
 
     def across_lanes(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         """All lanes combined, in each of them."""
@@ -238,11 +204,11 @@ class Vector:
     def _intrinsic(self, name: str, *others: Vector | float) -> Vector:
         operands = [self.like(operand).value for operand in (self, *others)]
         return self.holding(
-            self.code.external(f"llvm.{name}.{suffix(self.value.type)}", self.value.type, *operands)
+            self.code.external(f"llvm.{name}.{self.value.type.suffix}", self.value.type, *operands)
         )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Mask:
     code: Code
     value: ir.Value
@@ -252,11 +218,9 @@ class Mask:
         """The first `count` lanes, or all of them for None."""
         if not isinstance(count, Int):
             limit = count if isinstance(count, int) else lanes
-            return cls(code, ir.VectorType(FLAG, lanes)([lane < limit for lane in range(lanes)]))
+            return cls(code, ir.vector(FLAG, lanes)([lane < limit for lane in range(lanes)]))
         limits = code.splat(code.trunc(count.value, INT32), lanes)
-        return cls(
-            code, code.icmp_signed("<", ir.VectorType(INT32, lanes)(list(range(lanes))), limits)
-        )
+        return cls(code, code.icmp_signed("<", ir.vector(INT32, lanes)(list(range(lanes))), limits))
 
     def __and__(self, other: Mask) -> Mask:
         return Mask(self.code, self.code.and_(self.value, other.value))
@@ -265,11 +229,11 @@ class Mask:
         return Mask(self.code, self.code.or_(self.value, other.value))
 
     def __invert__(self) -> Mask:
-        return Mask(self.code, self.code.xor(self.value, self.value.type(True)))
+        return Mask(self.code, self.code.xor(self.value, self.value.type.repeated(True)))
 
     def bits(self) -> int:
         """Bit i is lane i."""
-        packed = self.code.bitcast(self.value, ir.IntType(self.value.type.count))
+        packed = self.code.bitcast(self.value, ir.integer(self.value.type.count))
         return lift(self.code, self.code.zext(packed, WORD))
 
     def any(self) -> Any:

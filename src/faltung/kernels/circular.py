@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from faltung.jit.vectors import Mask, Vector, suffix
+from faltung.jit.vectors import Mask, Vector
 from faltung.kernels.functions import polynomial
 from faltung.kernels.wide import Wide
 
@@ -74,8 +74,8 @@ def _or_far(x: Vector, near: Vector, name: str) -> Vector:
     code, kind, is_far = x.code, x.value.type, abs(x) > 2.0 ** _turn_bits(x)
     condition = is_far.any().value
     before = code.block
-    with code.if_then(condition, likely=False):
-        far = x.holding(code.external(f"llvm.{name}.{suffix(kind)}", kind, x.value))
+    with code.if_then(condition, rare=True):
+        far = x.holding(code.external(f"llvm.{name}.{kind.suffix}", kind, x.value))
         outcomes = (near.value, before), (near.where(is_far, far).value, code.block)
     result = code.phi(kind)
     for outcome in outcomes:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import WORD, Const, ceil_div, is_known, lift, minimum, select, unravel
+from faltung.jit.integers import Const, ceil_div, is_known, lift, minimum, select, unravel
+from faltung.jit.ir import WORD
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
@@ -68,7 +69,7 @@ def _bits(place: Pointer) -> Pointer:
 
 
 def _element(place: Pointer) -> Any:
-    return place.code.load(place.value, typ=element_type(np.dtype(f"i{place.itemsize}")))
+    return place.code.load(place.value, element_type(np.dtype(f"i{place.itemsize}")))
 
 
 @dataclass(frozen=True)

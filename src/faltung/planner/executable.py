@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from faltung.algorithms.base import Schedule
 from faltung.algorithms.costs import Work
-from faltung.jit.steps import Stage, compile_program, workspace_bytes
+from faltung.jit.steps import Stage, at_once, compile_program, workspace_bytes
 from faltung.jit.target import Target, runnable
 from faltung.problem.nest import Slot
 from faltung.problem.values import lazy
@@ -131,7 +131,7 @@ class Executable:
         return replace(self, choices=choices)
 
     def pack(self, w: int, packed: int, table: int = 0) -> None:
-        self._packer(0, 0, w, packed, 0, 0, table)
+        at_once(self._packer)(0, 0, w, packed, 0, 0, table)
 
     def run(
         self, x: int, w: int, y: int, bias: int, residual: int, workspace: int, table: int = 0

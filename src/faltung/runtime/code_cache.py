@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faltung.system.folders import cache_folder, report_trouble
-from faltung.system.private_files import private_folder, read_private, write_private
+from faltung.system.private_files import private_folder, read_private, why_unwritable, write_private
 
 MOST_BYTES = 64 << 20
 MOST_FILES = 8192
@@ -64,6 +64,10 @@ class CodeCache:
                 write_private(folder, key, _encode(key, routine))
         except OSError as error:
             self._report("cannot keep machine code in", error)
+
+    def refusal(self) -> str | None:
+        """Why no code can be kept, if so. It creates nothing."""
+        return why_unwritable(self.folder)
 
     def usage(self) -> tuple[int, int]:
         """The number of files, and their bytes."""

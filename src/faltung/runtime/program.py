@@ -8,7 +8,8 @@ from array import array
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
-from typing import NamedTuple
+from operator import index
+from typing import Any, NamedTuple, SupportsIndex
 
 from faltung.problem.errors import WorkspaceError
 from faltung.problem.values import lazy
@@ -28,14 +29,14 @@ interruption = ContextVar[Callable[[], None] | None]("interruption", default=Non
 class NativeRunner(NamedTuple):
     """The addresses of its two functions."""
 
-    run: int  # starts or resumes a job: run(program, team, operands, job, resume)
-    serve: int  # the life of a worker: serve(team)
+    run: SupportsIndex  # starts or resumes a job: run(program, team, operands, job, resume)
+    serve: SupportsIndex  # the life of a worker: serve(team)
 
 
 class CompiledStep(NamedTuple):
     """A step, with its kernel compiled and its arguments in words."""
 
-    kernel: int
+    kernel: SupportsIndex  # its address, which may have to be waited for
     arguments: bytes
     tasks: int
     scratch_start: int
@@ -57,6 +58,11 @@ class Program:
         self.workspace_bytes = max(self.workspace_bytes, other.workspace_bytes)
         self._steps += [CompiledStep(*step[:-1], first_operand) for step in other._steps]
 
+    def with_kernels(self, address_of: Callable[[Any], int]) -> Program:
+        """The same steps, on other code."""
+        steps = [CompiledStep(address_of(step.kernel), *step[1:]) for step in self._steps]
+        return Program(steps, self.workspace_bytes, self._runner)
+
     def __call__(self, workspace: int, *operands: int) -> None:
         """Run on these addresses. A workspace of 0 is taken from the pool."""
         pooled = None
@@ -73,8 +79,8 @@ class Program:
 
     def run(self, table: bytes) -> None:
         """Run on a table of addresses, whose workspace starts on a cache line."""
-        run, record, threads, job_bytes = self._launch
-        job, serve, resume = _job_pool.take(job_bytes), self._runner.serve, 0
+        run, serve, record, threads, job_bytes = self._launch
+        job, resume = _job_pool.take(job_bytes), 0
         # Each return to Python lets it handle signals. No thread is inside the job then.
         while resume := run(record, team.address_for(threads, serve), table, job.address, resume):
             if check := interruption.get():
@@ -82,7 +88,7 @@ class Program:
         _job_pool.give_back(job)
 
     @lazy
-    def _launch(self) -> tuple[Callable[..., int], bytes, int, int]:
+    def _launch(self) -> tuple[Callable[..., int], int, bytes, int, int]:
         """The record is a header, the steps, and then their arguments."""
         steps, first_task = self._steps, 0
         if sum(step.tasks for step in steps) >= TASK_LIMIT:
@@ -90,10 +96,11 @@ class Program:
         threads = max((step.threads for step in steps), default=1)
         words, distance = [threads, len(steps)], len(steps) * _STEP_WORDS
         for kernel, arguments, tasks, *rest in steps:
-            words += [kernel, distance, first_task, first_task + tasks, *rest]
+            words += [index(kernel), distance, first_task, first_task + tasks, *rest]
             first_task, distance = first_task + tasks, distance + len(arguments) // 8 - _STEP_WORDS
         record = b"".join([array("q", words).tobytes(), *(step.arguments for step in steps)])
-        return _RUN(self._runner.run), record, threads, 8 * (JobField.SHARES + threads * LINE_WORDS)
+        run, serve = map(index, self._runner)
+        return _RUN(run), serve, record, threads, 8 * (JobField.SHARES + threads * LINE_WORDS)
 
 
 @cache
