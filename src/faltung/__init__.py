@@ -1,7 +1,7 @@
 """faltung: a convolution engine that generates its own vector kernels.
 
-The public interface is the names in `__all__`, here and in the submodules `dask`, `onnx`, `signal`
-and `torch`. Every other module is private, and may change in any release.
+The public interface is the names in `__all__`, here and in the submodules `dask`, `ndimage`,
+`onnx`, `signal` and `torch`. Every other module is private, and may change in any release.
 """
 
 from importlib import import_module
@@ -23,6 +23,7 @@ from faltung.system.fork import no_fork
 
 if TYPE_CHECKING:
     from faltung import dask as dask
+    from faltung import ndimage as ndimage
     from faltung import onnx as onnx
     from faltung import signal as signal
     from faltung import torch as torch
@@ -62,7 +63,7 @@ __all__ = [
 
 # Graphs bring LLVM with them, and a front end its framework, so they load on first use.
 _GRAPH_MODULES = {"CompiledGraph": "compiled", "Graph": "graph", "Tensor": "building.core"}
-_FRONT_ENDS = "dask", "onnx", "signal", "torch"
+_FRONT_ENDS = "dask", "ndimage", "onnx", "signal", "torch"
 
 name_publicly(__name__, map(globals().get, __all__))
 serve_former_names()

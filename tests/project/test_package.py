@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 import faltung
 from faltung.cli import app
 
-MODULES = [f"faltung{end}" for end in ("", ".dask", ".onnx", ".onnx.backend", ".signal", ".torch")]
+SUBMODULES = "dask", "ndimage", "onnx", "onnx.backend", "signal", "torch"
+MODULES = ["faltung", *(f"faltung.{name}" for name in SUBMODULES)]
 ARRAYS = {"x", "w", "dy", "input", "weight", "in1", "input_feed", "inputs", "tensors", "a"}
 OPAQUE = {"Activation", "Encoding", "Nest"}  # A problem holds these for the algorithms.
 # Such as (N, C, *spatial), or else words that relate the result's shape to the arguments'.

@@ -22,7 +22,7 @@ from faltung.pickles import VERSION, migration
 from faltung.pickles.kinds import KINDS
 
 FOLDERS = [Path(__file__).parents[1] / "data" / "pickles" / str(n) for n in range(VERSION + 1)]
-PUBLIC = {b"faltung", b"faltung.torch", b"faltung.signal", b"faltung.dask"}
+PUBLIC = {b"faltung", b"faltung.torch", b"faltung.signal", b"faltung.ndimage", b"faltung.dask"}
 NEEDS = {"sessions": "onnxruntime", "lazy_arrays": "dask", "models": "torch"}
 
 

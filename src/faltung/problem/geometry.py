@@ -18,6 +18,17 @@ Padding = int | str | Sequence[int | Sequence[int]]
 
 PADDING_NAMES = ("valid", "same", "same_lower", "full")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+# SciPy's name for each of them
+NDIMAGE_MODES = {
+    "constant": "zeros",
+    "reflect": "symmetric",
+    "mirror": "reflect",
+    "nearest": "replicate",
+    "wrap": "circular",
+    "grid-constant": "zeros",
+    "grid-mirror": "symmetric",
+    "grid-wrap": "circular",
+}
 # In elements. It leaves room for 8 bytes each, a sign, and the sum of a few offsets.
 SIZE_LIMIT = 1 << 56
 
