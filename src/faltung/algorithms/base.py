@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from faltung.algorithms.costs import Work
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest
 
 LARGEST_WORKSPACE = 8 << 20  # of scratch for each thread, and of what steps share; weights aside

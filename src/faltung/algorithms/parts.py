@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
 
@@ -11,6 +10,7 @@ from faltung.algorithms.shapes import even_box
 from faltung.jit.integers import ceil_div
 from faltung.kernels.operands import block_at
 from faltung.kernels.window import padded_source
+from faltung.problem.frozen import dataclass
 from faltung.problem.limits import MOST_PARTS, MOST_TERMS
 from faltung.problem.nest import Axis, Nest, View, dot
 from faltung.problem.values import changed

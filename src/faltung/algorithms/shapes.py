@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, prod
 
@@ -12,6 +11,7 @@ from faltung.jit.target import Target
 from faltung.kernels.streams import Lookahead, Runs
 from faltung.kernels.tile import Tile, tiles_for
 from faltung.kernels.window import Staging, TileInput
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
 from faltung.system.caches import odd_lines

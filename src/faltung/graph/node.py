@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from faltung.graph.sizes import Extent, Extents
 from faltung.pickles import stored
 from faltung.problem.dtypes import numpy_dtype
 from faltung.problem.errors import UnsupportedError
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 Inferred = Sequence[Extent | None]  # None for a size that is new, and unknown so far

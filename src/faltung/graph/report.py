@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from faltung.graph.instance import Instance
@@ -13,6 +12,7 @@ from faltung.graph.ops.tables import Table
 from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extents
 from faltung.pickles import stored
+from faltung.problem.frozen import dataclass
 from faltung.problem.text import plain
 
 

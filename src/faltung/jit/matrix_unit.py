@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from faltung.jit import matrix_emulation as emulation
 from faltung.jit.builder import Builder
 from faltung.jit.integers import lower
 from faltung.jit.pointers import BYTES, Pointer
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import MATRIX_SIDE
 
 _REGISTER = ir.integer(8)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from faltung.jit.compiler import callback, routine
 from faltung.jit.integers import minimum, select
 from faltung.jit.matrix_unit import MatrixUnit
 from faltung.jit.pointers import BYTES, Pointer
+from faltung.problem.frozen import dataclass
 from faltung.runtime.records import (
     LINE_WORDS,
     STACK_SCRATCH,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cache
 from itertools import count, repeat
 from typing import Any
@@ -20,6 +19,7 @@ from faltung.jit.native import Batch, NativeFunction, batched
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.target import Target, detected_target
 from faltung.jit.vectors import Real
+from faltung.problem.frozen import dataclass
 from faltung.runtime.program import CompiledStep, NativeRunner, Program
 from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import CACHE_LINE

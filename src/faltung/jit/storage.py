@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from faltung.jit.integers import lower
 from faltung.jit.target import Target
 from faltung.jit.vectors import Code, Vector, element_type
 from faltung.problem.dtypes import BYTE_RANGES, HALVES, bit_dtype
+from faltung.problem.frozen import dataclass
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 _INFINITY, _HALF_INFINITY = 0x7F80_0000, 0x7C00

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from faltung.problem.frozen import dataclass
 from faltung.problem.values import lazy
 from faltung.system.arm import arm_features
 from faltung.system.caches import cache_sizes

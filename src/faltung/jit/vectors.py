@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -13,6 +12,7 @@ from faltung.jit import ir
 from faltung.jit.integers import Int, lift
 from faltung.jit.ir import FLAG, INT32, WORD
 from faltung.jit.target import Target
+from faltung.problem.frozen import dataclass
 
 _ROUNDER = 1.5 * 2.0**23  # adding it to a float32 of under 2**22 leaves no bits for a fraction
 

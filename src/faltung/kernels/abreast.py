@@ -7,10 +7,10 @@ to find the next vector's. Left alone, LLVM would finish one vector before it be
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 from faltung.jit.vectors import Vector
+from faltung.problem.frozen import dataclass
 
 
 def abreast(formula: Callable[[Vector], Vector], vectors: Sequence[Vector]) -> list[Vector]:

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from faltung.kernels.functions import lift, lifted_exp
 from faltung.kernels.matrices import Matrices, Matrix, pack, times_panel, unpack
 from faltung.kernels.softmax import Weighing, greater, lowest
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 

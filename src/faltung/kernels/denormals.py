@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from faltung.jit.builder import Builder
@@ -12,6 +10,7 @@ from faltung.jit.integers import minimum
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.steps import Step
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest
 
 # Of its filter's largest. That leaves the contract's 2^-40 room for what a transform amplifies.

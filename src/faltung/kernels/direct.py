@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from faltung.jit.builder import Builder, Variable
@@ -21,6 +21,7 @@ from faltung.kernels.splitting import flag_words, has_huge
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
 from faltung.kernels.window import TileInput, first_input
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 
 

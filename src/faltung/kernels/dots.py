@@ -7,7 +7,6 @@ A vector of neighbouring pixels is finished at once.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -20,6 +19,7 @@ from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Tile, accumulate, fill_offsets
 from faltung.kernels.window import TileInput, first_input
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, dot
 from faltung.system.caches import CACHE_LINE
 

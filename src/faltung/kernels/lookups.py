@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from operator import and_, mul
@@ -21,6 +20,7 @@ from faltung.jit.vectors import Vector, element_type
 from faltung.kernels import circular
 from faltung.kernels.maps import Sweep
 from faltung.problem.dtypes import INT32
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}

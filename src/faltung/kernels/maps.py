@@ -6,7 +6,6 @@ The operands are the workspace, the result, and then the formula's. Vectors lie 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from faltung.kernels.copies import copy_rows
 from faltung.kernels.formulas import evaluate
 from faltung.kernels.operands import block_at
 from faltung.problem.formula import Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 
 SQUARE = 32  # the side of a block in which operands are transposed

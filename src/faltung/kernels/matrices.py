@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.streams import Runs, Stream
 from faltung.kernels.tile import Product, Series, Tile, multiply
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 
 

@@ -14,7 +14,6 @@ window into its next line. What it sums for the rows between is not used.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from faltung.jit.builder import Builder
@@ -25,6 +24,7 @@ from faltung.jit.pointers import BYTES, WORDS, Pointer
 from faltung.jit.storage import SPLIT_LIFT
 from faltung.jit.vectors import Vector
 from faltung.kernels.tile import Product, Series, Store, Tile, finish_rows, offset_at
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import MATRIX_SIDE as SIDE
 from faltung.system.caches import CACHE_LINE
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from operator import add
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
 from faltung.kernels.matrices import Matrices
+from faltung.problem.frozen import dataclass
 
 _AT_ONCE = 8  # pixels, which are added in pairs. The mean of so many equal numbers is exact
 _RUN = 32  # parts that are merged apart

@@ -7,7 +7,6 @@ that comes out not finite is summed again directly.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import nan, prod
 
 import numpy as np
@@ -25,6 +24,7 @@ from faltung.kernels.patches import PatchShare
 from faltung.kernels.splitting import has_whole_column
 from faltung.kernels.tile import Product, Series, Tile, multiply
 from faltung.kernels.window import InputRules, Span, TileInput, gather_window
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, dense_strides, dot
 
 _TERMS = np.dtype(np.uint16)

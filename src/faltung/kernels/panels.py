@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from math import prod
 from operator import or_
@@ -18,6 +18,7 @@ from faltung.jit.storage import Storage
 from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, along_axis, along_channels, block_at, rounding, runs
 from faltung.problem.dtypes import INT32, bit_dtype
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import changed
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.operands import block_at
 from faltung.kernels.panels import Reduction
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape
 
 

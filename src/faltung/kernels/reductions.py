@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from faltung.jit.builder import Builder
@@ -22,6 +21,7 @@ from faltung.kernels.formulas import evaluate
 from faltung.kernels.maps import Sweep
 from faltung.kernels.wide import Wide
 from faltung.problem.formula import Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 
 _RUN = 64  # terms, after which a total is settled

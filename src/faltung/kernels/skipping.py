@@ -10,7 +10,7 @@ order of the dense tile, so the sums are the same.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -20,6 +20,7 @@ from faltung.jit.integers import ceil_div, count_bits, lowest_bit, minimum, sele
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.tile import BUSY_SUMS, Product, Series, Store, Tile, finish_rows, offset_at
+from faltung.problem.frozen import dataclass
 from faltung.system.caches import CACHE_LINE
 
 LONGEST_SEGMENT = 64

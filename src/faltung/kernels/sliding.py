@@ -9,7 +9,7 @@ taps that lie in the padding are skipped.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from faltung.jit.arguments import Static
@@ -23,6 +23,7 @@ from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.patches import PatchShare
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape, View, dot
 from faltung.system.caches import CACHE_LINE
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -20,6 +19,7 @@ from faltung.kernels.functions import lifted_exp
 from faltung.kernels.matrices import Matrix, Rows
 from faltung.kernels.reductions import Reduced
 from faltung.problem.formula import COPY, Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 Zeroes = Literal["masked", "undefined"] | None

@@ -8,7 +8,6 @@ its last axis again as int32.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, ClassVar, NamedTuple
@@ -25,6 +24,7 @@ from faltung.kernels.formulas import evaluate
 from faltung.kernels.reductions import REDUCTIONS
 from faltung.problem.dtypes import BYTES
 from faltung.problem.formula import Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 
 Load = Callable[[Pointer], list[Vector]]  # neighbouring vectors of one input

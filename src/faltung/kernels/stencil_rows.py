@@ -6,7 +6,7 @@ The methods and the operands are those of `stencil.py`, and the other axes are t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -22,6 +22,7 @@ from faltung.jit.vectors import Vector
 from faltung.kernels.formulas import evaluate
 from faltung.kernels.stencil import LOWEST_PLACE, Interpolation, Pooling, PoolWindow
 from faltung.problem.formula import Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 
 LINES = 2560  # inputs that a pool keeps on the stack

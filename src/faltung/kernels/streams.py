@@ -7,13 +7,13 @@ memory. In a channels-last image the next block starts where this one ends.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from faltung.jit.builder import Builder
 from faltung.jit.integers import ceil_div, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.operands import Operand
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, View
 from faltung.system.caches import CACHE_LINE
 

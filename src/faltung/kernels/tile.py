@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -30,6 +29,7 @@ from faltung.jit.vectors import Vector
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand
 from faltung.kernels.streams import Stream
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dot
 from faltung.system.caches import CACHE_LINE
 

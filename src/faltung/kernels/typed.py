@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Code, Mask, Vector
 from faltung.problem.formula import Typed
+from faltung.problem.frozen import dataclass
 
 LANE, _WHOLE = np.dtype(np.float64), np.dtype(np.int64)
 _EXACT = 1 << 53  # float64 has every integer up to this

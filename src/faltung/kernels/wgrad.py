@@ -7,7 +7,7 @@ adds them up in order, so the bits do not depend on the threads.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -24,6 +24,7 @@ from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, is_doubtful
 from faltung.kernels.window import InputRules, Span, TileInput, first_input, gather_window
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
 
 

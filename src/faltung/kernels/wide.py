@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from faltung.jit.vectors import Vector
+from faltung.problem.frozen import dataclass
 
 
 @dataclass(frozen=True)

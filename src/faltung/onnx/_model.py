@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, pac
 from faltung.onnx._tensors import DataFolder, densified, embed, to_array
 from faltung.onnx._values import Info, declared
 from faltung.pickles import stored
+from faltung.problem.frozen import dataclass
 from faltung.system.files import read_bytes
 
 OWN_DOMAINS = "", "ai.onnx"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from faltung.algorithms.base import Schedule
 from faltung.algorithms.costs import Work
 from faltung.jit.steps import Stage, at_once, compile_program, workspace_bytes
 from faltung.jit.target import Target, runnable
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Slot
 from faltung.problem.values import lazy
 from faltung.runtime.program import Program

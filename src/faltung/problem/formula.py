@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from faltung.pickles import stored
 from faltung.problem.activation import Activation
+from faltung.problem.frozen import dataclass
 
 
 @stored("graph.Ref")

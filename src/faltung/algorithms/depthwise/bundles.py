@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.base import Family, Request, Schedule
@@ -15,6 +14,7 @@ from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.panels import Reduction, bundling_kernel
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, View
 from faltung.problem.values import changed
 

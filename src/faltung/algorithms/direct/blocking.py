@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 
@@ -47,6 +46,7 @@ from faltung.kernels.skipping import Skipping, panels_at_once
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
 from faltung.runtime.records import STACK_SCRATCH

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
@@ -17,6 +16,7 @@ from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.clipped import Clipping, clipped_kernel, reached
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape
 from faltung.system.caches import lay_out, odd_lines
 

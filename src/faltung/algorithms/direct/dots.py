@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from faltung.algorithms.base import Family, Request, Schedule
@@ -17,6 +17,7 @@ from faltung.kernels.operands import along_axis, along_either
 from faltung.kernels.panels import packing_step
 from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import lazy
 from faltung.runtime.records import STACK_SCRATCH

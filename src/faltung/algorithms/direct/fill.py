@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.base import Schedule
@@ -14,6 +13,7 @@ from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.epilogue import FILL_CHANNELS, fill_kernel
 from faltung.kernels.operands import specialise_images
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from math import prod
 
 from faltung.algorithms.arithmetic import family_name
@@ -25,6 +25,7 @@ from faltung.kernels.panels import Reduction, panels_size, panels_view, speciali
 from faltung.kernels.splitting import MOST_WORDS, splitting_kernel
 from faltung.kernels.tile import Tile
 from faltung.kernels.window import Staging
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import MATRIX_SIDE, Nest, Shape, View, dot
 from faltung.problem.values import changed, lazy
 from faltung.runtime.records import STACK_SCRATCH

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from faltung.algorithms.base import Schedule
 from faltung.algorithms.costs import Work
@@ -13,6 +12,7 @@ from faltung.jit.target import Target
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, panels_view
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest
 from faltung.problem.values import changed
 

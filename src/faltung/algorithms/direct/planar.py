@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.base import Family, Request
@@ -17,6 +16,7 @@ from faltung.jit.target import Target
 from faltung.kernels.operands import along_axis
 from faltung.kernels.planar import PlanarBlocks, phase_count, planar_kernel, plane_extent
 from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, dense_strides, dot
 from faltung.problem.values import changed, lazy
 from faltung.system.caches import lay_out, odd_lines

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from faltung.algorithms.filters.sums import Stage, counted_weights, merged, stag
 from faltung.jit import steps
 from faltung.jit.target import Target
 from faltung.problem.filters import Layout, Pass, Recipe, Weights
+from faltung.problem.frozen import dataclass
 from faltung.problem.options import Options
 from faltung.runtime.program import Program
 

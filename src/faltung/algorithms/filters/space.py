@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from faltung.problem.filters import Layout
+from faltung.problem.frozen import dataclass
 
 _FEWEST_LOOPS = 3  # so that signals, images and volumes share their kernels
 _MOST_INTERLEAVED = 64

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import isqrt
 
 import numpy as np
 
 from faltung.algorithms.filters.arithmetic import Arithmetic
 from faltung.problem.filters import NEGLIGIBLE, Pass, Weights
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Shape
 
 _SHORTEST_SPLIT_BOX = 12

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.transformed.noise import trust_ratio
@@ -14,6 +13,7 @@ from faltung.kernels.transformed.filter_profile import FilterProfile, Trait
 from faltung.kernels.transformed.guard import UNROLL, Guard, verdict_words
 from faltung.kernels.transformed.strips import Transforms
 from faltung.kernels.transformed.weights import Filters
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import changed, lazy
 from faltung.system.caches import lay_out

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from operator import mul
 
@@ -53,6 +53,7 @@ from faltung.kernels.transformed.strips import (
     is_dense,
 )
 from faltung.kernels.transformed.weights import Panels, weights_kernel
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, Slot, View
 from faltung.problem.values import lazy
 from faltung.system.caches import lay_out, odd_lines

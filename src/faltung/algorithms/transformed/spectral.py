@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from math import log2, prod
 
 from faltung.algorithms.accuracy import OUTPUT_TOLERANCES
@@ -29,6 +28,7 @@ from faltung.kernels.spectral.job import (
 )
 from faltung.kernels.spectral.phases import BLOCK, GATHERED_AT_ONCE
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape, Slot, View, dense_strides, dot
 from faltung.problem.values import changed, lazy
 from faltung.system.caches import CACHE_LINE, lay_out, odd_lines

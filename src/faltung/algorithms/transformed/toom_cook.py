@@ -7,7 +7,7 @@ is the transpose of multiplying two polynomials by evaluation and interpolation.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faltung.kernels.transformed.transforms import Matrix
+from faltung.problem.frozen import dataclass
 
 # Beside infinity. Of the sets of short binary fractions in ± pairs, which make exact and cheap
 # transforms, these amplify rounding errors about the least.

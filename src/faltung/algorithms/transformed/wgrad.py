@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice, starmap
 from math import inf, prod, sqrt
@@ -39,6 +38,7 @@ from faltung.jit.target import Target
 from faltung.kernels.transformed.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
 from faltung.kernels.transformed.wgrad import Transforming
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, moments_size
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import lazy
 from faltung.system.caches import lay_out

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -18,6 +17,7 @@ from faltung.jit.target import Target
 from faltung.kernels.matrix import bands_bytes, factor_parts, matrix_tile
 from faltung.kernels.paired import Pairing, PairScratch, Planes
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import MATRIX_SIDE, Nest, Shape, dense_strides, dot
 from faltung.problem.values import changed, lazy
 from faltung.system.caches import lay_out, odd_lines

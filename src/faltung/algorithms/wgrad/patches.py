@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.accuracy import round_length
@@ -23,6 +22,7 @@ from faltung.kernels.wgrad import (
     combining_kernel,
     shares_kernel,
 )
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
 

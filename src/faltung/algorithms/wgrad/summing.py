@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
@@ -27,6 +26,7 @@ from faltung.kernels.wgrad import (
     Summing,
 )
 from faltung.kernels.window import Staging
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import lazy
 from faltung.runtime.records import STACK_SCRATCH

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -30,6 +30,7 @@ from faltung.jit.steps import Step
 from faltung.kernels.attention import AttentionBlocks, attention_kernel
 from faltung.pickles import stored
 from faltung.problem.formula import Term, operand
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 _MOST_FEATURES = 2048  # of a query and of its result together, which stay in scratch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.shapes import even_part
@@ -26,6 +25,7 @@ from faltung.kernels.moments import (
 )
 from faltung.pickles import stored
 from faltung.problem.formula import COPY, Term, operand, result
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 _SQUARED_DISTANCE = Term("sub", (operand(0), operand(1))), Term("mul", (result(0), result(0)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
@@ -16,6 +15,7 @@ from faltung.jit.target import host_target
 from faltung.kernels.lookups import LONGEST_AXIS, TAPS, Sampling, gather_kernel, sample_kernel
 from faltung.pickles import stored
 from faltung.problem.formula import Term, Typed, operand
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 _MOVE = (Term(Typed("cast", "int64", "int64"), (operand(0),)),)  # so each array keeps its width

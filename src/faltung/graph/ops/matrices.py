@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -26,6 +25,7 @@ from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
 from faltung.pickles import stored
 from faltung.problem.dtypes import WIDE_FLOATS
 from faltung.problem.formula import Term, operand
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 PIECE = LONGEST_SUM // 2  # of a sum, so that its panel fits the first cache

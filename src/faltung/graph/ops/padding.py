@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, are_known
 from faltung.pickles import stored
 from faltung.problem.formula import Term
+from faltung.problem.frozen import dataclass
 
 
 @stored("graph.Pad")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from faltung.graph.sizes import Extents, broadcast
 from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula, Ref
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 _NUMPY: dict[object, Callable[..., Any]] = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from faltung.api.arrays import Array
 from faltung.pickles import stored
 from faltung.problem.dtypes import BYTE_RANGES
 from faltung.problem.formula import Term
+from faltung.problem.frozen import dataclass
 from faltung.problem.quantization import Quantization
 from faltung.problem.values import lazy
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -25,6 +24,7 @@ from faltung.kernels.standardising import standardising_kernel
 from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32, HALVES
 from faltung.problem.formula import COPY, Formula, Ref, Term, operand, result
+from faltung.problem.frozen import dataclass
 
 _X, _STATISTIC = operand(0), operand(1)
 _CENTRED = Term("sub", (_X, _STATISTIC))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from math import floor, inf, prod
 from typing import Any
@@ -30,6 +30,7 @@ from faltung.kernels.stencil_rows import (
 from faltung.pickles import stored
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Geometry
 from faltung.problem.nest import Shape
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -14,6 +13,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, are_known, broadcast
 from faltung.pickles import stored
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 

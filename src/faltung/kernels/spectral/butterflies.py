@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -19,6 +18,7 @@ from faltung.jit.integers import select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.functions import polynomial
+from faltung.problem.frozen import dataclass
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ magnitudes stands far enough above that, as on most data all do. The ladder repa
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from math import inf, nan, prod
 from typing import Any
 
@@ -33,6 +32,7 @@ from faltung.kernels.spectral.job import (
 from faltung.kernels.spectral.ladder import DIRECT, W, X, next_rung
 from faltung.kernels.spectral.sieves import Aspect, Note
 from faltung.kernels.spectral.verdicts import JobVerdict
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest
 
 # No error is taken to exceed so many units of roundoff of a typical value, or of a peak.

@@ -11,7 +11,6 @@ those transposed squares where the untransposed ones were. Each routine does a p
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.copies import transpose
 from faltung.kernels.spectral.butterflies import Complex, Roots, transform
+from faltung.problem.frozen import dataclass
 
 WIDE = np.dtype(np.float64)
 _STRIPS_AT_ONCE = 4  # so that whole cache lines of a plane are used

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from math import prod
 from operator import add, mul, sub
@@ -19,6 +18,7 @@ from faltung.jit.vectors import Mask, Vector
 from faltung.kernels.operands import Operand
 from faltung.kernels.spectral.fourstep import WIDE, Fourier, Portion, matrix_size
 from faltung.kernels.spectral.sieves import Note
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import lazy
 

@@ -13,7 +13,6 @@ All these count NaN and Inf as zeros. Their own masks and signs are convolved la
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -24,6 +23,7 @@ from faltung.kernels.spectral.fourstep import WIDE
 from faltung.kernels.spectral.job import Number, SpectralJob, Word, flag
 from faltung.kernels.spectral.sieves import GRID, Aspect
 from faltung.kernels.spectral.verdicts import JobVerdict
+from faltung.problem.frozen import dataclass
 
 X, W = 0, 1
 DIRECT = -1  # in place of a verdict

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from faltung.jit.vectors import Vector
 from faltung.kernels.spectral.butterflies import Complex
 from faltung.kernels.spectral.fourstep import Fourier, Portion, columns_back, columns_forward
 from faltung.kernels.wholeness import nearest_whole
+from faltung.problem.frozen import dataclass
 
 GRID = 256.0  # of the coarse part of a whole number
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+
+from faltung.problem.frozen import dataclass
 
 T = TypeVar("T")
 Gate = tuple[tuple[float, int], ...]  # a weighted sum of inputs and earlier gates, numbered as one

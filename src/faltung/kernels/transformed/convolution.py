@@ -10,7 +10,7 @@ tile, and the input channels c cut into pieces:
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -35,6 +35,7 @@ from faltung.kernels.transformed.strips import (
 from faltung.kernels.transformed.transforms import ChannelRuns, transform
 from faltung.kernels.transformed.weights import Panels, transform_weights
 from faltung.kernels.window import InputRules
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, View, dense_strides, dot
 
 

@@ -12,7 +12,6 @@ compared with those, and the worst of all stands for the layer.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial, reduce
 from itertools import accumulate
@@ -34,6 +33,7 @@ from faltung.kernels.operands import Operand
 from faltung.kernels.panels import RawWeights
 from faltung.kernels.transformed.weights import Filters, pack_phases
 from faltung.kernels.wholeness import whole_lanes
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 
 # No size is zero, and `lower` is lifted by as much, so only zeros have a sum of magnitudes of zero.

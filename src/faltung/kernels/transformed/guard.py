@@ -14,7 +14,6 @@ may all meet small weights. NaN, Inf and overflow fail every comparison.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import prod
 from operator import and_, mul
 from typing import Any
@@ -32,6 +31,7 @@ from faltung.kernels.transformed.filter_profile import LIFT, FilterProfile, Tabl
 from faltung.kernels.transformed.strips import Tiles, Transforms
 from faltung.kernels.transformed.transforms import ChannelRuns, Coefficients
 from faltung.kernels.wholeness import are_whole
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dense_strides, dot
 
 UNROLL = 4  # vectors of a map that are summed at once, and so the most that a sum overruns

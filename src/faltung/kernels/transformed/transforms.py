@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -15,6 +14,7 @@ from faltung.jit.integers import is_known
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.transformed.circuits import Circuit
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, dense_strides, dot
 
 Row = Sequence[float]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import prod
 from typing import Any, Protocol
 
@@ -24,6 +23,7 @@ from faltung.kernels.transformed.strips import (
     transform_outer_axes,
 )
 from faltung.kernels.transformed.transforms import ChannelRuns, transform
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View, dense_strides, dot
 
 

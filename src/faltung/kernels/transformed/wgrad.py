@@ -8,7 +8,7 @@ convolution. With e a point of the transform, scratch holds:
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -31,6 +31,7 @@ from faltung.kernels.transformed.strips import (
 from faltung.kernels.transformed.transforms import ChannelRuns, transform
 from faltung.kernels.transformed.wgrad_guard import PatchGuard
 from faltung.kernels.window import InputRules
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Shape, dense_strides
 
 

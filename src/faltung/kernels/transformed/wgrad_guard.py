@@ -12,7 +12,6 @@ is doubted.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 from math import inf, prod
@@ -31,6 +30,7 @@ from faltung.kernels.operands import Operand
 from faltung.kernels.transformed.transforms import ChannelRuns
 from faltung.kernels.wholeness import are_whole
 from faltung.kernels.window import Span, padded_source, run_length
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 
 _MANY_SHARED = 8.0  # pixels in effect, which with padding and overlap stand for some 20 real ones
