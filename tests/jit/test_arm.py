@@ -4,11 +4,11 @@ import mmap
 import re
 import sys
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from faltung.jit.compiler import assembly
+from faltung.jit.host import Host
 from faltung.jit.integers import Const
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.target import detected_target
@@ -28,8 +28,8 @@ def target_of(monkeypatch):
     def target_of(cpu, first, second=0):
         with monkeypatch.context() as patch:
             patch.delenv("FALTUNG_MAX_ISA", raising=False)
-            patch.setattr(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
-            patch.setattr(llvm, "get_host_cpu_name", lambda: cpu)
+            host = Host("", "aarch64-unknown-linux-gnu", cpu, {})
+            patch.setattr("faltung.jit.target.described_host", lambda: host)
             patch.setattr(arm, "_auxiliary_value", {AT_HWCAP: first, AT_HWCAP2: second}.get)
             return detected_target.__wrapped__()
 

@@ -4,13 +4,13 @@ import ctypes
 import re
 from dataclasses import replace
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from support.harness import run_python
 
 from faltung.jit import target as targets
 from faltung.jit.compiler import assembly, compile_function
+from faltung.jit.host import Host
 from faltung.jit.integers import Const
 from faltung.jit.matrix_unit import MatrixUnit, configured
 from faltung.jit.pointers import BYTES, WORDS, Pointer
@@ -44,10 +44,8 @@ MATRIX = HOST if HOST.has_matrix_unit else replace(HOST, emulates_matrix=True)
 def test_detection_goes_by_features_and_leave(monkeypatch, features, granted, cap, expected):
     asked = []
     monkeypatch.setenv("FALTUNG_MAX_ISA", cap)
-    monkeypatch.setattr(llvm, "get_process_triple", lambda: SERVER.triple)
-    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "rocketlake")
-    found = llvm.FeatureMap(dict.fromkeys(features + AVX512, True))
-    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: found)
+    host = Host("", SERVER.triple, "rocketlake", dict.fromkeys(features + AVX512, True))
+    monkeypatch.setattr(targets, "described_host", lambda: host)
     monkeypatch.setattr(targets, "request_tile_state", lambda: asked.append(True) or granted)
     assert targets.detected_target.__wrapped__().has_matrix_unit == expected
     assert len(asked) == (bool(features) and cap in ("", "amx"))

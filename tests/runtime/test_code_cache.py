@@ -23,6 +23,8 @@ from faltung.jit.target import host_target
 from faltung.kernels.tile import Tile
 from faltung.runtime import code_cache as module
 from faltung.runtime.code_cache import CodeCache, Routine
+from faltung.system import source
+from faltung.system.executable import LOADS_ELF
 
 ROUTINE = Routine(b"\x7fELF\n code", ("a" * 64, "b" * 64))
 CONVOLVE = """
@@ -71,6 +73,15 @@ def test_a_second_process_generates_nothing(warm):
     assert convolve(warm, NO_GENERATING) == (False, 0)
 
 
+@pytest.mark.skipif(not LOADS_ELF, reason="LLVM is the linker here")
+def test_a_second_process_does_not_load_llvm_unless_the_cpu_is_another(warm):
+    script = CONVOLVE + "print('llvmlite.binding' in sys.modules)"
+    another = "from faltung.system import features; features.cpu_signature = lambda: 'another'"
+    for preamble, loads in [("", False), (another, True)]:
+        printed = run_python(script.format(preamble), FALTUNG_CACHE_DIR=str(warm))
+        assert printed.split() == ["0", "0", str(loads)]
+
+
 def test_loaded_code_runs_on_pytorchs_team(warm, torch):
     host = "from faltung.runtime.thread_limit import openmp_host as h; h.set(torch._C.__file__)"
     script = CONVOLVE.format(f"import torch; {host}; {NO_GENERATING}")
@@ -100,7 +111,7 @@ def test_a_user_without_a_home_costs_one_warning():
 def test_keys_follow_the_source_and_end_when_it_changes_under_a_process(tmp_path):
     package = Path(faltung.__file__).parent
     shutil.copytree(package, tmp_path / "faltung", ignore=shutil.ignore_patterns("__pycache__"))
-    source = tmp_path / "faltung/kernels/tile.py"
+    tile = tmp_path / "faltung/kernels/tile.py"
     script = """
         import faltung
         {}
@@ -113,12 +124,12 @@ def test_keys_follow_the_source_and_end_when_it_changes_under_a_process(tmp_path
         return run_python(script.format(action), PYTHONPATH=str(tmp_path))
 
     assert copys_key() == routine_key(runner.run, (), host_target())
-    assert copys_key(f"print('#', file=open({str(source)!r}, 'a'), flush=True)") == "None"
+    assert copys_key(f"print('#', file=open({str(tile)!r}, 'a'), flush=True)") == "None"
     assert copys_key() not in ("None", routine_key(runner.run, (), host_target()))
 
 
 def test_keys_cover_every_file_of_the_package():
-    assert set(map(Path, identity._sources())) == set(Path(faltung.__file__).parent.rglob("*.py"))
+    assert set(map(Path, source._sources())) == set(Path(faltung.__file__).parent.rglob("*.py"))
 
 
 def test_keys_tell_apart_all_that_code_depends_on(monkeypatch):
@@ -129,9 +140,9 @@ def test_keys_tell_apart_all_that_code_depends_on(monkeypatch):
     changes = [{}, {"cpu": "other"}, {"features": "+other"}, {"vector_bytes": 128}, {"l1_bytes": 1}]
     keys += [routine_key(runner.serve, (), replace(target, **change)) for change in changes]
     monkeypatch.setattr(identity, "_toolchain", identity._toolchain.__wrapped__)
-    for owner, name in [(identity.llvmlite, "__version__"), (identity.llvm, "llvm_version_info")]:
-        monkeypatch.setattr(owner, name, "0")
-        keys.append(routine_key(runner.serve, (), target))
+    other = identity.described_host()._replace(versions="0")
+    monkeypatch.setattr(identity, "described_host", lambda: other)
+    keys.append(routine_key(runner.serve, (), target))
     assert None not in keys
     assert len(set(keys)) == len(keys)
 

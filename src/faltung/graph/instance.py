@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from time import perf_counter
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from faltung.jit.target import host_target
 from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
+from faltung.system.memory import collector_paused
 from faltung.system.pool import scratch_pool
 
 _LAUNCH_BYTES = 1 << 12  # roughly, in Python objects and records
@@ -59,7 +61,10 @@ class Instance:
         ]
         self.allocators = [Allocator(a.shape, a.strides, a.dtype) for a in arguments[len(inputs) :]]
         batch = Batch(drafts=hurried and may_draft(network, options))
-        with batch.collecting():
+        with (
+            batch.collecting(),
+            nullcontext() if options.search == "measure" else collector_paused(),
+        ):
             ends = arguments[: len(inputs)], arguments[len(inputs) :]
             lowering = Lowering(network, options, shapes, *ends)
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)

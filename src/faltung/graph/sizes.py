@@ -71,7 +71,7 @@ def derive(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def are_known(*values: Any) -> bool:
-    return next(_sizes_in(values), None) is None
+    return not _sizes_in(values)
 
 
 def nodes_behind(value: Any) -> Iterator[int]:
@@ -92,7 +92,7 @@ def resolve(value: Any, shapes: Mapping[int, Shape]) -> Any:
     """The same tree with numbers for sizes."""
     # Each size once, and without recursion: in a deep network, each is made of earlier ones.
     numbers = shapes.numbers if isinstance(shapes, Shapes) else {}
-    waiting = list(_sizes_in(value))
+    waiting = _sizes_in(value)
     while waiting:
         size = waiting.pop()
         if size in numbers:
@@ -106,12 +106,16 @@ def resolve(value: Any, shapes: Mapping[int, Shape]) -> Any:
     return _substituted(value, numbers)
 
 
-def _sizes_in(value: Any) -> Iterator[Size]:
-    if type(value) is Size:
-        yield value
-    elif type(value) is tuple or is_dataclass(value):
-        for child in value if type(value) is tuple else vars(value).values():
-            yield from _sizes_in(child)
+def _sizes_in(value: Any) -> list[Size]:
+    sizes, waiting = [], [value]
+    for each in waiting:
+        if (kind := type(each)) is Size:
+            sizes.append(each)
+        elif kind is tuple:
+            waiting += each
+        elif kind is not int and hasattr(each, "__dataclass_fields__"):
+            waiting += vars(each).values()
+    return sizes
 
 
 def _substituted(value: Any, numbers: Mapping[Size, Any]) -> Any:

@@ -23,7 +23,7 @@ class Static:
     """Marks a hashable dataclass whose every field is known when the kernel is generated."""
 
 
-_INTEGER = (int,)
+INTEGER = (int,)
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Signature:
@@ -38,7 +38,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Signature:
     for child in tree:
         if type(child) is int:  # most are, and every plan passes through here
             leaves.append(child)
-            signature.append(_INTEGER)
+            signature.append(INTEGER)
         else:
             signature.append(flatten(child, leaves))
     return tuple(signature)
@@ -47,7 +47,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Signature:
 def _leaf(value: Any, leaves: list[Any]) -> Signature:
     kind = type(value)
     if kind is Int or (isinstance(value, int) and kind not in (bool, Const)):
-        signature: Signature = _INTEGER
+        signature: Signature = INTEGER
     elif kind is float or kind is Real:
         signature = (float,)
     elif kind is Pointer:
@@ -75,5 +75,5 @@ def rebuild(signature: Any, next_leaf: Callable[..., Any]) -> Any:
         return next_leaf(kind, rest[0], rebuild(rest[1], next_leaf))
     if kind is Static:
         return rest[1]
-    children = [rebuild(child, next_leaf) for child in rest]
+    children = [next_leaf(int) if each is INTEGER else rebuild(each, next_leaf) for each in rest]
     return tuple(children) if kind is tuple else kind(*children)

@@ -6,25 +6,20 @@ Only the package's own functions and classes have names, and each name includes 
 from __future__ import annotations
 
 import hashlib
-import os
 import sys
-import time
 from enum import Enum
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
 from types import FunctionType, NoneType
 
-import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 
+from faltung.jit.arguments import INTEGER
+from faltung.jit.host import described_host
 from faltung.jit.integers import Const
 from faltung.jit.target import Target
-from faltung.system import IMPORTED_AT
+from faltung.system.source import source_digest
 
-_PACKAGE = Path(__file__).parents[1]
 _LITERALS = (NoneType, bool, int, Const, float, str)
-_CLOCK_LAG_SECONDS = 0.01  # files are stamped by a coarser clock
 
 
 class _NamelessError(Exception):
@@ -39,52 +34,17 @@ def routine_key(generator: object, signature: object, target: Target) -> str | N
         return None
 
 
-def source_is_unchanged() -> bool:
-    """False after an upgrade under a running process, whose modules may be of either release."""
-    return _was_unchanged(len(sys.modules))
-
-
-@lru_cache(maxsize=1)
-def _was_unchanged(modules: int) -> bool:
-    """Only an import can bring changed source into the process, so one look serves until then."""
-    try:
-        times = [os.stat(path).st_ctime for path in _sources()]  # noqa: PTH116
-    except OSError:
-        return False
-    now = time.time()
-    return not any(IMPORTED_AT - _CLOCK_LAG_SECONDS <= changed <= now for changed in times)
-
-
 @cache
 def _toolchain(target: Target) -> str:
-    if (source := _source_digest()) is None:
+    if (source := source_digest()) is None:
         raise _NamelessError
-    versions = llvmlite.__version__, llvm.llvm_version_info, np.__version__, sys.version_info[:2]
+    versions = described_host().versions, np.__version__, sys.version_info[:2]
     return _digest(f"{source} {versions} {target!r}".encode())
 
 
-@cache
-def _source_digest() -> str | None:
-    try:
-        digests = [_digest(Path(path).read_bytes()) for path in _sources()]
-    except OSError:
-        return None
-    # An archive or a frozen application has no source to vouch for its code.
-    vouched = str(Path(__file__)) in _sources() and source_is_unchanged()
-    return _digest("".join(digests).encode()) if vouched else None
-
-
-@cache
-def _sources() -> list[str]:
-    return sorted(
-        f"{parent}{os.sep}{name}"
-        for parent, _, names in os.walk(_PACKAGE)
-        for name in names
-        if name.endswith(".py")
-    )
-
-
 def _spell(value: object) -> str:
+    if value is INTEGER:  # as most are
+        return "i"
     kind: type = type(value)
     if isinstance(value, type):
         return _spell_class(value)

@@ -12,13 +12,14 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING
 
-from faltung.jit.identity import source_is_unchanged
+from faltung.jit.host import keep_description
 from faltung.jit.target import Target
 from faltung.runtime.code_cache import Routine, code_cache
 from faltung.runtime.elf import relocatable
 from faltung.runtime.loader import load
 from faltung.system.executable import LOADS_ELF
 from faltung.system.fork import no_fork
+from faltung.system.source import source_is_unchanged
 
 if TYPE_CHECKING:
     from faltung.jit.llvm import Emission
@@ -84,6 +85,7 @@ class NativeFunction:
         if self.key and source_is_unchanged():
             keys = tuple(callee.key for callee in self._callees)
             code_cache.store(self.key, Routine(self._final.code, keys))
+            keep_description()
         return _link(self._final.code, callees)
 
     def _emission(self, draft: bool) -> Emission:

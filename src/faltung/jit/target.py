@@ -9,15 +9,14 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
+from faltung.jit.host import described_host
 from faltung.problem.frozen import dataclass
 from faltung.problem.values import lazy
 from faltung.system.arm import arm_features
 from faltung.system.caches import cache_sizes
 from faltung.system.features import ISA_RANK, widest_isa
-from faltung.system.fork import no_fork
 from faltung.system.matrix_state import request_tile_state
 
 # The plainest CPU of each instruction set, the bytes in a vector register, and their number.
@@ -127,9 +126,7 @@ def runnable(target: Target) -> Target:
 
 @cache
 def detected_target() -> Target:
-    with no_fork:  # a child would inherit llvmlite's lock, held
-        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-        features = llvm.get_host_cpu_features()
+    _, triple, cpu, features = described_host()
     if triple.startswith(("aarch64", "arm64")):
         best = "neon"
     elif not triple.startswith("x86_64"):
@@ -146,6 +143,7 @@ def detected_target() -> Target:
     if features.get("amx-tile") and not (
         cap == "amx" and best == "avx512" and request_tile_state()
     ):
-        features.update({name: False for name in features if name.startswith("amx-")})
-    usable = (best == "neon" and arm_features()) or features.flatten()
+        features = features | {name: False for name in features if name.startswith("amx-")}
+    listed = ",".join("-+"[is_on] + name for name, is_on in sorted(features.items()))
+    usable = (best == "neon" and arm_features()) or listed
     return replace(named_target(best, triple, **caches), cpu=cpu, features=usable)

@@ -15,7 +15,8 @@ from faltung.onnx._errors import ForbiddenModelError, restated
 from faltung.onnx._messages import TensorProto, numpy_dtype, package
 from faltung.onnx._values import is_plain
 
-_TYPED_FIELDS = {"float32": "float_data", "int64": "int64_data"}
+_TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
+_TYPED_FIELDS |= dict.fromkeys(("bool", "uint8", "int8", "uint16", "int16", "int32"), "int32_data")
 
 
 @dataclass
@@ -38,7 +39,8 @@ def to_array(tensor: Any, folder: DataFolder | None) -> Array:
         if is_plain(dtype) and tensor.HasField("raw_data"):
             return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
         if dtype.name in _TYPED_FIELDS:
-            return np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype).reshape(shape)
+            numbers = np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]))
+            return numbers.astype(dtype, copy=False).reshape(shape)
         array: Array = package().numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise restated(error, f"tensor {tensor.name!r}") from None
