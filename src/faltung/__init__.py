@@ -7,17 +7,10 @@ The public interface is the names in `__all__`, here and in the submodules `dask
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from faltung.api.functional import conv, conv_bgrad, conv_dgrad, conv_transpose, conv_wgrad
-from faltung.api.layers import Conv, ConvTranspose
-from faltung.api.plan import PackedWeights, Plan, find, plan
 from faltung.pickles import name_publicly, unpickle
 from faltung.pickles.migration import serve_former_names
-from faltung.planner.cache import cache_clear, cache_info
-from faltung.problem.activation import Clip, LeakyReLU
 from faltung.problem.errors import AssumptionWarning, UnsupportedError
 from faltung.problem.options import configure, options
-from faltung.problem.problem import Problem
-from faltung.problem.quantization import Quantization
 from faltung.runtime.thread_limit import register_with_threadpoolctl
 from faltung.system.fork import no_fork
 
@@ -27,9 +20,17 @@ if TYPE_CHECKING:
     from faltung import onnx as onnx
     from faltung import signal as signal
     from faltung import torch as torch
+    from faltung.api.functional import conv, conv_bgrad, conv_dgrad, conv_transpose, conv_wgrad
+    from faltung.api.layers import Conv, ConvTranspose
+    from faltung.api.plan import PackedWeights, Plan, find, plan
     from faltung.graph.building.core import Tensor
     from faltung.graph.compiled import CompiledGraph
     from faltung.graph.graph import Graph
+    from faltung.planner.cache import cache_clear, cache_info
+    from faltung.problem.activation import Clip, LeakyReLU
+    from faltung.problem.problem import Problem
+    from faltung.problem.quantization import Quantization
+    from faltung.saved.model import SavedModel, load
 
 __version__ = "0.1.0"
 
@@ -45,6 +46,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Quantization",
+    "SavedModel",
     "Tensor",
     "UnsupportedError",
     "cache_clear",
@@ -56,13 +58,28 @@ __all__ = [
     "conv_transpose",
     "conv_wgrad",
     "find",
+    "load",
     "options",
     "plan",
     "unpickle",
 ]
 
-# Graphs bring LLVM with them, and a front end its framework, so they load on first use.
-_GRAPH_MODULES = {"CompiledGraph": "compiled", "Graph": "graph", "Tensor": "building.core"}
+# A saved model needs few of these modules, and a front end brings its framework. So each loads on
+# first use.
+_NAMES = {
+    "api.functional": "conv conv_bgrad conv_dgrad conv_transpose conv_wgrad",
+    "api.layers": "Conv ConvTranspose",
+    "api.plan": "PackedWeights Plan find plan",
+    "graph.building.core": "Tensor",
+    "graph.compiled": "CompiledGraph",
+    "graph.graph": "Graph",
+    "planner.cache": "cache_clear cache_info",
+    "problem.activation": "Clip LeakyReLU",
+    "problem.problem": "Problem",
+    "problem.quantization": "Quantization",
+    "saved.model": "SavedModel load",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 _FRONT_ENDS = "dask", "ndimage", "onnx", "signal", "torch"
 
 name_publicly(__name__, map(globals().get, __all__))
@@ -79,7 +96,9 @@ if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt na
     def __getattr__(name: str) -> object:
         if name in _FRONT_ENDS:
             return import_module(f"{__name__}.{name}")
-        if name not in _GRAPH_MODULES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'faltung' has no attribute {name!r}")
         with no_fork:
-            return getattr(import_module(f"{__name__}.graph.{_GRAPH_MODULES[name]}"), name)
+            value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        name_publicly(__name__, [value])
+        return value

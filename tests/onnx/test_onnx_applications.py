@@ -278,7 +278,7 @@ def test_terminate_ends_native_work_that_has_begun(monkeypatch):
         return 1  # as the runner does when it pauses
 
     with monkeypatch.context() as changed:
-        changed.setattr(program.Program, "_launch", (endless, b"", 1, 64))
+        changed.setattr(program.Program, "_launch", (endless, 0, b"", 1, 64))
         with pytest.raises(ValueError, match="terminate is set"):
             session.run([MAPS], {"x": X}, run_options)
     assert len(rounds) == 3

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from faltung.api.arrays import Allocator, Array, address
+from faltung.api.arrays import Array, address
 from faltung.pickles import stored
+from faltung.system.memory import AlignedBuffer
 
 if TYPE_CHECKING:
     from faltung.planner.executable import Executable
@@ -17,8 +16,11 @@ _MOST_PACKINGS = 2
 
 
 def pack_weights(executable: Executable, w: int, table: Array | None) -> Array:
-    """The weights at this address, as an executable on the CPU reads them."""
-    packed = Allocator((executable.packed_bytes,), (1,), np.dtype(np.uint8)).empty()
+    """The weights at this address, as an executable on the CPU reads them.
+
+    The gaps are zeros, or a saved model would carry whatever the memory held before.
+    """
+    packed = AlignedBuffer(executable.packed_bytes, "a packed weight", zeroed=True).array
     executable.pack(w, address(packed), 0 if table is None else address(table))
     return packed
 

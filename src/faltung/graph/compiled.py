@@ -15,6 +15,7 @@ from faltung.api.entries import entry_point
 from faltung.graph.instance import Instance, Layout
 from faltung.graph.network import Network
 from faltung.graph.report import Profile, describe, profile
+from faltung.graph.saving import blank_calls, save_graph
 from faltung.graph.sizes import Extent, are_known
 from faltung.pickles import stored
 from faltung.problem.checks import integer
@@ -63,6 +64,23 @@ class CompiledGraph:
         instance.run(*addresses)
         calls = [instance.time(*addresses) for _ in range(integer("repeats", repeats, minimum=1))]
         return profile(self._network, instance, np.median(calls, axis=0).tolist())
+
+    def save(self, path: Any, *samples: Any, isa: str | Sequence[str] = "native") -> None:
+        """Write a file for `faltung.load`, with machine code for the shapes of the `samples`.
+
+        Each is an array, or has one for each input in a tuple or by name. Without any, it is for
+        the sizes that the graph has been called at, or else those of its inputs.
+        isa: the CPUs to build for, among "native", "sse", "avx2", "avx512" and "neon".
+        """
+        calls = [
+            self._in_order((), each)
+            if isinstance(each, dict)
+            else self._in_order(each if isinstance(each, tuple | list) else [each], {})
+            for each in samples
+        ]
+        given = [list(map(readable, self._names, arrays)) for arrays in calls]
+        layouts = [instance.inputs for instance in self._instances.values()]
+        save_graph(self, path, given or blank_calls(self._network, layouts), isa)
 
     def __str__(self) -> str:
         shapes: list[Any] = [self._network.nodes[index].shape for index in self._network.inputs]

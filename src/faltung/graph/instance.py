@@ -47,7 +47,7 @@ class Instance:
         orders: Sequence[Shape | None],
         hurried: bool = False,
     ) -> None:
-        self.last_use = 0
+        self.last_use, self.inputs = 0, inputs
         shapes = network.shapes([layout.shape for layout in inputs])
         self.shapes = dict(shapes)
         self.outputs = [

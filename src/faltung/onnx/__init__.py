@@ -15,13 +15,8 @@ from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._patching import patch, unpatch
 from faltung.onnx._report import Report
 from faltung.onnx._session import InferenceSession
-from faltung.onnx._settings import (
-    ExecutionMode,
-    GraphOptimizationLevel,
-    SessionOptions,
-    get_available_providers,
-    get_device,
-)
+from faltung.onnx._settings import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_device
+from faltung.ort.interface import get_available_providers
 from faltung.pickles import name_publicly
 
 if TYPE_CHECKING:

@@ -13,13 +13,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from faltung.onnx._binding import IOBinding
 from faltung.onnx._model import mentions_convolutions, name_of
 from faltung.onnx._report import Report
 from faltung.onnx._session import InferenceSession
 from faltung.onnx._whole import is_refusal
 from faltung.ort import background
-from faltung.ort.sessions import initialize, onnxruntime, session_class
+from faltung.ort.binding import IOBinding
+from faltung.ort.library import onnxruntime
+from faltung.ort.sessions import initialize, session_class
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options, options, threads_were_chosen
 from faltung.problem.values import lazy

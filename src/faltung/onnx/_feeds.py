@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from faltung.api.arrays import readable
 from faltung.onnx._model import Model
-from faltung.onnx._values import Info, declared
+from faltung.onnx._values import declared
+from faltung.ort.feeds import checked_input
 
 
 def checked_feed(model: Model, feed: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
@@ -29,29 +27,7 @@ def checked_feed(model: Model, feed: Mapping[str, Any]) -> tuple[dict[str, Any],
         if feed[name] is None and name not in model.used:
             values[name] = None
             continue
-        values[name] = value = _checked(name, info, feed[name])
+        values[name] = value = checked_input(name, *info, feed[name])
         if info.shape == () and value.ndim:
             reason = f"input {name!r} is declared without axes, but has some"
     return values, reason
-
-
-def _checked(name: str, info: Info, value: Any) -> Any:
-    dtype, shape = info
-    if dtype is None:  # no tensor, and so ONNX Runtime's to check
-        return value
-    if type(value) is not np.ndarray or dtype.hasobject:
-        value = _as_array(value, dtype)
-    array = readable(f"input {name!r}", value)
-    if array.dtype != dtype:
-        raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
-    if shape and not info.admits(array.shape):
-        raise ValueError(f"input {name!r} must have shape {shape}, got {array.shape}")
-    return array
-
-
-def _as_array(value: Any, dtype: np.dtype[Any]) -> Any:
-    if type(value).__name__ == "OrtValue":
-        return value.numpy()
-    if isinstance(value, list | tuple) or dtype.hasobject:
-        return np.asarray(value, dtype)
-    return np.asarray(value) if isinstance(value, np.generic) else value

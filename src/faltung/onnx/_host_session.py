@@ -19,7 +19,8 @@ from faltung.onnx._host import HostPart
 from faltung.onnx._model import Model
 from faltung.onnx._runtime import HostSession
 from faltung.onnx._setup import Setup
-from faltung.onnx._values import Info, declaration, is_plain
+from faltung.onnx._values import Info, declaration
+from faltung.ort.element_types import is_plain
 from faltung.ort.sessions import Content
 
 _SWITCH = Info(np.dtype(bool), ())

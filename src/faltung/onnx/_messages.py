@@ -1,4 +1,4 @@
-"""ONNX's message classes and element types, without the rest of its package.
+"""ONNX's message classes, without the rest of its package.
 
 Importing that can take longer than a model takes to give its first result, and a native model
 needs none of it.
@@ -12,10 +12,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
-import numpy as np
-
 _MODULE = "onnx.onnx_ml_pb2"
-_PLAIN_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 11: "f8"}
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t"}  # by an attribute's type
 _LISTS = {6: "floats", 7: "ints"}
 
@@ -49,10 +46,3 @@ def attribute_value(attribute: Any) -> Any:
         raise ValueError(f"attribute {attribute.name} has an unexpected type")
     value = getattr(attribute, _FIELDS[attribute.type])
     return value.decode() if isinstance(value, bytes) else value
-
-
-def numpy_dtype(code: int) -> np.dtype[Any]:
-    try:
-        return np.dtype(_PLAIN_TYPES.get(code) or package().helper.tensor_dtype_to_np_dtype(code))
-    except KeyError:
-        raise ValueError(f"{code} is not an element type") from None

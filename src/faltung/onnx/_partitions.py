@@ -20,8 +20,9 @@ from faltung.onnx._partitioner import Lessons, Partitioner
 from faltung.onnx._report import Report, make_report
 from faltung.onnx._settings import SessionOptions
 from faltung.onnx._setup import Setup
-from faltung.onnx._values import Info, is_plain
+from faltung.onnx._values import Info
 from faltung.onnx._whole import Fallback
+from faltung.ort.element_types import is_plain
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import current_options, options
 from faltung.problem.values import lazy

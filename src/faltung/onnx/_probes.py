@@ -8,7 +8,8 @@ from typing import Any
 
 from faltung.onnx._messages import ModelProto, TensorProto
 from faltung.onnx._runtime import HostSession
-from faltung.ort.sessions import onnxruntime, open_session
+from faltung.ort.library import onnxruntime
+from faltung.ort.sessions import open_session
 
 _STUB = 0, 7919  # a shape that holds nothing, and that no real tensor has
 

@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING, Any
 from faltung.api.entries import entry_point
 from faltung.graph.report import Profile
 from faltung.onnx import _probes, _runtime, _signature
-from faltung.onnx._binding import IOBinding
 from faltung.onnx._branches import divide
 from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._feeds import checked_feed
 from faltung.onnx._model import Model, as_source, load
 from faltung.onnx._report import Report, whole_report
 from faltung.onnx._rewrites import rewritten
-from faltung.onnx._runtime import HostSession, as_ort_value
-from faltung.onnx._settings import SessionOptions, get_available_providers
+from faltung.onnx._runtime import HostSession
+from faltung.onnx._saving import Calls, save_session
+from faltung.onnx._settings import SessionOptions
 from faltung.onnx._setup import FOLDER, Setup, is_settings
-from faltung.onnx._signature import ModelMetadata, NodeArg
 from faltung.onnx._values import Info
 from faltung.onnx._variants import Variants
 from faltung.onnx._whole import may_be_offered, own_session, warn_of_host
-from faltung.ort import background
+from faltung.ort.feeds import check_output_names
+from faltung.ort.interface import Interface, ModelMetadata, NodeArg
 from faltung.ort.sessions import config_entry
 from faltung.ort.termination import terminable
+from faltung.ort.values import as_ort_value
 from faltung.pickles import stored
 from faltung.problem.checks import integer
 from faltung.problem.errors import UnsupportedError
@@ -35,7 +36,7 @@ from faltung.problem.values import lazy
 
 
 @stored("onnx.InferenceSession")
-class InferenceSession:
+class InferenceSession(Interface):
     """Runs an ONNX model from a path or bytes, as `onnxruntime.InferenceSession` does.
 
     What faltung lacks runs on ONNX Runtime, and `report()` says what runs where. A session keeps
@@ -117,13 +118,9 @@ class InferenceSession:
         if self._host:
             return self._host.run(output_names or [], input_feed, run_options)
         model = self._model
-        names = output_names or model.outputs
-        if isinstance(names, str) or any(name not in model.outputs for name in names):
-            raise ValueError(
-                f"output_names must be None or a list of some of {model.outputs}, "
-                f"got {output_names!r}"
-            )
+        names = check_output_names(output_names, model.outputs)
         values, reason = checked_feed(model, input_feed)
+        self._calls.note(values)
         if run_options is None:
             return self._run(names, values, None, reason)
         with terminable(run_options):
@@ -143,30 +140,20 @@ class InferenceSession:
             return list(self._delegate("run_with_ort_values", *arguments))
         return list(map(as_ort_value, self.run(*arguments)))
 
-    def run_async(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        callback: background.Callback,
-        user_data: Any = None,
-        run_options: Any = None,
+    def save(
+        self, path: Any, *feeds: Mapping[str, Any], isa: str | Sequence[str] = "native"
     ) -> None:
-        """Start `run` on another thread, with arrays of the same shapes, and return at once.
+        """Write a file for `faltung.load`, with machine code for calls like the `feeds`.
 
-        That thread then calls `callback(results, user_data, error)`. The error is "" or a message.
+        Without any, it is for the sizes that the session has run at, or else those of the model.
+        isa: the CPUs to build for, among "native", "sse", "avx2", "avx512" and "neon".
         """
-        run = partial(self.run, output_names, dict(input_feed), run_options)
-        background.start(run, callback, user_data)
-
-    def io_binding(self) -> IOBinding:
-        """An empty set of inputs and outputs for `run_with_iobinding`."""
-        return IOBinding(self)
-
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
-        """Compute the bound outputs from the bound inputs."""
-        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
-            raise ValueError("iobinding must come from this session's io_binding()")
-        iobinding._run(run_options)
+        if self._host:
+            raise UnsupportedError(
+                "a session that ONNX Runtime runs whole has nothing to save: "
+                f"{self._report.handed_over[0]}"
+            )
+        save_session(self, path, feeds, isa)
 
     def report(self) -> Report:
         """What runs where. Print it, or read its `parts`, `graphs` and `unsupported`.
@@ -213,13 +200,6 @@ class InferenceSession:
             return _arguments(self._host.opened.get_overridable_initializers())
         return list(map(_signature.argument, self._model.overridable))
 
-    def get_providers(self) -> list[str]:
-        """The same whichever were named: the session runs on the CPU."""
-        return get_available_providers()
-
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Without effect: the session runs on the CPU."""
-
     def get_session_options(self) -> Any:
         """The `sess_options` that were given, or the defaults."""
         return self._settings
@@ -264,7 +244,7 @@ class InferenceSession:
             )
         own, given = self._partitions, self._settings
         ours = given if isinstance(given, SessionOptions) else own._setup._stored()["_settings"]
-        derived = "_partitions", "_settings", "_output_arguments", "_variants"
+        derived = "_partitions", "_settings", "_output_arguments", "_variants", "_calls"
         return {name: value for name, value in vars(self).items() if name not in derived} | {
             "model": own._model,
             "setup": own._setup,
@@ -283,6 +263,16 @@ class InferenceSession:
     @property
     def _model(self) -> Model:
         return self._partitions._model
+
+    def _bare(self) -> InferenceSession:
+        """To be pickled, without a subclass and its attributes."""
+        bare = InferenceSession.__new__(InferenceSession)
+        bare._partitions, bare._settings = self._partitions, self._settings
+        return bare
+
+    @lazy
+    def _calls(self) -> Calls:
+        return Calls()
 
     @lazy
     def _variants(self) -> Variants:

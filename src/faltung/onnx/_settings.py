@@ -91,11 +91,6 @@ class SessionOptions:
         self._libraries += (("register_custom_ops_library", (path,)),)
 
 
-def get_available_providers() -> list[str]:
-    """faltung's own name, and the one that scripts look for. Both mean the CPU."""
-    return ["FaltungExecutionProvider", "CPUExecutionProvider"]
-
-
 def get_device() -> str:
     """Always "CPU"."""
     return "CPU"

@@ -9,7 +9,8 @@ from typing import Any
 from faltung.onnx import _probes
 from faltung.onnx._model import Model
 from faltung.onnx._settings import SessionOptions
-from faltung.ort.sessions import PlainOptions, config_entry, is_installed, onnxruntime, taking_turns
+from faltung.ort.library import is_installed, onnxruntime
+from faltung.ort.sessions import PlainOptions, config_entry, taking_turns
 from faltung.pickles import stored
 from faltung.problem.errors import UnsupportedError
 

@@ -3,37 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from faltung.onnx._inference import infer_outputs
-from faltung.onnx._messages import TensorProto, numpy_dtype
+from faltung.onnx._messages import TensorProto
 from faltung.onnx._model import Model
 from faltung.onnx._values import Info, declaration, declared
-from faltung.pickles import stored
+from faltung.ort.element_types import tensor_dtype
+from faltung.ort.interface import ModelMetadata, NodeArg
 
 _Shape = tuple[int | str | None, ...] | None
-
-
-@stored("onnx.NodeArg")
-class NodeArg(NamedTuple):
-    """An input or output of a model. `type` reads as "tensor(float)"."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@stored("onnx.ModelMetadata")
-class ModelMetadata(NamedTuple):
-    """What a model says of itself, under ONNX Runtime's names."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
 
 
 def metadata(model: Model) -> ModelMetadata:
@@ -56,11 +35,8 @@ def argument(value: Any) -> NodeArg:
 
 def info(described: NodeArg) -> Info:
     """The reverse of `argument`. A shape without axes may be any."""
-    kind, _, element = described.type[:-1].partition("(")
-    if kind != "tensor":
-        return Info()
-    dtype = numpy_dtype(TensorProto.DataType.Value(element.upper()))
-    return Info(dtype, tuple(described.shape) or None)
+    dtype = tensor_dtype(described.type)
+    return Info() if dtype is None else Info(dtype, tuple(described.shape) or None)
 
 
 def outputs(model: Model, surveyed: Mapping[str, Info]) -> list[NodeArg]:

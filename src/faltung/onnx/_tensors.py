@@ -12,8 +12,8 @@ import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.onnx._errors import ForbiddenModelError, restated
-from faltung.onnx._messages import TensorProto, numpy_dtype, package
-from faltung.onnx._values import is_plain
+from faltung.onnx._messages import TensorProto, package
+from faltung.ort.element_types import is_plain, numpy_dtype
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
 _TYPED_FIELDS |= dict.fromkeys(("bool", "uint8", "int8", "uint16", "int16", "int32"), "int32_data")

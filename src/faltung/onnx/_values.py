@@ -10,7 +10,9 @@ from faltung.api.arrays import Array
 from faltung.graph.building import core
 from faltung.graph.building.core import Tensor
 from faltung.graph.sizes import Extents, Size, are_known, derive
-from faltung.onnx._messages import numpy_dtype, package
+from faltung.onnx._messages import package
+from faltung.ort.element_types import is_plain, numpy_dtype
+from faltung.ort.feeds import admits
 from faltung.pickles import stored
 from faltung.problem import dtypes
 
@@ -61,10 +63,7 @@ class Info(NamedTuple):
         return self.dtype is not None and self.without_sizes() == other.without_sizes()
 
     def admits(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None or self.shape == shape:
-            return True
-        pairs = zip(self.shape, shape, strict=False)
-        return len(self.shape) == len(shape) and all(type(a) is not int or a == b for a, b in pairs)
+        return admits(self.shape, shape)
 
     def without_sizes(self) -> Info:
         return self._replace(shape=self.shape and (None,) * len(self.shape))
@@ -132,8 +131,3 @@ def declaration(name: str, info: Info) -> Any:
     helper = package().helper
     code = helper.np_dtype_to_tensor_dtype(info.dtype)
     return helper.make_tensor_value_info(name, code, info.shape)
-
-
-def is_plain(dtype: np.dtype[Any] | None) -> bool:
-    """Whether it is one of NumPy's own real types."""
-    return dtype is not None and dtype.kind in "biuf" and dtype.type.__module__ == "numpy"

@@ -1,39 +1,24 @@
-"""ONNX Runtime's sessions, made safe to fork. The only module that loads it."""
+"""ONNX Runtime's sessions, made safe to fork."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from importlib.util import find_spec
 from inspect import unwrap
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from faltung.problem.errors import UnsupportedError
+import numpy as np
+
+from faltung.ort.library import onnxruntime
+from faltung.ort.values import as_array, as_ort_value
+from faltung.problem.values import lazy
 from faltung.system.fork import delaying_forks
 
 _STOP_SPINNING = "session.force_spinning_stop"
 _sessions = WeakSet["Session"]()
-
-
-def is_installed() -> bool:
-    return find_spec("onnxruntime") is not None
-
-
-@cache
-def onnxruntime() -> Any:
-    if not is_installed():
-        raise UnsupportedError("this needs ONNX Runtime: pip install onnxruntime")
-    if "onnxruntime" not in sys.modules:  # A forked child would wait at exit for that thread.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    with delaying_forks():  # a child would wait for ever on the half-done import
-        import onnxruntime
-
-    return onnxruntime
 
 
 def session_class() -> Any:
@@ -127,14 +112,21 @@ class Session:
     def run(self, names: Sequence[str], feed: Mapping[str, Any], run_options: Any) -> list[Any]:
         """Its own kinds of error become a `ValueError`."""
         try:
-            return self._results(names, feed, run_options)
+            if not self._has_bfloat16:
+                return list(self.call("run", names, feed, run_options))
+            values = {name: as_ort_value(np.asarray(feed[name], order="C")) for name in feed}
+            results = self.call("run_with_ort_values", names, values, run_options)
+            return [as_array(each).copy() for each in results]
         except Exception as error:
             if not type(error).__module__.startswith("onnxruntime"):
                 raise
             raise ValueError(f"ONNX Runtime cannot run these inputs: {error}") from error
 
-    def _results(self, names: Sequence[str], feed: Mapping[str, Any], options: Any) -> list[Any]:
-        return list(self.call("run", names, feed, options))
+    @lazy
+    def _has_bfloat16(self) -> bool:
+        """Its `run` knows only NumPy's own types."""
+        ends = *self.opened.get_inputs(), *self.opened.get_outputs()
+        return any(each.type == "tensor(bfloat16)" for each in ends)
 
     def _forked(self) -> None:
         if self._opened and self._opened.get_session_options().intra_op_num_threads != 1:

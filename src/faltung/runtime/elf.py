@@ -66,7 +66,8 @@ def relocatable(elf: bytes) -> Code:
     content += bytes(-len(content) % SLOT_BYTES)
 
     (symbols,) = (section for section in sections if section.kind == _SYMBOLS)
-    names, places, imports, entry = body(sections[symbols.link]), {}, {}, 0
+    names, entry = body(sections[symbols.link]), 0
+    places, imports = dict[int, int](), dict[int, str]()  # by symbol
     for index, (name, info, home, value) in enumerate(_SYMBOL.iter_unpack(body(symbols))):
         if home in starts:
             places[index] = starts[home] + value

@@ -12,6 +12,7 @@ from operator import index
 from typing import Any, NamedTuple, SupportsIndex
 
 from faltung.problem.errors import WorkspaceError
+from faltung.problem.options import Options
 from faltung.problem.values import lazy
 from faltung.runtime.records import LINE_WORDS, TASK_LIMIT, JobField, StepField
 from faltung.runtime.team import team
@@ -101,6 +102,21 @@ class Program:
         record = b"".join([array("q", words).tobytes(), *(step.arguments for step in steps)])
         run, serve = map(index, self._runner)
         return _RUN(run), serve, record, threads, 8 * (JobField.SHARES + threads * LINE_WORDS)
+
+
+def with_threads(program: Program, planned: int, options: Options) -> Program:
+    """For another number of threads than was `planned`. Steps that took them all take more.
+
+    Any number can finish a step, and the tasks stay the same. So do the results' bits.
+    """
+    steps, booked = [], program.workspace_bytes
+    for step in program._steps:
+        may_grow = step.threads == planned and not (step.scratch_bytes and options.workspace_limit)
+        threads = min(options.threads, step.tasks if may_grow else step.threads)
+        steps.append(step._replace(threads=threads))
+        if threads > step.threads and step.scratch_bytes:
+            booked = max(booked, step.scratch_start + threads * step.scratch_bytes + CACHE_LINE)
+    return Program(steps, booked, program._runner)
 
 
 @cache

@@ -21,21 +21,21 @@ _ALWAYS_TRIED = 128 << 20  # bytes
 
 
 class AlignedBuffer:
-    """Uninitialised bytes that start on a cache line."""
+    """Bytes that start on a cache line."""
 
-    def __init__(self, size: int, what: str = "a buffer") -> None:
-        memory = allocate(size + CACHE_LINE, what)
+    def __init__(self, size: int, what: str = "a buffer", zeroed: bool = False) -> None:
+        memory = allocate(size + CACHE_LINE, what, zeroed)
         skip = -memory.ctypes.data % CACHE_LINE
         self.array = memory[skip : skip + size]
         self.address: int = memory.ctypes.data + skip
         self.size = size
 
 
-def allocate(size: int, what: str) -> Memory:
-    """Uninitialised bytes, all of which will be written."""
+def allocate(size: int, what: str, zeroed: bool = False) -> Memory:
+    """Bytes, all of which will be written."""
     check_memory(size, what)
     try:
-        return np.empty(size, np.uint8)
+        return np.zeros(size, np.uint8) if zeroed else np.empty(size, np.uint8)
     except MemoryError:
         raise MemoryError(f"{what} needs {_bytes(size)}, which the system refuses") from None
 

@@ -11,8 +11,8 @@ import numpy as np
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import agreed, are_known, derive
 from faltung.onnx._converters.node_view import NodeView, converts, require
-from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import BOOL, FLOATS
+from faltung.ort.element_types import numpy_dtype
 from faltung.pickles import stored
 
 _MASK, _PAST_KEY, _PAST_VALUE, _LENGTHS = range(3, 7)

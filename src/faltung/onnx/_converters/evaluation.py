@@ -12,7 +12,8 @@ from faltung.graph.sizes import Size
 from faltung.onnx._converters.node_view import require
 from faltung.onnx._messages import package
 from faltung.onnx._model import Node
-from faltung.onnx._values import Info, declaration, declared, is_plain
+from faltung.onnx._values import Info, declaration, declared
+from faltung.ort.element_types import is_plain
 from faltung.problem.errors import UnsupportedError
 
 _MOST_READ = 64  # elements: a larger constant decides no shape

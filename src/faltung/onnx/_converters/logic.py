@@ -10,8 +10,8 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
-from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import BOOL, DTYPES, INTEGERS, NUMBERS, STORED
+from faltung.ort.element_types import numpy_dtype
 
 
 def _arithmetic(function: str, graph: Graph, node: NodeView) -> Any:

@@ -13,7 +13,8 @@ from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
 from faltung.onnx._messages import attribute_value
 from faltung.onnx._model import Node
-from faltung.onnx._values import FLOATS, Info, Symbolic, Tabulated, Value, is_plain
+from faltung.onnx._values import FLOATS, Info, Symbolic, Tabulated, Value
+from faltung.ort.element_types import is_plain
 from faltung.problem.errors import UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -15,8 +15,8 @@ from faltung.graph.graph import Graph
 from faltung.graph.ops.convolution import Convolution
 from faltung.onnx._converters.convolutions import forward_geometry
 from faltung.onnx._converters.node_view import ON_TENSORS, NodeView, converts, require
-from faltung.onnx._messages import numpy_dtype
 from faltung.onnx._values import BYTES
+from faltung.ort.element_types import numpy_dtype
 from faltung.problem.dtypes import FLOAT32, INT32
 
 _LEVELS = *BYTES, INT32

@@ -15,7 +15,8 @@ from faltung.graph.sizes import are_known, derive
 from faltung.onnx._converters.logic import cast_target
 from faltung.onnx._converters.node_view import ON_ARRAYS, NodeView, converts, require
 from faltung.onnx._tensors import to_array
-from faltung.onnx._values import MOST_ENTRIES, Info, Symbolic, Tabulated, is_plain, settled
+from faltung.onnx._values import MOST_ENTRIES, Info, Symbolic, Tabulated, settled
+from faltung.ort.element_types import is_plain
 from faltung.pickles import stored
 
 _INT64 = np.dtype(np.int64)

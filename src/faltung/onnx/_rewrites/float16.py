@@ -9,9 +9,10 @@ import numpy as np
 from faltung.onnx._converters.node_view import require
 from faltung.onnx._expansion import nodes_within, subgraphs
 from faltung.onnx._inference import infer_outputs
-from faltung.onnx._messages import TensorProto, numpy_dtype, package
+from faltung.onnx._messages import TensorProto, package
 from faltung.onnx._model import OWN_DOMAINS, Model
 from faltung.onnx._rewrites.editor import Editor, Original, rename
+from faltung.ort.element_types import numpy_dtype
 
 _NARROW = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 _WIDE = TensorProto.FLOAT

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.api.arrays import Array
-from faltung.onnx._runtime import array_at, as_array, as_ort_value
+from faltung.ort.values import array_at, as_array, as_ort_value
 
 
 class IOBinding:

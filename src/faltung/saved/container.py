@@ -1,0 +1,150 @@
+"""The file: a header, blocks of bytes, a manifest that says what they are, and checksums of it all.
+
+docs/saved-models.md describes it. This frame is the same in every version of the format.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import threading
+import zlib
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from faltung.problem.options import current_options
+from faltung.system.caches import CACHE_LINE
+from faltung.system.mapped_files import MappedFile
+from faltung.system.memory import AlignedBuffer, Memory
+
+VERSION = 1
+MAGIC = b"\x89faltung"
+_HEADER = struct.Struct("<8s3Q")  # the magic, the version, and where the manifest starts and ends
+_PIECE = 256 << 10  # bytes that one checksum covers
+_PIECES_A_THREAD = 16
+_MOST_THREADS = 8
+
+Block = tuple[int, int]  # its start and its end
+
+
+class Writer:
+    """Equal blocks are stored once. They must not change until `finish`."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._known: dict[tuple[int, int], list[tuple[Memory, Block]]] = {}
+        file.write(bytes(_HEADER.size))
+
+    def add(self, content: bytes | Memory) -> Block:
+        array = np.frombuffer(content, np.uint8)
+        alike = self._known.setdefault((array.size, zlib.crc32(array.data)), [])
+        for other, block in alike:
+            if np.array_equal(other, array):
+                return block
+        self._file.write(bytes(-self._file.tell() % CACHE_LINE))
+        block = self._file.tell(), self._file.tell() + array.size
+        self._file.write(array.data)
+        alike.append((array, block))
+        return block
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        file, (start, end) = self._file, self.add(json.dumps(manifest).encode())
+        file.seek(0)
+        file.write(_HEADER.pack(MAGIC, VERSION, start, end))
+        file.seek(0)
+        sums = [zlib.crc32(file.read(_PIECE)) for _ in range(0, end, _PIECE)]
+        file.write(np.array(sums, "<u4").tobytes())
+
+
+class _Content:
+    """It stands in for a `MappedFile`."""
+
+    def __init__(self, content: bytes | bytearray | memoryview) -> None:
+        given = np.frombuffer(content, np.uint8)
+        self.memory = AlignedBuffer(given.size, "the saved model").array
+        self.memory[:] = given
+        self.memory.flags.writeable = False
+
+    def read(self, start: int, buffer: Memory) -> Memory:
+        return self.memory[start : start + buffer.size]
+
+    def stamp(self) -> None:
+        return None
+
+
+class Container:
+    """From a path or the content. All of it has been checked before anything is taken out."""
+
+    def __init__(self, source: str | bytes | bytearray | memoryview) -> None:
+        self.name = source if isinstance(source, str) else "the saved model"
+        self._file = MappedFile(source) if isinstance(source, str) else _Content(source)
+        self.memory, self._stamp = self._file.memory, self._file.stamp()
+        header = self._read(0, _HEADER.size)
+        if not header.startswith(MAGIC):
+            raise ValueError(f"{self.name} is not a saved model: `faltung compile` writes one")
+        _, version, start, self._end = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
+        size = self._end + 4 * -(-self._end // _PIECE)
+        if size != self.memory.size:
+            raise ValueError(
+                f"{self.name} is truncated or damaged: its {self.memory.size} bytes are not as "
+                "many as its header states"
+            )
+        self._sums = np.frombuffer(self._read(self._end, size), "<u4").tolist()
+        if (damaged := self._first_damage()) is not None:
+            raise ValueError(
+                f"{self.name} is damaged: bytes {damaged} to {min(damaged + _PIECE, self._end)} "
+                "do not match their checksum"
+            )
+        if version > VERSION:
+            raise ValueError(
+                f"{self.name} is in version {version} of faltung's format, and this release reads "
+                f"up to version {VERSION}: pip install --upgrade faltung"
+            )
+        self.manifest: dict[str, Any] = json.loads(self.read((start, self._end)))
+
+    def read(self, block: Block) -> bytes:
+        return self._read(*block)
+
+    def check_unchanged(self) -> None:
+        """Mapped pages follow a file that is written in place, and vanish if it shrinks."""
+        if (stamp := self._file.stamp()) != self._stamp:
+            if self._first_damage() is not None:
+                raise RuntimeError(
+                    f"{self.name} was overwritten after it was loaded: load it again, and in "
+                    "future give a new file its name, as `save` and `mv` do"
+                )
+            self._stamp = stamp
+
+    def _read(self, start: int, end: int) -> bytes:
+        return self._file.read(start, np.empty(end - start, np.uint8)).tobytes()
+
+    def _first_damage(self) -> int | None:
+        """Where the first piece starts that does not match its checksum."""
+        sound, starts = set[int](), range(0, self._end, _PIECE)
+        waiting = iter(starts)
+
+        def check() -> None:
+            buffer = np.empty(_PIECE, np.uint8)
+            for start in waiting:
+                piece = self._file.read(start, buffer[: self._end - start])
+                if zlib.crc32(piece.data) == self._sums[start // _PIECE]:
+                    sound.add(start)
+
+        threads = min(current_options().threads, _MOST_THREADS, len(starts) // _PIECES_A_THREAD)
+        _together(check, threads)
+        return next((start for start in starts if start not in sound), None)
+
+
+def _together(work: Callable[[], None], threads: int) -> None:
+    others = []
+    for _ in range(threads - 1):
+        try:
+            (other := threading.Thread(target=work)).start()
+        except RuntimeError:  # the system refuses a thread
+            break
+        others.append(other)
+    work()
+    for other in others:
+        other.join()
