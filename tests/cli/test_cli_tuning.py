@@ -141,6 +141,19 @@ def test_cache_errors(tmp_path):
     assert "No such file" in run("cache", "export", str(tmp_path / "a" / "b"), status=1).stderr
 
 
+def test_info_says_why_the_cache_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path / "cache"))
+    assert run_json("info")["cache_refusal"] is None
+    with monkeypatch.context() as patch:
+        patch.setattr("os.access", lambda *_: False)
+        assert f"this user cannot write to {tmp_path}" in run_json("info")["cache_refusal"]
+    (tmp_path / "cache/code").mkdir(parents=True)
+    (tmp_path / "cache/code").chmod(0o777)
+    assert "other users can write to the folder, so every start compiles" in run("info").stdout
+    monkeypatch.setattr("os.geteuid", lambda: -1)
+    assert "belongs to another user" in run_json("info")["cache_refusal"]
+
+
 def test_info():
     with faltung.options(threads=3):
         facts, text = run_json("info"), run("info").stdout

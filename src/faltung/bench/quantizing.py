@@ -8,8 +8,6 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-import onnx
-
 _INTEGER_OPERATORS = {"DequantizeLinear", "QLinearConv", "ConvInteger"}
 _PER_CHANNEL_OPSET = 13
 
@@ -21,6 +19,8 @@ def is_quantized(session: Any) -> bool:
 
 def quantize(path: str, feeds: dict[str, Any]) -> bytes:
     """In QDQ form, with uint8 tensors calibrated on these inputs and int8 weights by channel."""
+    import onnx  # It takes longer than a model takes to run.
+
     try:
         from onnxruntime import quantization
     except ImportError as error:
@@ -49,7 +49,9 @@ def quantize(path: str, feeds: dict[str, Any]) -> bytes:
         return result.read_bytes()
 
 
-def _modern(path: str) -> onnx.ModelProto:
+def _modern(path: str) -> Any:
+    import onnx
+
     model = onnx.load(path)
     if any(not o.domain and o.version < _PER_CHANNEL_OPSET for o in model.opset_import):
         return onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)

@@ -12,14 +12,23 @@ from faltung.bench.errors import BenchError, UsageError
 from faltung.cli import bench, cache, explain, info, run, tune
 from faltung.cli.console import USAGE_STATUS, fail
 from faltung.cli.pasting import PastingCommand
+from faltung.cli.status import doing, showing_status
+from faltung.system import background
 
 
 class _Commands(TyperGroup):
     """The benchmark library's errors end any command with their message."""
 
     def invoke(self, ctx: Any) -> Any:
+        # A layer's name that the terminal cannot show must not cost the results.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
         try:
-            return super().invoke(ctx)
+            with showing_status():
+                result = super().invoke(ctx)
+                with doing("storing code for the next start"):
+                    background.wait()
+                return result
         except BenchError as error:
             fail(str(error), USAGE_STATUS if isinstance(error, UsageError) else 1)
 
@@ -46,6 +55,3 @@ _VERSION = typer.Option("--version", callback=_print_version, help="Show the ver
 @app.callback()
 def main(version: Annotated[bool, _VERSION] = False) -> None:
     """A convolution engine that generates its own vector kernels."""
-    # A layer's name that the terminal cannot show must not cost the results.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")

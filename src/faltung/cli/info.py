@@ -17,6 +17,7 @@ from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
 from faltung.planner.machine import machine_name
 from faltung.problem.options import current_options
+from faltung.runtime.code_cache import code_cache
 from faltung.system.cores import cpu_model, usable_cores
 from faltung.system.folders import cache_folder
 
@@ -44,6 +45,8 @@ def info(as_json: flags.Json = False) -> None:
         "tuning is for": f"{facts['machine']}, kernel version {KERNEL_VERSION}",
         "cache folder": facts["cache_folder"],
     }
+    if refusal := facts["cache_refusal"]:
+        lines["cache is refused"] = refusal
     for name, text in (lines | usage_lines()).items():
         typer.echo(f"{name:17}{text}")
 
@@ -75,6 +78,7 @@ def _facts() -> Json:
         "machine": machine_name(),
         "kernel_version": KERNEL_VERSION,
         "cache_folder": str(cache_folder()),
+        "cache_refusal": code_cache.refusal(),
     }
 
 

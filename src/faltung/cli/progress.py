@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
 import faltung
 from faltung.bench.layers import Layer
 from faltung.cli.console import fail, warn
+from faltung.cli.status import doing
 
 T = TypeVar("T")
 
@@ -44,18 +42,7 @@ def report_skipped(results: Sequence[object]) -> None:
 
 
 def with_progress(layers: Sequence[T], name: Callable[[T], str]) -> Iterator[T]:
-    """Yield each layer under a progress bar, which is shown on a terminal only."""
-    console = Console(stderr=True)
-    with Progress(
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=console,
-        auto_refresh=False,  # A drawing thread would compete with the code being timed.
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        task = progress.add_task("", total=len(layers))
-        for done, layer in enumerate(layers):
-            progress.update(task, completed=done, description=name(layer), refresh=True)
+    """Yield each layer, and name it in the status line meanwhile."""
+    for number, layer in enumerate(layers, 1):
+        with doing(f"{number} of {len(layers)}, {name(layer)}"):
             yield layer

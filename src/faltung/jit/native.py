@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar, copy_context
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from faltung.jit.host import keep_description
@@ -17,6 +17,7 @@ from faltung.jit.target import Target
 from faltung.runtime.code_cache import Routine, code_cache
 from faltung.runtime.elf import relocatable
 from faltung.runtime.loader import load
+from faltung.system import background
 from faltung.system.executable import LOADS_ELF
 from faltung.system.fork import no_fork
 from faltung.system.source import source_is_unchanged
@@ -138,11 +139,7 @@ class Batch:
                     if keeps or threading.main_thread().is_alive():
                         step(function)
 
-        thread = threading.Thread(
-            None, copy_context().run, "faltung compiler", [work], daemon=False
-        )
-        with suppress(RuntimeError):  # at a limit on threads: whoever needs the code then makes it
-            thread.start()
+        background.start(work)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from faltung.system.folders import cache_folder, report_trouble
+from faltung.system.folders import NOWHERE, cache_folder, report_trouble
 from faltung.system.private_files import private_folder, read_private, why_unwritable, write_private
 
 MOST_BYTES = 64 << 20
@@ -67,7 +67,15 @@ class CodeCache:
 
     def refusal(self) -> str | None:
         """Why no code can be kept, if so. It creates nothing."""
-        return why_unwritable(self.folder)
+        if self.folder.parent == NOWHERE:
+            return "there is no home folder; set FALTUNG_CACHE_DIR"
+        try:
+            with suppress(FileNotFoundError), private_folder(self.folder):
+                pass
+            why = why_unwritable(self.folder)
+        except OSError as error:
+            return f"{self.folder}: {error.strerror or error}, so every start compiles"
+        return why and f"{why}, so only code that is there already serves"
 
     def usage(self) -> tuple[int, int]:
         """The number of files, and their bytes."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
-_NOWHERE = Path(os.devnull, "faltung")  # it can be neither found nor made
+NOWHERE = Path(os.devnull, "faltung")  # it can be neither found nor made
 _reported: dict[Path, object] = {}
 
 
@@ -58,5 +58,5 @@ def _resolve(chosen: str) -> Path:
         folder = Path(chosen.strip() or user_cache_dir("faltung", appauthor=False))
         return folder.expanduser().absolute()
     except (RuntimeError, OSError) as error:  # there is no home folder, or no working one
-        report_trouble(_NOWHERE, f"keeping nothing on disk; set FALTUNG_CACHE_DIR: {error}")
-        return _NOWHERE
+        report_trouble(NOWHERE, f"keeping nothing on disk; set FALTUNG_CACHE_DIR: {error}")
+        return NOWHERE

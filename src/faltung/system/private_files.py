@@ -54,18 +54,14 @@ def write_private(folder: int, name: str, content: bytes) -> None:
 
 
 def why_unwritable(path: Path) -> str | None:
-    """What keeps this process from having a private folder there, if anything."""
-    try:
-        with suppress(FileNotFoundError), private_folder(path):
-            pass
-        nearest = next(each for each in (path, *path.parents) if each.exists())
-        if os.statvfs(nearest).f_flag & os.ST_RDONLY:
-            return f"{nearest} is on a read-only file system"
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            return f"this user cannot write to {nearest}"
-        return None if os.statvfs(nearest).f_bavail else f"the disk of {nearest} is full"
-    except OSError as error:
-        return f"{path}: {error.strerror or error}"
+    """What keeps this process from making a folder, or files in it, if anything."""
+    nearest = next(each for each in (path, *path.parents) if each.exists())
+    disk = os.statvfs(nearest)
+    if disk.f_flag & os.ST_RDONLY:
+        return f"{nearest} is on a read-only file system"
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        return f"this user cannot write to {nearest}"
+    return f"the disk of {nearest} is full" if disk.f_blocks and not disk.f_bavail else None
 
 
 def _require_private(status: os.stat_result, what: str) -> None:
