@@ -65,6 +65,16 @@ def test_a_moving_average_keeps_a_nan_in_place():
     np.testing.assert_allclose(ndimage.uniform_filter1d(x, 3), expected, atol=1e-12)
 
 
+def test_the_mean_of_the_lowest_float_is_finite():
+    no_data = np.full((20, 70), np.finfo(np.float32).min)
+    np.testing.assert_allclose(ndimage.uniform_filter(no_data, 3), no_data, rtol=1e-6)
+
+
+def test_halos_on_many_axes_do_not_multiply():
+    x = np.resize(IMAGE, (2,) * 7)
+    check("gaussian_laplace", x, 1)
+
+
 def test_the_output_may_be_the_input():
     x = IMAGE.copy()
     assert ndimage.laplace(x, output=x) is x

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from faltung.ndimage._arguments import ArgumentError, DtypeError, Output
 Chains = Sequence[Sequence[Pass]]
 
 _CODES = "?bBhHiIlLqQfdFD"  # of the dtypes that SciPy filters
+_SMALL_REACH, _LARGEST_REACH = 1 << 13, 1 << 19  # elements in the box that one output depends on
 
 
 def filtered(
@@ -41,7 +43,7 @@ def filtered(
 
 def _run(x: Array, chains: Chains, y: Array, fill: complex, magnitude: bool = False) -> None:
     kind, is_sum = y.dtype.kind, magnitude or len(chains) > 1
-    if is_sum and (kind == "b" or (kind == "c" and magnitude) or not all(chains)):
+    if is_sum and not _engine_adds(chains, y, magnitude):
         _chain_by_chain(x, chains, y, fill, magnitude)
     elif not chains[0]:
         y[...] = x
@@ -59,13 +61,22 @@ def _run(x: Array, chains: Chains, y: Array, fill: complex, magnitude: bool = Fa
         Filter(chains, fill.real, magnitude)(x, y)
 
 
+def _engine_adds(chains: Chains, y: Array, magnitude: bool) -> bool:
+    """Not truth values, complex squares or x itself, nor where its blocks would be all halo."""
+    if y.dtype.kind == "b" or (y.dtype.kind == "c" and magnitude) or not all(chains):
+        return False
+    reach = prod({each.axes: each.weights.size for chain in chains for each in chain}.values())
+    return reach <= max(_SMALL_REACH, min(y.size // 8, _LARGEST_REACH))
+
+
 def _chain_by_chain(x: Array, chains: Chains, y: Array, fill: complex, magnitude: bool) -> None:
-    """For what the engine does not add up: truth values, complex squares and x itself."""
-    total, term = np.zeros_like(y), np.empty_like(y)
+    x, term = x.copy() if overlap(x, y) else x, np.empty_like(y)
+    y[...] = 0
     for chain in chains:
         _run(x, [chain], term, fill)
-        total += np.multiply(term, term, out=term) if magnitude else term
-    y[...] = np.sqrt(total) if magnitude else total
+        y += np.multiply(term, term, out=term) if magnitude else term
+    if magnitude:
+        np.sqrt(y, out=y, casting="unsafe")
 
 
 def _on_both_parts(x: Array, chains: Chains, y: Array, fill: complex) -> None:

@@ -17,7 +17,7 @@ from faltung.problem.frozen import dataclass
 from faltung.problem.options import Options
 from faltung.runtime.program import Program
 
-_SHORT_HALO = 8  # passes with no more always gain from meeting
+_SHORT_HALO = 8  # three passes with no more always gain from meeting
 _BYTES_A_PLAN = 4 << 10
 
 
@@ -78,8 +78,10 @@ def _trips(chains: tuple[tuple[Stage, ...], ...], x: Layout, y: Layout, terms: T
     """Where halos would outgrow the blocks, the later stages run one by one, in place."""
     whole, stages = [Trip(chains, x, y, terms)], chains[0]
     short = all(max(each.halo) <= _SHORT_HALO for stage in stages for each in stage.sums)
-    if len(chains) > 1 or terms.magnitude or terms.in_order or short:
+    if len(chains) > 1 or terms.magnitude or len(stages) == 1 or (short and len(stages) <= 3):
         return whole
     singles = [Trip(((stage,),), None, y, terms) for stage in stages]
     ways = [[Trip((stages[:n],), x, y, terms), *singles[n:]] for n in range(1, len(stages))]
+    if terms.in_order:  # The threads must not decide where results are rounded.
+        return ways[0]
     return min([whole, *ways], key=lambda way: sum(trip.blocking.cycles for trip in way))

@@ -60,9 +60,12 @@ def stage_of(
 ) -> Stage:
     """If `plain`, each factor is one sum."""
     skips, sums = each.kind == "footprint" or arithmetic.finite, list[Sum]()
+    # A power of two rounds nothing, and keeps the sum for a mean of huge values finite.
+    scale = 0.5 ** each.weights.size.bit_length() if each.kind == "mean" else 1.0
     for factor in factors:
         shape = dict(zip(each.axes, factor.shape, strict=True))
         weights = factor.astype(np.float64).reshape([shape.get(axis, 1) for axis in range(rank)])
+        weights *= scale
         if arithmetic.literal and each.kind != "mean":
             sums.append(_literal_sum(weights, each.kind, skips))
         elif _is_long_box(weights) and not plain:
@@ -70,7 +73,7 @@ def stage_of(
         else:
             sums.append(_free_sum(weights, skips))
     if each.kind == "mean":
-        sums[-1] = replace(sums[-1], divisor=float(each.weights.size))
+        sums[-1] = replace(sums[-1], divisor=each.weights.size * scale)
     edges = {axis: (at, each.mode) for axis, at in zip(each.axes, each.before, strict=True)}
     return Stage(tuple(sums), edges)
 
