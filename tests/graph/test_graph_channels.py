@@ -148,12 +148,14 @@ def exported_group_norm(g, x, groups, own_affine):
 
 @pytest.mark.parametrize("own_affine", [False, True])
 @pytest.mark.parametrize("declared", [None, [(None, 4, None, None)]])
-def test_an_exported_group_norm_is_two_passes_without_copies(own_affine, declared):
+def test_an_exported_group_norm_is_applied_by_the_next_layer(own_affine, declared):
     def build(g, x):
-        return pointwise(g, exported_group_norm(g, pointwise(g, x, 24), 4, own_affine), 3)
+        y = exported_group_norm(g, pointwise(g, x, 24), 4, own_affine)
+        return g.conv(y, weights(3, 24, 3, 3), padding=1)
 
-    found = plans(check(build, (2, 4, 15, 11), declared=declared))
-    assert (found.count("generated"), found.count("copy")) == (2, 0)
+    compiled = check(build, (2, 4, 15, 11), declared=declared)
+    images = [row for row in rows(compiled) if row[2].endswith("15x11")]
+    assert len(images) == 2 + own_affine  # a second weight and bias make the formula too long
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

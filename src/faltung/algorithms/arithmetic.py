@@ -77,7 +77,7 @@ def _special_forms(nest: Nest, request: Request) -> Iterator[Nest]:
 
 
 def _may_round(nest: Nest, request: Request) -> bool:
-    if nest.x.dtype == nest.w.dtype == "bfloat16" and not nest.input_activation:
+    if nest.x.dtype == nest.w.dtype == "bfloat16" and not nest.changes_inputs:
         return True  # which changes nothing
     return request.bfloat16 and "float16" not in (nest.x.dtype, nest.w.dtype)
 

@@ -18,7 +18,7 @@ from faltung.graph.analysis.zeros import reads_rectified
 from faltung.graph.network import Network
 from faltung.graph.node import Op, named
 from faltung.graph.placed import ARENA, Buffer, Placed
-from faltung.graph.site import Site
+from faltung.graph.site import Operands, Site
 from faltung.graph.sizes import resolve
 from faltung.jit.target import host_target
 from faltung.planner.executable import Executable
@@ -184,7 +184,7 @@ class _NodeSite(Site):
     def convolve(
         self,
         nest: Nest,
-        operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None],
+        operands: Operands,
         table: Array | None,
     ) -> None:
         x, w, *rest = operands
@@ -208,7 +208,6 @@ class _NodeSite(Site):
         if packed:
             raw = w.buffer.start + w.offset * w.dtype.itemsize
             w = self.constant(weights.packings.get(packing, pack_weights, executable, raw, table))
-        rest.append(None if table is None else self.constant(table))
         self.launch(executable.program, [x, w, *rest], executable)
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:

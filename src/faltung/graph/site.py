@@ -23,6 +23,8 @@ from faltung.problem.options import Options
 from faltung.runtime.program import Program
 
 T = TypeVar("T")
+# Of a convolution: x, w, y, the bias, the residual and the table.
+Operands = tuple[Placed, Placed, Placed, Placed | None, Placed | None, Placed | None]
 
 
 @dataclass
@@ -52,10 +54,10 @@ class Site(ABC):
     def convolve(
         self,
         nest: Nest,
-        operands: tuple[Placed, Placed, Placed, Placed | None, Placed | None],
+        operands: Operands,
         table: Array | None,
     ) -> None:
-        """Constant weights are packed now. `table` is that of a quantisation."""
+        """Constant weights are packed now. `table` has the values of a quantisation's."""
 
     @abstractmethod
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ Nothing is multiplied by zero padding.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -75,7 +75,7 @@ def clipped_kernel(builder: Builder, worker: Worker, nest: Nest, clipping: Clipp
                 )
                 for c in builder.range(part.inputs, step=clipping.piece):
                     depth, panel = minimum(clipping.piece, part.inputs - c), w.at(pixel=(c, *tap))
-                    source = replace(x, start=x.at(c))
+                    source = x.from_channel(c)
                     gather_window(
                         builder, source, spans, depth, InputRules.of(part), window, by_pixel
                     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from faltung.jit.builder import Builder
@@ -9,8 +10,6 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
-from faltung.kernels.activations import activate
-from faltung.problem.activation import Activation
 
 _SEGMENT_BYTES = 16  # shuffles within these parts of a register are the cheap ones
 
@@ -64,14 +63,15 @@ def copy_rows(
     target: Pointer,
     pitch: int,
     shape: tuple[int, int],
-    activation: Activation | None = None,
+    change: Callable[[Vector], Vector] | None = None,
 ) -> None:
-    """target[i * pitch + j] = activation(source[i * strides[0] + j * strides[1]]).
+    """target[i * pitch + j] = change(source[i * strides[0] + j * strides[1]]).
 
     Each row's last vector is stored whole, filled up with harmless numbers. The next row's first
     is always stored later, so a pitch may leave no room for them.
     """
     (row_stride, lane_stride), (rows, columns), lanes = strides, shape, source.lanes
+    change = change or (lambda vector: vector)
     if is_known(row_stride, 1):
         last = (columns - 1) // lanes * lanes
         for done in builder.range(columns, step=lanes):
@@ -80,7 +80,7 @@ def copy_rows(
             for row, count in builder.vectors(rows, lanes):
                 for i, vector in enumerate(transpose([(line + row).load(count) for line in lines])):
                     with builder.when(count is None or i < count):
-                        (target + ((row + i) * pitch + column)).store(activate(vector, activation))
+                        (target + ((row + i) * pitch + column)).store(change(vector))
         return
     if is_known(lane_stride, 1):
         dense = (row_stride == columns) & (pitch == columns)
@@ -96,7 +96,7 @@ def copy_rows(
         line, copy = source + row * row_stride, target + row * pitch
         for column, count in builder.vectors(columns, lanes):
             vector = (line + column * lane_stride).load(count, lane_stride)
-            (copy + column).store(activate(vector, activation))
+            (copy + column).store(change(vector))
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from faltung.jit.integers import Const, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
+from faltung.kernels.prologue import BoundPrologue
 from faltung.problem.dtypes import BYTES, FLOAT32
-from faltung.problem.nest import Box, Nest, Shape, View, dot
+from faltung.problem.nest import Box, Nest, Shape, Slot, View, dot
 from faltung.problem.values import changed
 
 
@@ -23,13 +24,24 @@ class Operand:
     start: Pointer
     channel: int
     axes: Shape
+    prologue: BoundPrologue | None = None  # which only `gather_window` applies
 
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, view: View, dtype: np.dtype[Any]) -> Operand:
         """It loads and stores vectors of `dtype`."""
         storage = Storage(view.dtype, view.zero, view.flushes) if view.dtype else None
         start = worker.operand(builder, view.slot, dtype).cast(dtype, storage)
-        return cls(start + view.offset, view.channel, view.axes)
+        of, prologue = view.prologue, None
+        if of:
+            prologue = BoundPrologue(of, worker.operand(builder, Slot.TABLE, dtype) + of.offset)
+        return cls(start + view.offset, view.channel, view.axes, prologue)
+
+    def from_channel(self, first: int) -> Operand:
+        prologue = self.prologue and self.prologue.moved(first)
+        return Operand(self.at(first), self.channel, self.axes, prologue)
+
+    def plane(self, channel: int) -> Operand:
+        return changed(self.from_channel(channel), channel=1)
 
     def at(self, channel: int = 0, pixel: Sequence[int] = (0, 0, 0, 0)) -> Pointer:
         return self.start + (channel * self.channel + dot(pixel, self.axes))
@@ -42,7 +54,7 @@ def bind_input(builder: Builder, worker: Worker, nest: Nest, x: View) -> Operand
     signedness, moves by 128, and `input_zero` is what then stands for zero.
     """
     if nest.rounds_factors:
-        if x.dtype != nest.terms or nest.input_activation:
+        if x.dtype != nest.terms or nest.changes_inputs:
             return Operand.bind(builder, worker, x, nest.dtype)
         x = changed(x, dtype=None)  # its bits are copied
     elif nest.terms in BYTES:

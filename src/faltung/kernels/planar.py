@@ -127,7 +127,7 @@ def _gather(
         strides = dense_strides(planes.extents)
         gather_window(
             builder,
-            Operand(x.at(c), 1, x.axes),
+            x.plane(c),
             spans,
             ONE_CHANNEL,
             InputRules.of(part),

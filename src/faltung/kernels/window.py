@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import add
 from typing import Any, Literal
 
@@ -11,6 +13,8 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
+from faltung.jit.vectors import Vector
+from faltung.kernels.activations import activate
 from faltung.kernels.copies import Slices, copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, bind_input, input_zero, rounding
 from faltung.problem.activation import Activation
@@ -66,7 +70,7 @@ class TileInput:
         strides = tuple(stride * nest.fold for stride in self.strides)
         if self.in_planes:
             for c in builder.range(channels):
-                plane, copy = Operand(x.at(c), 1, x.axes), target + c * self.step_strides[0]
+                plane, copy = x.plane(c), target + c * self.step_strides[0]
                 gather_window(builder, plane, spans, ONE_CHANNEL, form, copy, strides)
             return
         gather_window(builder, x, spans, channels, form, target, strides, slices)
@@ -141,6 +145,7 @@ def gather_window(
 ) -> None:
     """window[dot(i, strides) + c] = activation(x[c, coordinates of i]), or that for each slice.
 
+    A prologue of x takes the place of the activation, and has no slices.
     It may write one vector too far. The window's elements may be words of several channels.
     """
     if window.storage is None:
@@ -150,7 +155,7 @@ def gather_window(
         _gather(builder, x, spans, channels, reading, window, strides, slices)
         return
     for c in builder.range(channels, step=slices.width):  # a few planes at a time
-        planes, count = replace(x, start=x.at(c)), minimum(slices.width, channels - c)
+        planes, count = x.from_channel(c), minimum(slices.width, channels - c)
         _gather(builder, planes, spans, count, reading, slices.place(window, c), strides, None)
 
 
@@ -165,7 +170,10 @@ def _gather(
     strides: Shape,
     slices: Slices | None,
 ) -> None:
-    padding_mode, activation = reading.padding_mode, reading.activation
+    padding_mode, activation = (
+        reading.padding_mode,
+        partial(activate, activation=reading.activation),
+    )
     *outer, row = spans
     pitch = strides[-1]
     for index in builder.grid([span.count for span in outer]):
@@ -176,7 +184,7 @@ def _gather(
             coordinates.append(coordinate)
             real &= exists
         line, copy = x.at(pixel=(*coordinates, 0)), window + dot(index, strides[:-1])
-        done = builder.variable(0)
+        prologue, done = x.prologue and x.prologue.moved(0, coordinates[0]), builder.variable(0)
         with builder.loop() as leave_if:
             first = done.value
             leave_if(first == row.count)
@@ -196,7 +204,10 @@ def _gather(
                 if slices:
                     slices.copy(builder, source, step, target, pitch, shape)
                 elif type(channels) is Const:  # a plane: its vectors lie along the row
-                    _copy_line(builder, source, step, target, length, activation)
+                    change = prologue and prologue.function(builder, Pointer.broadcast)
+                    _copy_line(builder, source, step, target, length, change or activation)
+                elif prologue:
+                    prologue.copy_rows(builder, source, (step, x.channel), target, pitch, shape)
                 else:
                     copy_rows(builder, source, (step, x.channel), target, pitch, shape, activation)
             done.value = first + length
@@ -208,11 +219,11 @@ def _copy_line(
     step: int,
     target: Pointer,
     length: int,
-    activation: Activation | None,
+    change: Callable[[Vector], Vector],
 ) -> None:
     for dense in builder.branch(step == 1):
         strides = 0, Const(1) if dense else step
-        copy_rows(builder, source, strides, target, 0, (1, length), activation)
+        copy_rows(builder, source, strides, target, 0, (1, length), change)
 
 
 def padded_source(position: int, size: int, mode: str) -> tuple[int, Any]:

@@ -44,6 +44,10 @@ class Testbed:
             self._addresses[Slot(view.slot)] = self._place(view, extents, dtype)
             if view is nest.x and surroundings.rectified:
                 _clear_half(self._memory[-1])
+        if prologue := nest.x.prologue:
+            rows = View(0, prologue.sample, 1, ())
+            extents = nest.axes[0].size, prologue.rows * prologue.pitch
+            self._addresses[Slot.TABLE] = self._place(rows, extents, nest.dtype)
         if nest.quantized:
             words = Factor.CHANNELS + 2 * nest.groups * max(nest.inputs, nest.outputs)
             self._addresses[Slot.TABLE] = self._place(View(0, 1, 0, ()), (words, 1), FLOAT32)

@@ -51,7 +51,7 @@ def remember(offers: Offers, choice: Choice) -> None:
 def _key(offers: Offers) -> Key:
     nest, options = offers.nest, offers.options
     restrictions = {
-        "activated_input": nest.input_activation,
+        "activated_input": nest.changes_inputs,
         f"w={nest.w.dtype} y={nest.y.dtype}": nest.quantized,
         "strict": options.numerics == "strict",
         "deterministic": options.deterministic,

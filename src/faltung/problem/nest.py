@@ -32,6 +32,7 @@ import numpy as np
 
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import BYTES, bit_dtype
+from faltung.problem.formula import Formula
 from faltung.problem.geometry import Shape as Shape
 from faltung.problem.values import changed, lazy
 
@@ -49,7 +50,7 @@ class Slot(IntEnum):
     Y = 3
     BIAS = 4
     RESIDUAL = 5
-    TABLE = 6  # of a quantisation
+    TABLE = 6  # of a quantisation, or of a prologue
 
 
 def dot(first: Sequence[int], second: Sequence[int]) -> int:
@@ -93,6 +94,20 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """A formula of each element of x, and then of its channel's number in each row of the table.
+
+    It comes before the padding, and only with one group. Samples' rows lie `sample` apart.
+    """
+
+    formula: Formula
+    rows: int
+    pitch: int
+    sample: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
 class View:
     """An operand's strides, in elements.
 
@@ -111,6 +126,7 @@ class View:
     dtype: str | None = None
     zero: int | None = None
     flushes: bool = False
+    prologue: Prologue | None = None
 
     @property
     def strides(self) -> Shape:
@@ -119,7 +135,10 @@ class View:
 
     def moved(self, group: int = 0, channel: int = 0, pixel: Shape = (0, 0, 0, 0)) -> View:
         distance = group * self.group + channel * self.channel + dot(pixel, self.axes)
-        return replace(self, offset=self.offset + distance)
+        if not (own := self.prologue):
+            return replace(self, offset=self.offset + distance)
+        prologue = replace(own, offset=own.offset + channel + pixel[0] * own.sample)
+        return replace(self, offset=self.offset + distance, prologue=prologue)
 
 
 @dataclass(frozen=True)
@@ -211,12 +230,16 @@ class Nest:
         return any(axis.padded for axis in self.axes)
 
     @property
+    def changes_inputs(self) -> bool:
+        return bool(self.input_activation or self.x.prologue)
+
+    @property
     def needs_gathering(self) -> bool:
         """Whether the values that the taps read differ from what is in x."""
         in_words = not self.terms or all(stride % self.fold == 0 for stride in self.x.axes)
         return (
             self.padded
-            or self.input_activation is not None
+            or self.changes_inputs
             or self.x.dtype != self.terms
             or not in_words
             or self.inputs % (self.fold * self.grain) != 0

@@ -42,7 +42,7 @@ def can_slide(nest: Nest, target: Target) -> bool:
         nest.groups == nest.x.channel == (nest.w if nest.kind == "wgrad" else nest.y).channel == 1
         and (nest.kind != "wgrad" or (whole_vectors and row.dilation == 1))
         and nest.padding_mode == "zeros"
-        and nest.input_activation is None
+        and not nest.changes_inputs
         and (row.dilation == 1 or interleaves)
         and row.stride <= min(row.taps, _SLIDING_STRIDE)
         and prod(nest.kernel) <= _MOST_TAPS

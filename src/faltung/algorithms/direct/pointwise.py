@@ -35,6 +35,8 @@ def _flattened(nest: Nest) -> Nest:
             break
         if any(view.axes[outer] != length * view.axes[3] for view in images):
             break
+        if outer == 0 and nest.x.prologue and nest.x.prologue.sample:
+            break
         length *= axes[outer].outputs
         axes[outer], axes[3] = Axis(1, 1), Axis(length, length)
     return changed(nest, axes=tuple(axes))

@@ -203,8 +203,10 @@ def _convolved(op: Convolution, inputs: Sequence[_Operand], shape: Shape) -> Tra
     (before, trace), (w_shape, _), *_ = inputs
     if op.is_gradient:
         raise NotLocalError("is a gradient")
-    if any(each.trace for each in inputs[1 : len(inputs) - op.residual]):
+    if any(each.trace for each in inputs[1 : 2 + op.bias]):
         raise NotLocalError("takes its weights or bias from the input")
+    if op.prologue and (trace or inputs[2 + op.bias].trace):
+        trace = _joined([inputs[0], inputs[2 + op.bias]], len(before))
     if trace and trace.axis == (len(before) - 1 if op.kind == "linear" else 1):
         raise NotLocalError("sums over the whole axis")
     own: Any = tuple(op.infer(*(each.shape for each in inputs)))

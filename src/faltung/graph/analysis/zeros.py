@@ -8,6 +8,7 @@ from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.stencils import Spatial
 from faltung.graph.ops.views import Concat
 from faltung.problem.activation import Activation
+from faltung.problem.formula import Formula
 
 _FURTHEST = 8  # nodes to look back over
 
@@ -15,8 +16,11 @@ _FURTHEST = 8  # nodes to look back over
 def reads_rectified(nodes: Nodes, index: int) -> bool:
     """Whether a convolution multiplies what a ReLU has left."""
     op = nodes[index].op
-    own = isinstance(op, Convolution) and _rectifies(op.input_activation)
-    return own or _is_rectified(nodes, nodes[index].inputs[0], _FURTHEST)
+    assert isinstance(op, Convolution)
+    formula = op.prologue or ()
+    if _rectifies(formula[-1].function if formula else op.input_activation):
+        return True
+    return _scales(formula) and _is_rectified(nodes, nodes[index].inputs[0], _FURTHEST)
 
 
 def _is_rectified(nodes: Nodes, index: int, reach: int) -> bool:
@@ -25,9 +29,13 @@ def _is_rectified(nodes: Nodes, index: int, reach: int) -> bool:
         return _rectifies(op.activation) and not op.residual_last
     if isinstance(op, Map) and any(_rectifies(term.function) for term in op.formula[-1:]):
         return True
-    scales = isinstance(op, Map) and all(term.function == "mul" for term in op.formula)
+    scales = isinstance(op, Map) and _scales(op.formula)
     keeps_zeros = scales or op.is_view or isinstance(op, Concat | Spatial)
     return keeps_zeros and reach > 0 and any(_is_rectified(nodes, i, reach - 1) for i in inputs[:2])
+
+
+def _scales(formula: Formula) -> bool:
+    return all(term.function == "mul" for term in formula)
 
 
 def _rectifies(operation: object) -> bool:

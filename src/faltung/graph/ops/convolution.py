@@ -8,6 +8,8 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
 from faltung.graph.ops.padding import Pad
@@ -15,15 +17,17 @@ from faltung.graph.ops.quantized import ByteOperands
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, are_known
+from faltung.jit.integers import Const
+from faltung.kernels.formulas import specialise_formula
 from faltung.pickles import stored
 from faltung.problem import inference
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import FLOAT32, summing_dtype
 from faltung.problem.errors import UnsupportedError
-from faltung.problem.formula import Term, operand, result
+from faltung.problem.formula import Formula, Term, operand, result
 from faltung.problem.geometry import Geometry, check_weight_shape, make_geometry
 from faltung.problem.layout import significant
-from faltung.problem.nest import Nest, Shape, make_nest
+from faltung.problem.nest import Nest, Prologue, Shape, make_nest
 from faltung.problem.precision import in_bytes, in_halves
 from faltung.problem.quantization import magnitude
 from faltung.problem.values import changed
@@ -51,7 +55,9 @@ class Convolution(Op):
 
     `kind` is "forward", "transposed", "dgrad", "wgrad" or "linear". A gradient has its operands in
     the places of x and w, and may be given its `shape`. With `bytes`, x and w are bytes and the
-    bias is int32. `in_bfloat16`, x and w may be rounded to that whatever the options.
+    bias is int32. A `prologue` takes the place of the input's activation: it is a formula of x and
+    of the rows of a table of shape (N or 1, rows * C, 1, ...), which follows the bias.
+    `in_bfloat16`, x and w may be rounded to that whatever the options.
     """
 
     kind: str
@@ -65,6 +71,7 @@ class Convolution(Op):
     bytes: ByteOperands | None = None
     in_bfloat16: bool = False
     residual_last: bool = False  # after the activation
+    prologue: Formula | None = None
 
     @property
     def is_gradient(self) -> bool:
@@ -128,8 +135,9 @@ class Convolution(Op):
         if self.kind == "forward" and (pad := self._impossible_padding(x.shape, w.shape)):
             padded = site.temporary(tuple(pad.infer(x.shape)), x.order, x.dtype)  # type: ignore[arg-type]
             sliding = replace(self.sliding, padding=0, padding_mode="zeros")
-            before = None if 0 in x.shape else self.input_activation  # zeros must stay zeros
-            op = replace(self, sliding=sliding, input_activation=before)
+            op = replace(self, sliding=sliding)
+            if 0 in x.shape:  # zeros must stay zeros
+                op = replace(op, input_activation=None, prologue=None)
             return op.lower(site, pad.write(site, x, padded), w, *rest)
         if self.residual and (own := self._own_shape(site, inputs)) != site.shape:
             return self._lower_apart(site, own, inputs)
@@ -188,20 +196,33 @@ class Convolution(Op):
         residual = rest[-1].broadcast(y.shape) if self.residual else None
         if 0 in y.shape:
             return
+        table = self._table(w.shape, w.dtype.name)
+        numbers = None if table is None else site.constant(table)
+        if self.prologue:
+            x, numbers = (
+                _by_channel(site, x, x.dtype),
+                _by_channel(site, rest[self.bias], site.dtype),
+            )
         if self.kind == "linear":
             x, y, residual = _as_image(x), _as_image(y), residual and _as_image(residual)
             w = w._replace(shape=(*w.shape, 1, 1, 1), strides=(*w.strides, 0, 0, 0))
-        operands = x, w, y, bias, residual
+        operands = x, w, y, bias, residual, numbers
         # Layers that differ only in their scales share a plan.
         encoding = self.bytes and self.bytes.quantization._encoding
         key: Hashable = changed(self, bytes=encoding), *(each and each[1:4] for each in operands)
         nest = site.memo((key, y.flushes), lambda: self._nest(*operands))
         if self.in_bfloat16:
             site = replace(site, options=site.options._replace(precision="bfloat16"))
-        site.convolve(nest, operands, self._table(w.shape, w.dtype.name))
+        site.convolve(nest, operands, table)
 
     def _nest(
-        self, x: Placed, w: Placed, y: Placed, bias: Placed | None, residual: Placed | None
+        self,
+        x: Placed,
+        w: Placed,
+        y: Placed,
+        bias: Placed | None,
+        residual: Placed | None,
+        table: Placed | None,
     ) -> Nest:
         """Shape inference has checked all that `Problem` would."""
         direction = {"transposed": "dgrad", "linear": "forward"}.get(self.kind, self.kind)
@@ -233,6 +254,10 @@ class Convolution(Op):
             dtypes = x.dtype.name, w.dtype.name, residual.dtype.name if residual else None
             return in_bytes(nest, self.bytes.quantization._encoding, *dtypes)
         nest = in_halves(nest, *(each and each.dtype.name for each in (x, w, y, bias, residual)))
+        if self.prologue and table:
+            formula, rows = specialise_formula(self.prologue), Const(table.shape[1] // nest.inputs)
+            prologue = Prologue(formula, rows, nest.inputs, _steps(table)[0])
+            nest = changed(nest, x=changed(nest.x, prologue=prologue))
         result = changed(nest.y, flushes=y.flushes)
         return changed(
             nest, input_activation=self.input_activation, y=result, residual_last=self.residual_last
@@ -277,6 +302,13 @@ def _geometry(sliding: Sliding, w_shape: Shape, kind: str, output_padding: Any) 
     return make_geometry(
         w_shape, **vars(sliding), transposed=kind == "transposed", output_padding=output_padding
     )
+
+
+def _by_channel(site: Site, x: Placed, dtype: np.dtype[Any]) -> Placed:
+    """With contiguous channels of this dtype, if need be by a copy."""
+    if (x.strides[1], x.dtype) == (1, dtype):
+        return x
+    return site.copy(x, site.temporary(x.shape, (0, *range(2, len(x.shape)), 1), dtype))
 
 
 def _steps(placed: Placed) -> Shape:

@@ -43,8 +43,13 @@ from faltung.graph.passes.halves import (
     skip_redeclarations,
     write_as_declared,
 )
-from faltung.graph.passes.norms import recognise_group_norm, recognise_instance_norm
+from faltung.graph.passes.norms import (
+    recognise_group_norm,
+    recognise_instance_norm,
+    weigh_statistics,
+)
 from faltung.graph.passes.patterns import recognise_activation, recognise_layer_norm
+from faltung.graph.passes.prologues import fuse_prologue
 from faltung.graph.passes.reordering import (
     fuse_through_views,
     pool_first,
@@ -67,6 +72,7 @@ _PASSES = (
     (skip_identities,),
     (recognise_group_norm, recognise_shuffle),
     (recognise_instance_norm,),
+    (weigh_statistics,),
     (recognise_activation, recognise_layer_norm, recognise_softmax, fuse_zeroing),
     (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views),
     (resize_last, shuffle_last, pool_first),
@@ -77,6 +83,7 @@ _PASSES = (
     (fuse_scores, fuse_into_norm),
     (fuse_attention,),
     (fuse_input_activation,),
+    (fuse_prologue,),
     (fuse_late_residual,),
 )
 

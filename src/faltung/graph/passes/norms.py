@@ -12,7 +12,7 @@ from faltung.graph.ops.channels import GroupStatistics
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.views import Reshape, Slice
 from faltung.graph.passes.patterns import standardising
-from faltung.graph.passes.rewriter import Rewriter, Use, applying
+from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying, joined
 from faltung.graph.sizes import are_known
 
 _NEUTRAL = {"mul": 1, "add": 0}
@@ -55,6 +55,23 @@ def recognise_instance_norm(rewriter: Rewriter, node: Node) -> Node | None:
     if len(node.shape) == 3 and not (isinstance(op, Convolution) and op.kind != "linear"):
         return None
     return _standardised(rewriter, node, x, GroupStatistics(cast(int, node.shape[1]), epsilon))
+
+
+def weigh_statistics(rewriter: Rewriter, node: Node) -> Node | None:
+    """A norm's weight multiplies each channel's factor, rather than each element."""
+    function, arguments = applied(node)
+    inner = rewriter.match(arguments[0], "mul") if function == "mul" else None
+    if not inner or not all(type(a) is Use for a in (*inner, *arguments)):
+        return None
+    (centred, factor), weight = inner, arguments[1]
+    row, shape = rewriter.nodes[factor], rewriter.nodes[weight].shape
+    if not (row.inputs and isinstance(rewriter.nodes[row.inputs[0]].op, GroupStatistics)):
+        return None
+    if shape not in (row.shape[1:], (1, *row.shape[1:]), row.shape):
+        return None
+    weighed = replace(applying(row, "mul", factor, weight), kinds=node.kinds)
+    y = applying(node, "mul", centred, Use(rewriter.add(weighed)))
+    return joined(y.op, y.inputs, rewriter.nodes[arguments[0]], y)
 
 
 def _over_all_but_channels(rewriter: Rewriter, node: Node) -> tuple[int, float] | None:

@@ -194,7 +194,7 @@ def _gather_slices(
     (channels, width), fold = slices, window.itemsize // image.start.dtype.itemsize
     strides = dense_strides([span.count for span in spans], width)
     for c in builder.range(channels, step=width * fold):
-        count, source = minimum(width * fold, channels - c), replace(image, start=image.at(c))
+        count, source = minimum(width * fold, channels - c), image.from_channel(c)
         gather_window(builder, source, spans, count, tiles.reading, window, strides)
         yield width, c // fold, ceil_div(count, fold)
 
