@@ -37,6 +37,7 @@ from faltung.graph.passes.copies import (
     rejoin_slices,
     skip_identities,
 )
+from faltung.graph.passes.dead_channels import drop_dead_channels
 from faltung.graph.passes.formulas import expand_power, fuse_formulas, fuse_into_norm
 from faltung.graph.passes.halves import (
     note_bfloat16_factors,
@@ -76,6 +77,7 @@ _PASSES = (
     (recognise_activation, recognise_layer_norm, recognise_softmax, fuse_zeroing),
     (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views),
     (resize_last, shuffle_last, pool_first),
+    (drop_dead_channels,),
     (rejoin_slices, nest_concats),
     (convolve_slices_apart,),
     (fuse_dequantize, fuse_quantize),
