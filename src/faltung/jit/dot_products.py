@@ -50,10 +50,7 @@ def add_dot(total: Vector, x: Vector, w: Vector, terms: str) -> Vector:
         # On x86 the factors go as words, which LLVM 22 still accepts and earlier releases require.
         return call(name, *((kind.element, 1) if target.x86 else (ir.integer(8), 4)), total.value)
     if fits and terms == "int16" and target.x86:
-        pairs = call(f"x86.{_PAIR_PRODUCTS[target.vector_bytes]}", ir.integer(16), 2).pinned()
-        total = (total + pairs).pinned()
-        pairs.pinned()  # else the sum takes its register, and the sums go round and spill
-        return total
+        return total + call(f"x86.{_PAIR_PRODUCTS[target.vector_bytes]}", ir.integer(16), 2)
     for a, b in zip(terms_of(x, terms), terms_of(w, terms.removeprefix("u")), strict=True):
         total = a.fma(b, total)
     return total

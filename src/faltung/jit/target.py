@@ -65,6 +65,11 @@ class Target:
         return _ISAS[self.isa][1]
 
     @property
+    def real_registers(self) -> int:
+        """So may `registers`."""
+        return _ISAS[self.isa][2]
+
+    @property
     def converts_float16(self) -> bool:
         return self.isa != "sse" and "-f16c" not in self.features
 

@@ -160,13 +160,18 @@ class Vector:
         mantissa = self._bits & (1 << places) - 1 | bias << places
         return mantissa.as_bits_of(self.dtype), (self._bits >> places).converted(self.dtype) - bias
 
-    def pinned(self) -> Vector:
-        """The same vector, computed before any later load. LLVM hoists loads until it spills."""
-        target = self.code.target
-        if self.lanes * self.dtype.itemsize > target.register_bytes:
+    def pinned(self, register: int | None = None) -> Vector:
+        """The same vector, computed before any later load. LLVM hoists loads until it spills.
+
+        On x86 a `register` fixes its place too, or LLVM moves sums round until one spills.
+        """
+        target, size = self.code.target, self.lanes * self.dtype.itemsize
+        if size > target.register_bytes:
             return self
-        constraint = f"={'v' if target.x86 else 'w'},0,~{{memory}}"
-        return self.holding(self.code.through_assembly(self.value, constraint))
+        place = "v" if target.x86 else "w"
+        if target.x86 and register is not None and register < target.real_registers:
+            place = f"{{{'xyz'[size // 32]}mm{register}}}"
+        return self.holding(self.code.through_assembly(self.value, f"={place},0,~{{memory}}"))
 
     def first(self) -> Real:
         """Its first lane, which vectors of any type can take."""

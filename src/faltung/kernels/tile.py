@@ -213,15 +213,13 @@ def accumulate(
                 scalar = None if tile.depthwise else place.broadcast()
                 for j, weight in enumerate(weights):
                     x = scalar or tile.load_inputs(place, j)
-                    value = values[i * tile.vectors + j]
+                    value = values[cell := i * tile.vectors + j]
                     value = (
                         add_dot(value, x, weight, tile.terms)
                         if tile.terms
                         else x.fma(weight, value)
                     )
-                    values[i * tile.vectors + j] = value.pinned() if pinned else value
-                    if bundled:  # else the sum takes x's register, and the sums go round and spill
-                        x.pinned()
+                    values[cell] = value.pinned(register=cell) if pinned else value
         for total, value in zip(totals, values, strict=True):
             total.value = value
 
