@@ -27,6 +27,7 @@ from support.harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
 import faltung  # noqa: E402
 from faltung.planner.cache import plan_cache  # noqa: E402
 from faltung.planner.database import tuning_database  # noqa: E402
+from faltung.problem import options  # noqa: E402
 
 # Scripts inherit none of our variables.
 harness.run_python = partial(harness.run_python, FALTUNG_CACHE_DIR=CACHE_FOLDER, **NO_MATRIX_UNIT)
@@ -95,6 +96,12 @@ def _no_tuning_is_left():
 def _the_environment_is_restored():
     """A Dask cluster sets OMP_NUM_THREADS, which the scripts of later tests would inherit."""
     with patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _the_default_options_are_restored():
+    with patch.multiple(options, _defaults=options.default_options(), _threads_configured=False):
         yield
 
 

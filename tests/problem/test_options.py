@@ -13,13 +13,6 @@ from faltung.system.cores import usable_cores
 from faltung.system.environment import read_variable
 
 
-@pytest.fixture(autouse=True)
-def restore_defaults():
-    before = current_options()
-    yield
-    faltung.configure(**before._asdict() | {"threads": None})
-
-
 def test_nested_options_override_only_what_they_name():
     before = current_options()
     with faltung.options(numerics="strict", workspace_limit=5):

@@ -19,7 +19,6 @@ from faltung.bench.workloads import load_workload
 from faltung.cli import app
 from faltung.onnx._converters.node_view import ON_TENSORS
 from faltung.planner import backends
-from faltung.problem import options
 
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
@@ -94,7 +93,6 @@ WITH_CODE = [page for page in PAGES if blocks(page, "python", "pycon")]
 @pytest.fixture(autouse=True)
 def _pages_leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(options, "_defaults", options.default_options())
     yield
     faltung.cache_clear()
 
