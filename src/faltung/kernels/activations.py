@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeGuard
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
@@ -33,11 +34,15 @@ def activate(x: Vector, activation: Activation | None) -> Vector:
     return _FORMULAS[activation.kind](x, *activation.parameters)
 
 
+def is_long(activation: Activation | None) -> TypeGuard[Activation]:
+    return activation is not None and activation.kind not in _SHORT
+
+
 def activate_all(
     builder: Builder, vectors: Sequence[Vector], activation: Activation | None
 ) -> list[Vector]:
     """A long formula gets all the registers to itself, in a routine that kernels share."""
-    if activation is None or activation.kind in _SHORT or len(vectors) < _ABREAST:
+    if not is_long(activation) or len(vectors) < _ABREAST:
         return [activate(x, activation) for x in vectors]
     lanes = vectors[0].lanes
     places = builder.stack(len(vectors) * lanes, vectors[0].dtype)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from faltung.jit.integers import Const
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Mask, Vector
 from faltung.kernels import circular, functions, typed
-from faltung.kernels.activations import activate
+from faltung.kernels.abreast import abreast
+from faltung.kernels.activations import activate, is_long
+from faltung.problem.activation import Activation
 from faltung.problem.formula import Formula, Ref, Term, Typed
 
 
@@ -74,15 +77,35 @@ def specialise_formula(formula: Formula) -> Formula:
 
 
 def evaluate(formula: Formula, operands: Sequence[Vector], zero: Vector) -> Vector:
-    values: dict[str, list[Vector]] = {"operand": list(operands), "term": []}
+    return evaluate_all(formula, [operands], zero)[0]
+
+
+def evaluate_all(
+    formula: Formula, operands: Sequence[Sequence[Vector]], zero: Vector
+) -> list[Vector]:
+    """For several sets of operands, which go through a long activation abreast."""
+    sets = [{"operand": list(each), "term": list[Vector]()} for each in operands]
     for term in formula:
         arguments = [
-            values[a.kind][a.index] if type(a) is Ref else zero.like(a) for a in term.arguments
+            [own[a.kind][a.index] if type(a) is Ref else zero.like(a) for a in term.arguments]
+            for own in sets
         ]
-        if isinstance(term.function, str):
-            values["term"].append(_FUNCTIONS[term.function](*arguments))
-        elif isinstance(term.function, Typed):
-            values["term"].append(typed.apply(term.function, *arguments))
-        else:
-            values["term"].append(activate(arguments[0], term.function))
-    return values["term"][-1]
+        results = _applied(term.function, arguments)
+        for own, value in zip(sets, results, strict=True):
+            own["term"].append(value)
+    return results
+
+
+def has_long_activation(formula: Formula) -> bool:
+    return any(isinstance(t.function, Activation) and is_long(t.function) for t in formula)
+
+
+def _applied(function: str | Typed | Activation, arguments: list[list[Vector]]) -> list[Vector]:
+    if isinstance(function, str):
+        return list(starmap(_FUNCTIONS[function], arguments))
+    if isinstance(function, Typed):
+        return [typed.apply(function, *each) for each in arguments]
+    vectors = [each[0] for each in arguments]
+    if len(vectors) > 1 and is_long(function):
+        return abreast(partial(activate, activation=function), vectors)
+    return [activate(x, function) for x in vectors]

@@ -17,7 +17,7 @@ from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
 from faltung.kernels.copies import copy_rows
-from faltung.kernels.formulas import evaluate
+from faltung.kernels.formulas import evaluate, evaluate_all, has_long_activation
 from faltung.kernels.operands import block_at
 from faltung.problem.formula import Formula
 from faltung.problem.frozen import dataclass
@@ -25,6 +25,7 @@ from faltung.problem.nest import Shape, dot
 
 SQUARE = 32  # the side of a block in which operands are transposed
 MOST_TRANSPOSED = 3  # their squares stand on the stack
+_ABREAST = 4
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,7 @@ class Sweep:
         self, builder: Builder, lines: Sequence[tuple[Pointer, int]], start: int, count: int | None
     ) -> Vector:
         """The formula at one vector of some lines, each given with its stride."""
-        operands = [
-            line.broadcast() if is_known(step, 0) else (line + start * step).load(count, step)
-            for line, step in lines
-        ]
-        return evaluate(self.formula, operands, builder.zero(self.dtype))
+        return evaluate(self.formula, _loaded(lines, start, count), builder.zero(self.dtype))
 
 
 def map_kernel(builder: Builder, worker: Worker, sweep: Sweep) -> None:
@@ -88,9 +85,24 @@ def _map_plane(
             copy_rows(builder, corner, (by_row, by_column), square, SQUARE, shape)
             corner, by_row, by_column, square = square, SQUARE, Const(1), square + SQUARE**2
         operands.append((corner, by_row, by_column))
+    is_long, width = has_long_activation(sweep.formula), _ABREAST * y.lanes
+    bulk = columns // width * width if is_long else 0
     for row in builder.range(rows):
         lines = [(corner + row * by_row, by_column) for corner, by_row, by_column in operands]
         line = y + row * y_row
-        for start, count in builder.vectors(columns, y.lanes):
-            value = sweep.value(builder, lines, start, count)
-            (line + start * y_column).store(value, count, y_column)
+        for first in builder.range(bulk, step=width) if is_long else ():
+            starts = [first + i for i in range(0, width, y.lanes)]
+            loaded = [_loaded(lines, start, None) for start in starts]
+            values = evaluate_all(sweep.formula, loaded, builder.zero(sweep.dtype))
+            for start, value in zip(starts, values, strict=True):
+                (line + start * y_column).store(value, None, y_column)
+        for start, count in builder.vectors(columns - bulk, y.lanes):
+            value = sweep.value(builder, lines, bulk + start, count)
+            (line + (bulk + start) * y_column).store(value, count, y_column)
+
+
+def _loaded(lines: Sequence[tuple[Pointer, int]], start: int, count: int | None) -> list[Vector]:
+    return [
+        line.broadcast() if is_known(step, 0) else (line + start * step).load(count, step)
+        for line, step in lines
+    ]

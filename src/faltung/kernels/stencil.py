@@ -171,6 +171,13 @@ class Interpolation:
         values = [self.combine(builder, inner, x + at, load, vectors)[0] for at in offsets]
         return [self.blend(values, weights)]
 
+    def blend_all(self, values: Sequence[Vector], weights: Sequence[Sequence[Vector]]) -> Vector:
+        """As `combine`, from the values of all taps of some axes, and each axis' weights."""
+        for own in reversed(weights):
+            starts = range(0, len(values), self.width)
+            values = [self.blend(values[i : i + self.width], own) for i in starts]
+        return values[0]
+
     def blend(self, values: Sequence[Vector], weights: Sequence[Vector]) -> Vector:
         first, *rest = values
         if not rest:

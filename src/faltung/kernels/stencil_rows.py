@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -93,14 +94,11 @@ class _Task:
     def write(
         self, place: Pointer, values: Sequence[Vector], count: int | None, repeats: int = 1
     ) -> None:
-        """Neighbouring vectors, into so many rows."""
+        """Neighbouring vectors, of one of so many rows that are written side by side."""
         rows, lanes = self._rows, place.lanes
-        results = [evaluate(rows.after, [value], value.like(0.0)) for value in values]
-        for repeat in self._builder.range(repeats):
-            row = place + repeat * rows.y_strides[-1]
-            for j, result in enumerate(results):
-                (row + (rows.ahead[0] * repeats + j * lanes)).prefetch()
-                (row + j * lanes).store(result, count)
+        for j, value in enumerate(values):
+            (place + (rows.ahead[0] * repeats + j * lanes)).prefetch()
+            (place + j * lanes).store(evaluate(rows.after, [value], value.like(0.0)), count)
 
 
 def pool_rows_kernel(builder: Builder, worker: Worker, rows: Rows) -> None:
@@ -191,15 +189,15 @@ def resize_rows_kernel(builder: Builder, worker: Worker, rows: Rows) -> None:
         for table, value in zip(weights, values, strict=True):
             (table + at).store(value)
 
-    def interpolate(task: _Task, at: int, row: Pointer) -> list[Vector]:
+    def interpolate(task: _Task, at: int, row: Pointer) -> Vector:
         (row + rows.ahead[1]).prefetch()
         inputs = task.read(rows.sources, size if rows.is_narrow else None, row)
         values = [_picked(inputs, (table + at).load()) for table in picks]
-        return [method.blend(values, [(table + at).load() for table in weights])]
+        return method.blend(values, [(table + at).load() for table in weights])
 
     def alike(task: _Task, row: int) -> int:
-        """How many rows from this one on have the same nearest input."""
-        if method.width > 1 or len(method.sizes) == 1:
+        """How many rows from this one on read the same inputs."""
+        if len(method.sizes) == 1:
             return 1
         own, end = tables[0] + method.firsts[-2], builder.variable(row + 1)
         with builder.loop() as leave_if:
@@ -217,12 +215,21 @@ def resize_rows_kernel(builder: Builder, worker: Worker, rows: Rows) -> None:
             leave_if(row.value == task.bottom)
             (plane, located), target = task.source(row.value, tables), task.target(row.value)
             repeats = alike(task, row.value)
+            offsets = list(map(sum, product(*(axis.offsets for axis in located))))
             for first, vectors, count in _runs(builder, task.columns, lanes, 4 // method.width):
-                values = []
-                for at in (first + j * lanes for j in range(vectors)):
-                    place, along_row = plane + starts[at // lanes], partial(interpolate, task, at)
-                    values += method.combine(builder, located, place, along_row, 1)
-                task.write(target + first, values, count, repeats)
+                along_rows = [
+                    [interpolate(task, at, plane + (starts[at // lanes] + by)) for by in offsets]
+                    for at in (first + j * lanes for j in range(vectors))
+                ]
+                for repeat in builder.range(repeats):
+                    shares = [axis.weights for axis in located[:-1]]
+                    if located and weights:
+                        fraction = tables[1] + (method.firsts[-2] + row.value + repeat)
+                        shares.append(method.weights(fraction.broadcast()))
+                    values = [method.blend_all(each, shares) for each in along_rows]
+                    task.write(
+                        target + (first + repeat * rows.y_strides[-1]), values, count, repeats
+                    )
             row.value += repeats
 
 

@@ -114,7 +114,7 @@ def _is_plain_stencil(op: Op) -> bool:
 
 def _are_zero(w: Array) -> Array:
     """Along its first axis. One weight of each rules out nearly all."""
-    found = np.asarray(w[(slice(None), *[0] * (w.ndim - 1))] == 0)
+    found = np.asarray(w.T[(0,) * (w.ndim - 1)] == 0)
     found[found] = ~w[found].any(tuple(range(1, w.ndim)))
     return found
 
