@@ -47,7 +47,7 @@ def test_weight_gradients(name):
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 64])
-@pytest.mark.parametrize("name", ["spectral", "planar", "bundles"])
+@pytest.mark.parametrize("name", ["spectral", "planar", "bundles", "rows"])
 def test_other_widths_where_the_lanes_are_not_plain_channels(name, vector_bytes):
     target = replace(host_target(), vector_bytes=vector_bytes, registers=32)
     LAYERS[name].check([plan_for(name, LAYERS[name], target=target)])

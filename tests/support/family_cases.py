@@ -33,6 +33,7 @@ class Corner:
     modes: tuple = MODES
     directions: tuple = EITHER_WAY
     layouts: tuple = (*LAYOUTS, "channels_last")
+    sizes: tuple = (150, 22, 8)
 
     def draw(self, random, form):
         """`form` seeds what kernels are specialised on, so cases that share it compile less."""
@@ -44,7 +45,7 @@ class Corner:
             span = (taps - 1) * dilation + 1
             most = pick([0, span // 2, span // 2, span + 2])
             padding = pick([(most, most), (pick(range(most + 1)), most // 2)])
-            size = max(span - sum(padding), 1) + pick(range((150, 22, 8)[rank - 1]))
+            size = max(span - sum(padding), 1) + pick(range(self.sizes[rank - 1]))
             axes.append((size, taps, pick(self.strides), dilation, padding))
         sizes, kernel, stride, dilation, padding = zip(*axes, strict=True)
         (inputs, outputs), groups = pick(self.channels), pick(self.groups)
@@ -157,6 +158,16 @@ CORNERS = {
     ),
     "dots": Corner("direct", "dots", tuple((c, k) for c in (8, 16, 48) for k in FEW), groups=(1,)),
     "gemm": Corner("gemm", "", strides=(1, 2, 5, 9)),
+    "rows": Corner(
+        "direct",
+        "rows",
+        ((1, 1),) * 6 + ((1, 2), (2, 1), (3, 3), (3, 1), (1, 4), (4, 3), (7, 2)),
+        groups=(1, 1, 2, 3, 4, 5),
+        taps=(40, 6, 3),
+        strides=(1,),
+        layouts=(*LAYOUTS, *["contiguous", "channels_last"] * 3),
+        sizes=(3000, 120, 40),
+    ),
 }
 
 
@@ -188,6 +199,7 @@ LAYERS = {
     "sliding": Case((2, 16, 6, 29), (16, 1, 3, 17), {"padding": (1, 8), "groups": 16}),
     "dots": Case((2, 16, 9, 11), (1, 16, 3, 3), {"padding": 1}),
     "gemm": Case((2, 3, 19, 23), (10, 3, 4, 4), {"padding": 1, "stride": 5}),
+    "rows": Case((2, 3, 17, 75), (3, 1, 3, 5), {"padding": 2, "groups": 3}),
 }
 
 

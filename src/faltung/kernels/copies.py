@@ -37,6 +37,44 @@ def transpose(rows: list[Vector]) -> list[Vector]:
     return rows
 
 
+def deinterleaved(vectors: list[Vector]) -> list[Vector]:
+    """A vector for each channel, from pixels with as many channels as there are vectors."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count % 2 == 0:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        halves = ([a.shuffle(b, range(odd, 2 * lanes, 2)) for a, b in pairs] for odd in (0, 1))
+        return [vector for pair in zip(*map(deinterleaved, halves), strict=True) for vector in pair]
+    # A channel's elements are all in different lanes.
+    places = [range(c, count * lanes, count) for c in range(count)]
+    blends = (_blended(vectors, {n % lanes: n // lanes for n in each}) for each in places)
+    return [v.shuffle(v, [n % lanes for n in each]) for v, each in zip(blends, places, strict=True)]
+
+
+def interleaved(channels: list[Vector]) -> list[Vector]:
+    """The inverse of `deinterleaved`."""
+    count, lanes = len(channels), channels[0].lanes
+    if count % 2 == 0:
+        zipped = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
+        pairs = zip(interleaved(channels[::2]), interleaved(channels[1::2]), strict=True)
+        return [a.shuffle(b, zipped[at : at + lanes]) for a, b in pairs for at in (0, lanes)]
+    inverse = pow(count, -1, lanes)
+    moved = [
+        v.shuffle(v, [(i - c) * inverse % lanes for i in range(lanes)])
+        for c, v in enumerate(channels)
+    ]
+    return [
+        _blended(moved, {i: (n * lanes + i) % count for i in range(lanes)}) for n in range(count)
+    ]
+
+
+def _blended(vectors: list[Vector], sources: dict[int, int]) -> Vector:
+    """Each lane comes from the same lane of the vector that is named for it."""
+    result, lanes = vectors[0], len(sources)
+    for n, vector in enumerate(vectors[1:], 1):
+        result = result.shuffle(vector, [i + lanes * (sources[i] == n) for i in range(lanes)])
+    return result
+
+
 def lane_sums(rows: list[Vector]) -> Vector:
     """Lane i of the result is the sum of all lanes of row i."""
     lanes = len(rows)

@@ -111,15 +111,21 @@ class Output:
 
         self.y.at(channel, pixel).store(self.finish(total, read), count, self.y.channel)
 
-    def store_row(self, total: Vector, channel: int, pixel: Shape, count: int | None) -> None:
-        """Finish and store a vector of one channel's pixels."""
+    def finish_row(
+        self, total: Vector, channel: int, pixel: Shape, count: int | None = None
+    ) -> Vector:
+        """A vector of one channel's pixels."""
 
         def read(operand: Operand) -> Vector:
             if operand is not self.residual:
                 return operand.at(channel).broadcast()
             return operand.at(channel, pixel).load(count, operand.axes[3])
 
-        self.y.at(channel, pixel).store(self.finish(total, read), count, self.y.axes[3])
+        return self.finish(total, read)
+
+    def store_row(self, total: Vector, channel: int, pixel: Shape, count: int | None) -> None:
+        result = self.finish_row(total, channel, pixel, count)
+        self.y.at(channel, pixel).store(result, count, self.y.axes[3])
 
 
 @routine

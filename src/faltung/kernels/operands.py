@@ -29,7 +29,7 @@ class Operand:
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, view: View, dtype: np.dtype[Any]) -> Operand:
         """It loads and stores vectors of `dtype`."""
-        storage = Storage(view.dtype, view.zero, view.flushes) if view.dtype else None
+        storage = storage_of(view)
         start = worker.operand(builder, view.slot, dtype).cast(dtype, storage)
         of, prologue = view.prologue, None
         if of:
@@ -45,6 +45,12 @@ class Operand:
 
     def at(self, channel: int = 0, pixel: Sequence[int] = (0, 0, 0, 0)) -> Pointer:
         return self.start + (channel * self.channel + dot(pixel, self.axes))
+
+
+def storage_of(view: View) -> Storage | None:
+    return (
+        Storage(view.dtype, view.zero, view.flushes, None, view.truncates) if view.dtype else None
+    )
 
 
 def bind_input(builder: Builder, worker: Worker, nest: Nest, x: View) -> Operand:

@@ -115,7 +115,7 @@ class View:
     takes the place of the batch, so that `axes` are the four that are summed over.
 
     `dtype` names its elements where they are not the nest's. Each has `zero` taken off. With
-    `flushes`, a denormal may be stored as zero.
+    `flushes`, a denormal may be stored as zero. With `truncates`, floats become integers as in C.
     """
 
     slot: int
@@ -127,6 +127,7 @@ class View:
     zero: int | None = None
     flushes: bool = False
     prologue: Prologue | None = None
+    truncates: bool = False
 
     @property
     def strides(self) -> Shape:

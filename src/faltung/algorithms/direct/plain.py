@@ -9,6 +9,7 @@ from faltung.algorithms.direct.clipped import clipped_families
 from faltung.algorithms.direct.dots import dots_families
 from faltung.algorithms.direct.matrix import matrix_family
 from faltung.algorithms.direct.planar import planar_families
+from faltung.algorithms.direct.rows import rows_families
 from faltung.algorithms.wgrad.paired import paired_family
 from faltung.algorithms.wgrad.summing import summing_families
 from faltung.problem.nest import Nest
@@ -27,6 +28,6 @@ def plain_families(nest: Nest, request: Request) -> list[Family]:
     elif special:
         families.append(direct_families(special, request)[0]._replace(name=family_name(special)))
     if (nest := in_lanes(nest)).dtype.kind == "f":
-        for offer in (dots_families, planar_families, clipped_families):
+        for offer in (dots_families, planar_families, rows_families, clipped_families):
             families += offer(nest, request)
     return families

@@ -11,14 +11,15 @@ import numpy as np
 
 from faltung.algorithms.base import LARGEST_WORKSPACE
 from faltung.algorithms.costs import Work
-from faltung.jit.integers import ceil_div, round_up
+from faltung.jit.integers import round_up
 from faltung.jit.target import Target
-from faltung.kernels.filters.chains import Cut
+from faltung.kernels.filters.windows import Cut
 from faltung.problem.nest import Shape
 
 _SMALLEST_WINDOW = 16 << 10  # bytes
 _LONGEST_TASK = 1e8  # cycles; an interrupt is seen between tasks
 _TASK_CYCLES = 600.0
+_CACHE_SHARE = 1 / 3
 
 
 class Effort(NamedTuple):
@@ -60,10 +61,6 @@ class Job:
         return cycles * prod(pieces), largest * self.buffers * self.dtype.itemsize
 
 
-def largest_piece(cut: Cut) -> int:
-    return ceil_div(cut.outputs // cut.grain, cut.pieces) * cut.grain + cut.outputs % cut.grain
-
-
 @lru_cache(maxsize=256)
 def blocking(job: Job, target: Target, threads: int) -> Blocking:
     """Halve the block again and again, wherever that costs least, and keep the best on the way."""
@@ -95,5 +92,5 @@ def blocking(job: Job, target: Target, threads: int) -> Blocking:
 
 def _slowdown(size: float, target: Target) -> float:
     """Of a block of so many bytes. Only a halo that needs it makes one exceed the usual limit."""
-    cached = target.l2_bytes / 3
+    cached = target.l2_bytes * _CACHE_SHARE
     return (1 + 0.15 * log(max(1, size / cached))) * max(1, 2 * size / LARGEST_WORKSPACE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from operator import add, sub
 from typing import Any
@@ -11,26 +11,27 @@ from typing import Any
 import numpy as np
 
 from faltung.algorithms.filters.arithmetic import Arithmetic
-from faltung.algorithms.filters.blocks import Blocking, Effort, Job, blocking, largest_piece
+from faltung.algorithms.filters.blocks import Blocking, Effort, Job, blocking
 from faltung.algorithms.filters.space import Loop, loops_over
 from faltung.algorithms.filters.sums import Stage, Sum
 from faltung.jit.integers import Const, round_up
 from faltung.jit.steps import Step
-from faltung.jit.storage import Storage
 from faltung.jit.target import Target
-from faltung.kernels.filters.chains import Chain, Ending, FilterBlocks, Image, Sweep, filter_kernel
-from faltung.kernels.filters.sums import Form
+from faltung.kernels.filters.chains import Chain, FilterBlocks, Sweep, filter_kernel
+from faltung.kernels.filters.endings import Ending
+from faltung.kernels.filters.sums import MOST_SETS, Form, form_for
 from faltung.kernels.filters.windows import Line
+from faltung.kernels.operands import storage_of
 from faltung.problem.filters import Layout, Weights
 from faltung.problem.geometry import PADDING_MODES
-from faltung.problem.nest import Shape, Slot
+from faltung.problem.nest import Shape, Slot, View
 from faltung.problem.values import lazy
 from faltung.system.caches import lay_out, odd_lines
 
 _MEMORY_ROW, _CACHED_ROW = 150.0, 10.0  # cycles to start one
 _GATHER, _STORE = 3.0, 1.5  # cycles for a vector
 _TAP, _SHARED_TAP = 0.8, 0.55
-_PAIRED_VECTORS, _SINGLE_VECTORS = 4, 8
+_SHARING = 0.8  # runs for each tap, above which they save too few loads
 
 
 class Tables:
@@ -76,9 +77,9 @@ class Trip:
             efforts.append(Effort(self._halo(chain), _MEMORY_ROW, lanes, _GATHER))
             for _, each, halo in self._sums(chain):
                 form = self._form(each)
-                cycles = _STORE + each.loads * (_TAP if form.rows == 1 else _SHARED_TAP)
+                cycles = _STORE + each.loads * (_TAP if form.sets == 1 else _SHARED_TAP)
                 efforts.append(
-                    Effort(halo, _CACHED_ROW, form.vectors * lanes, form.vectors * cycles)
+                    Effort(halo, _CACHED_ROW, form.columns * lanes, form.columns * cycles)
                 )
         grains = [1] * (len(loops) - 1) + [efforts[-1].width]
         last = self.chains[-1][-1].sums[-1]
@@ -91,21 +92,11 @@ class Trip:
         return blocking(job, self.terms.target, self.terms.threads)
 
     def step(self, tables: Tables) -> Step:
-        loops, cuts, dtype = self._loops, self.blocking.cuts, self.terms.arithmetic.dtype
+        cuts, dtype = self.blocking.cuts, self.terms.arithmetic.dtype
         pitches, room, places = self._window
         (_, at), scratch = lay_out(self._buffers * room * dtype.itemsize, 8 * places)
-        x = Image(Slot.X, self._storage(self.x)) if self.x else Image(Slot.Y, self._storage(self.y))
-        blocks = FilterBlocks(
-            dtype,
-            x,
-            Image(Slot.Y, self._storage(self.y)),
-            tuple(loop.y_stride for loop in loops),
-            cuts,
-            pitches,
-            (self._buffers - 1) * room,
-            at,
-            self.terms.cval if dtype.kind == "f" else int(self.terms.cval),
-        )
+        fill = self.terms.cval if dtype.kind == "f" else int(self.terms.cval)
+        blocks = FilterBlocks(dtype, *self._views, cuts, pitches, at, fill)
         chains = tuple(
             Chain(self._lines(chain), tuple(self._sweeps(number, tables)))
             for number, chain in enumerate(self.chains)
@@ -130,13 +121,13 @@ class Trip:
     @lazy
     def _window(self) -> tuple[Shape, int, int]:
         """Its pitches, the elements that a buffer takes, and the positions on all its axes."""
-        dtype, block = self.terms.arithmetic.dtype, list(map(largest_piece, self.blocking.cuts))
+        dtype, block = self.terms.arithmetic.dtype, [cut.longest for cut in self.blocking.cuts]
         extents = list(map(add, block, map(max, (0,) * len(block), *map(self._halo, self.chains))))
         room, widest = list(extents), 0
         for chain in self.chains:
             for _, each, halo in self._sums(chain):  # the last tiles jut out
                 form, along = self._form(each), self._along(each)
-                widest = max(widest, width := form.vectors * self._lanes)
+                widest = max(widest, width := form.columns * self._lanes)
                 room[along] = max(room[along], round_up(block[along] + halo[along], form.rows))
                 room[-1] = max(room[-1], round_up(block[-1] + halo[-1], width))
         pitches = [1]
@@ -166,12 +157,35 @@ class Trip:
         halo = self._on_loops(each.halo)[:-1]
         return max(range(len(halo)), key=lambda i: (halo[i], self._loops[i].outputs > 1, i))
 
-    def _form(self, each: Sum) -> Form:
+    def _runs(self, each: Sum) -> tuple[bool, Weights, Weights]:
+        """Whether its taps share loads abreast, their order by runs, and the runs' lengths."""
         along = self._along(each)
-        shares = self._on_loops(each.halo)[along] and self._loops[along].outputs > 1
-        if shares and not (each.sign or each.in_order or self.terms.in_order):
-            return Form(2, _PAIRED_VECTORS)
-        return Form(1, _SINGLE_VECTORS, each.sign, not self.terms.arithmetic.literal)
+        abreast = not self._on_loops(each.halo)[along] or self._loops[along].outputs < MOST_SETS
+        loop, step = (self._loops[-1], self._lanes) if abreast else (self._loops[along], 1)
+        places = each.places.copy()
+        steps = np.zeros(len(places), np.int64)
+        if loop.axis is not None:
+            steps, places[:, 1 + loop.axis] = divmod(places[:, 1 + loop.axis] * loop.unit, step)
+        order = np.lexsort((steps, *places.T[::-1]))
+        joined = (np.diff(steps[order]) == 1) & ~np.diff(places[order], axis=0).any(axis=1)
+        return abreast, order, np.diff(np.flatnonzero([True, *~joined, True]))
+
+    @lazy
+    def _forms(self) -> dict[Sum, tuple[Form, Weights, Weights]]:
+        """Each with the order of its taps, and the lengths of its runs."""
+        forms = {}
+        for each in (each for chain in self.chains for stage in chain for each in stage.sums):
+            count, fused = len(each.places), not self.terms.arithmetic.literal
+            form = replace(form_for(0, False), sign=each.sign, fused=fused)
+            forms[each] = form, np.arange(count), np.ones(count, np.int64)
+            if count and not (each.sign or each.in_order or self.terms.in_order):
+                abreast, order, lengths = self._runs(each)
+                if len(lengths) < _SHARING * count:
+                    forms[each] = form_for(int(lengths.min()), abreast), order, lengths
+        return forms
+
+    def _form(self, each: Sum) -> Form:
+        return self._forms[each][0]
 
     def _lines(self, chain: tuple[Stage, ...]) -> tuple[Line, ...]:
         edges: dict[int | None, tuple[int, str]] = {a: e for s in chain for a, e in s.edges.items()}
@@ -187,20 +201,19 @@ class Trip:
         chain, (_, room, _), row = self.chains[number], self._window, self._loops[-1]
         is_last, terms = number == len(self.chains) - 1, self.terms
         has_integers = self.y.dtype.kind != "f" and terms.arithmetic.dtype.kind == "f"
-        cast = self._storage(self.y) if has_integers else None
+        cast = storage_of(self._views[1]) if has_integers else None
         for stage, each, halo in self._sums(chain):
             form, along = self._form(each), self._along(each)
             target: int | None = room * each.to_spare
             ending = Ending(each.divisor, cast if each is stage.sums[-1] else None)
             if each is chain[-1].sums[-1]:
-                squares, adds = terms.magnitude, number > 0
-                needs_cast = squares or len(self.chains) > 1  # a store casts by itself
-                ending = Ending(
-                    each.divisor, cast if needs_cast else None, squares, adds, squares and is_last
-                )
-                fits = row.y_stride == 1 and row.outputs >= form.vectors * self._lanes
-                target = (self._buffers - 1) * room if not is_last else None if fits else 0
-            entries, weights = self._entries(each, form, along)
+                totals, squares = (self._buffers - 1) * room, terms.magnitude
+                kept = cast if squares or len(self.chains) > 1 else None  # a store casts by itself
+                earlier = totals if number else None
+                ending = Ending(each.divisor, kept, squares, earlier, squares and is_last)
+                fits = row.y_stride == 1 and row.outputs >= form.columns * self._lanes
+                target = totals if not is_last else None if fits else 0
+            entries, weights = self._entries(each)
             pairs, padded = len(each.partners), None
             if each is stage.sums[0] and stage is not chain[0]:
                 padded = self._changed_padding(stage, chain)
@@ -208,6 +221,7 @@ class Trip:
             yield Sweep(
                 form,
                 Const(along),
+                target is not None and self._on_loops(each.halo)[along] > 0,
                 halo,
                 target,
                 ending,
@@ -217,7 +231,7 @@ class Trip:
                 padded,
             )
 
-    def _entries(self, each: Sum, form: Form, along: int) -> tuple[Weights, Weights]:
+    def _entries(self, each: Sum) -> tuple[Weights, Weights]:
         """The table of a sum, and its weights in that order."""
         pitches, room, _ = self._window
         steps = [room] + [0] * len(each.halo)
@@ -225,16 +239,10 @@ class Trip:
             if loop.axis is not None:
                 steps[1 + loop.axis] = pitch * loop.unit
         offsets = each.places @ steps
-        if form.rows == 1:
-            seconds = np.ones_like(offsets)
-            seconds[len(offsets) - len(each.partners) :] = each.partners @ steps
-            return np.transpose([offsets, seconds]), each.weights
-        rows = each.places[:, 1 + (self._loops[along].axis or 0)]
-        order = np.lexsort((rows, offsets - rows * pitches[along]))
-        offsets = offsets[order]
-        (starts,) = np.nonzero(np.diff(offsets, prepend=offsets[:1]) != pitches[along])
-        lengths = np.diff(starts, append=len(offsets))
-        return np.transpose([offsets[starts], lengths]), each.weights[order]
+        _, order, lengths = self._forms[each]
+        entries = np.transpose([offsets[order][np.cumsum(lengths) - lengths], lengths])
+        entries[len(entries) - len(each.partners) :, 1] = each.partners @ steps
+        return entries, each.weights[order]
 
     def _changed_padding(self, stage: Stage, chain: tuple[Stage, ...]) -> tuple[bool, ...] | None:
         """The loops on which a stage is padded with a constant that earlier ones have filtered."""
@@ -244,8 +252,17 @@ class Trip:
             return None
         return tuple(loop.axis in constant for loop in self._loops)
 
-    def _storage(self, layout: Layout) -> Storage | None:
-        dtype, own = layout.dtype, self.terms.arithmetic.dtype
-        if dtype == own or (own.kind != "f" and dtype.itemsize == own.itemsize):
-            return None
-        return Storage(dtype.name, truncates=dtype.kind != "f")
+    @lazy
+    def _views(self) -> tuple[View, View]:
+        own = self.terms.arithmetic.dtype
+
+        def view(slot: Slot, layout: Layout, strides: Shape) -> View:
+            dtype = layout.dtype
+            if dtype == own or (own.kind != "f" and dtype.itemsize == own.itemsize):
+                return View(slot, 0, 0, strides)
+            return View(slot, 0, 0, strides, dtype=dtype.name, truncates=dtype.kind != "f")
+
+        x = view(
+            Slot.X if self.x else Slot.Y, self.x or self.y, tuple(o.x_stride for o in self._loops)
+        )
+        return x, view(Slot.Y, self.y, tuple(loop.y_stride for loop in self._loops))

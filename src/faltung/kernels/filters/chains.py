@@ -10,61 +10,13 @@ import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
-from faltung.jit.storage import Storage
-from faltung.jit.vectors import Vector
-from faltung.kernels.filters.sums import Form, Rows, Taps, sum_tile, tiles
-from faltung.kernels.filters.windows import Line, Window, gather, restore_padding
-from faltung.problem.nest import Shape, Slot, dot
-
-# With the same low bits, and with squares that stay in the range of the conversion.
-_SIGNED = {"uint16": "int16", "uint32": "int64", "uint64": "int64"}
-
-
-@dataclass(frozen=True)
-class Cut:
-    """An axis of y in nearly equal pieces, none of them shorter than its `grain`."""
-
-    outputs: int
-    pieces: int
-    grain: int
-
-    def start(self, piece: int) -> int:
-        whole = self.outputs // self.grain * piece // self.pieces * self.grain
-        return select(piece == self.pieces, self.outputs, whole)
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What becomes of a sum, in this order. With `cast`, results are integers at every step."""
-
-    divisor: float | None = None
-    cast: Storage | None = None
-    squares: bool = False
-    adds: bool = False  # the earlier chains' total
-    root: bool = False
-
-    def applied(self, total: Vector, earlier: Pointer) -> Vector:
-        def through(storage: Storage | None, vector: Vector) -> Vector:
-            return (
-                storage.decode(total.code, storage.encode(vector), total.dtype)
-                if storage
-                else vector
-            )
-
-        if self.divisor is not None:
-            total /= self.divisor
-        if not (self.squares or self.adds):
-            return through(self.cast, total)
-        signed = self.cast and replace(self.cast, name=_SIGNED.get(self.cast.name, self.cast.name))
-        total = through(signed, total)
-        if self.squares:
-            total = through(signed, total * total)
-        if self.adds:
-            total = through(signed, total + earlier.load())
-        return through(self.cast, total).sqrt() if self.root else total
+from faltung.kernels.filters.endings import Ending
+from faltung.kernels.filters.sums import Form, Rows, Taps, Walk, sum_rows
+from faltung.kernels.filters.windows import Cut, Line, Window, block_of, gather, restore_padding
+from faltung.kernels.operands import Operand
+from faltung.problem.nest import Shape, Slot, View, dot
 
 
 @dataclass(frozen=True)
@@ -78,6 +30,7 @@ class Sweep:
 
     form: Form
     along: int
+    downwards: bool
     halo: Shape
     target: int | None
     ending: Ending
@@ -95,25 +48,14 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Image:
-    slot: int
-    storage: Storage | None
-
-    def bind(self, builder: Builder, worker: Worker, dtype: np.dtype[Any]) -> Pointer:
-        return worker.operand(builder, self.slot, dtype).cast(dtype, self.storage)
-
-
-@dataclass(frozen=True)
 class FilterBlocks:
-    """Scratch holds the window, the `totals` so many elements on, and from a byte on `places`."""
+    """Scratch holds the window and, so many bytes on, its `places`."""
 
     dtype: np.dtype[Any]
-    x: Image
-    y: Image
-    y_strides: Shape
+    x: View
+    y: View
     cuts: tuple[Cut, ...]
     pitches: Shape
-    totals: int
     places: int
     fill: float
 
@@ -121,32 +63,31 @@ class FilterBlocks:
 def filter_kernel(
     builder: Builder, worker: Worker, blocks: FilterBlocks, chains: tuple[Chain, ...]
 ) -> None:
-    dtype, cuts, scratch = blocks.dtype, blocks.cuts, worker.scratch(builder)
+    dtype, scratch = blocks.dtype, worker.scratch(builder)
     places = (scratch + blocks.places).cast(WORDS)
     window = Window(scratch.cast(dtype), blocks.pitches, places, blocks.fill)
     for task in worker.tasks(builder):
-        position = unravel(task, [cut.pieces for cut in cuts])
-        corner = tuple(map(Cut.start, cuts, position))
-        block = tuple(
-            cut.start(i + 1) - at for cut, i, at in zip(cuts, position, corner, strict=True)
+        block, following = block_of(blocks.cuts, task), block_of(blocks.cuts, task + 1)
+        x, y = (Operand.bind(builder, worker, view, dtype) for view in (blocks.x, blocks.y))
+        y, ahead = (
+            replace(y, start=y.at(0, block.start)),
+            replace(x, start=x.at(0, following.start)),
         )
-        x, y = (image.bind(builder, worker, dtype) for image in (blocks.x, blocks.y))
-        y += dot(corner, blocks.y_strides)
         for chain in chains:
-            gather(builder, x, chain.lines, corner, block, window)
-            extents = tuple(map(add, block, (line.halo for line in chain.lines)))
+            gather(builder, x.start, chain.lines, block.start, block.extents, window)
+            extents = tuple(map(add, block.extents, (line.halo for line in chain.lines)))
             for sweep in chain.sweeps:
                 if sweep.padded:
-                    axes = zip(chain.lines, corner, extents, sweep.padded, strict=True)
+                    axes = zip(chain.lines, block.start, extents, sweep.padded, strict=True)
                     insides = [line.inside(at, n) if pads else (0, n) for line, at, n, pads in axes]
                     restore_padding(builder, window, extents, insides)
-                extents = tuple(map(add, block, sweep.halo))
-                _run_sweep(builder, worker, blocks, sweep, extents, window.start, y)
+                extents = tuple(map(add, block.extents, sweep.halo))
+                fetched = [ahead] if sweep is chains[-1].sweeps[-1] else []
+                _run_sweep(builder, worker, blocks, sweep, extents, y, fetched)
         if chains[-1].sweeps[-1].target is not None:
-            for index in builder.grid(block[:-1]):
+            for index in builder.grid(block.extents[:-1]):
                 row = window.start + dot(index, blocks.pitches[:-1])
-                target = y + dot(index, blocks.y_strides[:-1])
-                _scatter(builder, row, block[-1], target, blocks.y_strides[-1])
+                _scatter(builder, row, block.extents[-1], y.at(0, (*index, 0)), y.axes[-1])
 
 
 def _run_sweep(
@@ -155,48 +96,25 @@ def _run_sweep(
     blocks: FilterBlocks,
     sweep: Sweep,
     extents: Shape,
-    window: Pointer,
-    y: Pointer,
+    y: Operand,
+    ahead: list[Operand],
 ) -> None:
     table = worker.operand(builder, Slot.TABLE, WORDS) + sweep.table
     weights = worker.operand(builder, Slot.W, blocks.dtype) + sweep.weights
-    taps, along = Taps(table, weights, sweep.runs, sweep.pairs), sweep.along
-    target, strides = (
-        (y, blocks.y_strides) if sweep.target is None else (window + sweep.target, blocks.pitches)
+    window, along = (
+        Operand(worker.scratch(builder).cast(blocks.dtype), 0, blocks.pitches),
+        sweep.along,
     )
+    result = y if sweep.target is None else replace(window, start=window.start + sweep.target)
     for index in builder.grid([1 if axis == along else n for axis, n in enumerate(extents[:-1])]):
-        _sum_rows(
-            builder,
-            sweep.form,
-            taps,
-            Rows(window + dot(index, blocks.pitches[:-1]), blocks.pitches[along]),
-            blocks.totals,
-            sweep.ending,
-            Rows(target + dot(index, strides[:-1]), strides[along]),
-            (extents[along], extents[-1]),
-            sweep.target is None,
+        source, target, *fetched = (
+            Rows(each.at(0, (*index, 0)), each.axes[along]) for each in (window, result, *ahead)
         )
-
-
-@routine
-def _sum_rows(
-    builder: Builder,
-    form: Form,
-    taps: Taps,
-    source: Rows,
-    totals: int,
-    ending: Ending,
-    target: Rows,
-    shape: tuple[int, int],
-    inside: bool,
-) -> None:
-    lanes = source.start.lanes
-    for row, column in tiles(builder, form, lanes, shape, inside):
-        corner = Rows(source.at(row, column), source.pitch)
-        for i, sums in enumerate(sum_tile(builder, form, taps, corner)):
-            earlier = corner.at(i, totals)
-            results = [ending.applied(total, earlier + j * lanes) for j, total in enumerate(sums)]
-            target.at(row + i, column).store_all(results)
+        walk = Walk(
+            extents[along], extents[-1], sweep.target is None, sweep.downwards, tuple(fetched)
+        )
+        taps = Taps(table, weights, sweep.runs, sweep.pairs)
+        sum_rows(builder, sweep.form, taps, source, sweep.ending, target, walk)
 
 
 @routine

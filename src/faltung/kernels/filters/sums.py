@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from faltung.jit.arguments import Static
-from faltung.jit.builder import Builder, Variable
+from faltung.jit.builder import Builder
+from faltung.jit.compiler import routine
 from faltung.jit.integers import minimum
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
+from faltung.kernels.filters.endings import Ending
+from faltung.system.caches import CACHE_LINE
+
+MOST_SETS = 3  # with their weights and an input, they fill 16 registers
 
 
 @dataclass(frozen=True)
 class Form(Static):
     """The sums that are kept in registers, and how they are added up.
 
-    Two `rows` share their loads, over runs of taps that lie a row apart. In one row, taps are
-    added in the table's order, and are followed by pairs that share a weight: the second of a pair
-    has the `sign`, which is 0 if there are none. Unless `fused`, each product is rounded.
+    Several `sets` of `vectors` lie a step apart, and share their loads over runs of taps that do
+    too. A step is a row or, `abreast`, a vector. No run has fewer taps than `sets` - 1.
+
+    A single set adds its taps in the table's order, and then pairs that share a weight. The second
+    of a pair has the `sign`, which is 0 if there are none. Unless `fused`, products are rounded.
     """
 
-    rows: int
+    sets: int
     vectors: int
+    abreast: bool = False
     sign: int = 0
     fused: bool = True
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.abreast else self.sets
+
+    @property
+    def columns(self) -> int:
+        """In vectors."""
+        return self.sets * self.vectors // self.rows
+
+
+def form_for(shortest_run: int, abreast: bool) -> Form:
+    """With 0, taps form no runs."""
+    return Form(min(1 + shortest_run, MOST_SETS), 4, abreast) if shortest_run else Form(1, 8)
 
 
 @dataclass(frozen=True)
@@ -46,52 +69,92 @@ class Rows:
         return self.start + (row * self.pitch + column)
 
 
-def tiles(
-    builder: Builder, form: Form, lanes: int, shape: tuple[int, int], inside: bool
-) -> Iterator[tuple[int, int]]:
-    """Their corners. The last ones jut out, or else step back to stay `inside`."""
-    (rows, columns), width = shape, form.vectors * lanes
-    for first in builder.range(rows, step=form.rows):
-        row = minimum(first, rows - form.rows) if inside and form.rows > 1 else first
-        for column in builder.range(columns, step=width):
-            yield row, minimum(column, columns - width) if inside else column
+@dataclass(frozen=True)
+class Walk:
+    """Over so many outputs. The last tiles jut out, or else step back to stay `inside`.
+
+    Tiles that go `downwards` find most of their rows in L1. Meanwhile, as much is fetched `ahead`
+    of some other rows, which will be needed soon.
+    """
+
+    rows: int
+    columns: int
+    inside: bool
+    downwards: bool
+    ahead: tuple[Rows, ...]
+
+    def corners(self, builder: Builder, height: int, width: int) -> Iterator[tuple[int, ...]]:
+        def starts(extent: int, step: int) -> Iterator[int]:
+            for first in builder.range(extent, step=step):
+                yield minimum(first, extent - step) if self.inside and step > 1 else first
+
+        order = -1 if self.downwards else 1
+        outer, inner = [(self.rows, height), (self.columns, width)][::order]
+        for first in starts(*outer):
+            for second in starts(*inner):
+                yield (first, second)[::order]
 
 
-def sum_tile(builder: Builder, form: Form, taps: Taps, source: Rows) -> list[list[Vector]]:
-    """No offset is negative, so the sums may be stored where the source starts."""
-    zero = builder.zero(source.start.dtype)
-    sums = [[builder.variable(zero) for _ in range(form.vectors)] for _ in range(form.rows)]
+@routine
+def sum_rows(
+    builder: Builder, form: Form, taps: Taps, source: Rows, ending: Ending, target: Rows, walk: Walk
+) -> None:
+    """No offset is negative, so unless tiles step back the target may be the source."""
+    lanes = source.start.lanes
+    for row, column in walk.corners(builder, form.rows, form.columns * lanes):
+        for rows, i in product(walk.ahead, range(form.rows)):
+            for line in range(0, form.columns * lanes, CACHE_LINE // rows.start.itemsize):
+                (rows.at(row + i, column) + line).prefetch()
+        corner = Rows(source.at(row, column), source.pitch)
+        for i, sums in enumerate(_sum_tile(builder, form, taps, corner)):
+            results = [ending.applied(v, corner.at(i, j * lanes)) for j, v in enumerate(sums)]
+            target.at(row + i, column).store_all(results)
+
+
+def _sum_tile(builder: Builder, form: Form, taps: Taps, source: Rows) -> list[list[Vector]]:
+    """Row by row."""
+    zero, lanes = builder.zero(source.start.dtype), source.start.lanes
+    step, gap = (lanes, form.sets * lanes) if form.abreast else (source.pitch, lanes)
+    sums = [[builder.variable(zero) for _ in range(form.vectors)] for _ in range(form.sets)]
     entry, weight = builder.variable(taps.table), builder.variable(taps.weights)
 
     def next_weight() -> Vector:
         weight.value += 1
         return (weight.value + -1).broadcast()
 
-    def add(
-        line: Pointer, *uses: tuple[list[Variable[Vector]], Vector], other: Pointer | None = None
-    ) -> None:
+    def add(line: Pointer, weights: Sequence[Vector | None], other: Pointer | None = None) -> None:
+        """With a weight for each set that has a tap there."""
         for i in range(form.vectors):
-            x = (line + i * zero.lanes).load()
+            x = (line + i * gap).load()
             if other:
-                partner = (other + i * zero.lanes).load()
+                partner = (other + i * gap).load()
                 x = x + partner if form.sign > 0 else x - partner
-            for row, w in uses:
-                row[i].value = x.fma(w, row[i].value) if form.fused else x * w + row[i].value
+            for totals, w in zip(sums, weights, strict=False):
+                if w is not None:
+                    total = x.fma(w, totals[i].value) if form.fused else x * w + totals[i].value
+                    totals[i].value = total.pinned() if form.sets > 2 else total
 
     for _ in builder.range(taps.runs):
-        line = builder.variable(source.start + entry.value[0])
-        earlier = builder.variable(next_weight())
-        add(line.value, (sums[0], earlier.value))
-        if form.rows == 2:
-            for _ in builder.range(entry.value[1], 1):
-                line.value += source.pitch
-                later = next_weight()
-                add(line.value, (sums[0], later), (sums[1], earlier.value))
-                earlier.value = later
-            add(line.value + source.pitch, (sums[1], earlier.value))
+        line, latest = builder.variable(source.start + entry.value[0]), list[Vector]()
+        for _ in range(max(form.sets - 1, 1)):
+            latest.insert(0, next_weight())
+            add(line.value, latest)
+            line.value += step
+        if form.sets > 1:
+            held = list(map(builder.variable, latest))
+            for _ in builder.range(entry.value[1], len(held)):
+                latest = [next_weight(), *(each.value for each in held)]
+                add(line.value, latest)
+                line.value += step
+                for each, value in zip(held, latest, strict=False):
+                    each.value = value
+            for done in range(1, form.sets):
+                add(line.value, [*[None] * done, *(each.value for each in held)])
+                line.value += step
         entry.value += 2
     for _ in builder.range(taps.pairs) if form.sign else ():
         first, second = (source.start + entry.value[i] for i in (0, 1))
-        add(first, (sums[0], next_weight()), other=second)
+        add(first, [next_weight()], second)
         entry.value += 2
-    return [[total.value for total in row] for row in sums]
+    rows = [[total.value for total in totals] for totals in sums]
+    return [[v for column in zip(*rows, strict=True) for v in column]] if form.abreast else rows

@@ -5,20 +5,45 @@ It is done through tables, which give the offset in x of each position on each a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from operator import add
+from dataclasses import dataclass, replace
+from operator import add, sub
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import maximum, minimum, select
+from faltung.jit.integers import ceil_div, maximum, minimum, select, unravel
 from faltung.jit.pointers import Pointer
-from faltung.jit.vectors import Vector
-from faltung.kernels.filters.sums import Rows
-from faltung.kernels.window import padded_source
+from faltung.kernels.copies import deinterleaved
+from faltung.kernels.window import ONE_CHANNEL, padded_source
 from faltung.problem.geometry import PADDING_MODES
-from faltung.problem.nest import Shape, dot
+from faltung.problem.nest import Box, Shape, dot
 
 _MISSING = -(1 << 56)  # any sum of offsets with it is under half of it
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis of y in nearly equal pieces, none of them shorter than its `grain`."""
+
+    outputs: int
+    pieces: int
+    grain: int
+
+    def start(self, piece: int) -> int:
+        whole = self.outputs // self.grain * piece // self.pieces * self.grain
+        return select(piece == self.pieces, self.outputs, whole)
+
+    @property
+    def longest(self) -> int:
+        whole = ceil_div(self.outputs // self.grain, self.pieces)
+        return whole * self.grain + self.outputs % self.grain
+
+
+def block_of(cuts: tuple[Cut, ...], task: int) -> Box:
+    position = unravel(task, [cut.pieces for cut in cuts])
+    starts, ends = (
+        [cut.start(i + n) for cut, i in zip(cuts, position, strict=True)] for n in (0, 1)
+    )
+    return Box(tuple(starts), tuple(map(sub, ends, starts)))
 
 
 @dataclass(frozen=True)
@@ -44,12 +69,17 @@ class Line:
 
 @dataclass(frozen=True)
 class Window:
-    """`places` has room for a word for each position on each axis."""
+    """`places` has room for a word for each position on each axis.
+
+    If each pixel of x is some `planes` of channels side by side, those go a `distance` apart.
+    """
 
     start: Pointer
     pitches: Shape
     places: Pointer
     fill: float
+    planes: int = ONE_CHANNEL
+    distance: int = 0
 
 
 def gather(
@@ -73,8 +103,12 @@ def gather(
     columns = _Columns(tables[-1], first, end, length, corner[-1] - row.before, row.stride)
     for index in builder.grid(counts[:-1]):
         plane = sum(table[i] for table, i in zip(tables, index, strict=False))
-        target = Rows(window.start + dot(index, window.pitches[:-2]), window.pitches[-2])
-        _gather_rows(builder, x, plane, tables[-2], counts[-1], columns, target, window.fill)
+        target = replace(
+            window,
+            start=window.start + dot(index, window.pitches[:-2]),
+            pitches=window.pitches[-2:],
+        )
+        _gather_rows(builder, x, plane, tables[-2], counts[-1], columns, target)
 
 
 @routine
@@ -111,35 +145,45 @@ def _gather_rows(
     places: Pointer,
     rows: int,
     columns: _Columns,
-    target: Rows,
-    fill: float,
+    window: Window,
 ) -> None:
-    constant, lanes = builder.zero(x.dtype).like(fill), x.lanes
+    constant, lanes = builder.zero(x.dtype).like(window.fill), x.lanes
     first, end, stride = columns.first, columns.end, columns.stride
+    planes = [window.start + c * window.distance for c in range(window.planes)]
+
+    def copy_vector(line: Pointer, column: int, at: int) -> None:
+        source = line + column * stride
+        if len(planes) == 1:
+            vectors = [source.load(stride=stride)]
+        else:
+            vectors = deinterleaved([(source + c * lanes).load() for c in range(len(planes))])
+        for target, vector in zip(planes, vectors, strict=True):
+            (target + at + column).store(vector)
+
+    def copy_edge(line: Pointer, edge: Pointer, count: int, at: int) -> None:
+        for i in builder.range(count):
+            for missing in builder.branch(edge[i] == _MISSING):
+                for c, target in enumerate(planes):
+                    (target + at + i).store(
+                        constant if missing else (line + edge[i] + c).broadcast()
+                    )
+
     for row in builder.range(rows):
-        offset, copy = plane + places[row], target.at(row, 0)
+        offset, at = plane + places[row], row * window.pitches[0]
         for missing in builder.branch(offset < _MISSING // 2):
             if missing:
                 for column in builder.range(columns.length, step=lanes):
-                    (copy + column).store(constant)
+                    for target in planes:
+                        (target + at + column).store(constant)
                 continue
-            _copy_edge(builder, x + offset, columns.edges, first, copy, constant)
-            line = x + (offset + columns.origin * stride)
+            copy_edge(x + offset, columns.edges, first, at)
             with builder.when(first < end):
-                (copy + first).store((line + first * stride).load(stride=stride))
+                line = x + (offset + columns.origin * stride)
+                copy_vector(line, first, at)
                 for column in builder.range(end - lanes, (first & -lanes) + lanes, lanes):
-                    (copy + column).store((line + column * stride).load(stride=stride))
-                (copy + (end - lanes)).store((line + (end - lanes) * stride).load(stride=stride))
-            rest = columns.length - end
-            _copy_edge(builder, x + offset, columns.edges + first, rest, copy + end, constant)
-
-
-def _copy_edge(
-    builder: Builder, line: Pointer, places: Pointer, count: int, target: Pointer, constant: Vector
-) -> None:
-    for i in builder.range(count):
-        for missing in builder.branch(places[i] == _MISSING):
-            (target + i).store(constant if missing else (line + places[i]).broadcast())
+                    copy_vector(line, column, at)
+                copy_vector(line, end - lanes, at)
+            copy_edge(x + offset, columns.edges + first, columns.length - end, at + end)
 
 
 def restore_padding(
