@@ -31,6 +31,7 @@ from faltung.kernels.spectral.job import (
 )
 from faltung.kernels.spectral.ladder import DIRECT, W, X, next_rung
 from faltung.kernels.spectral.sieves import Aspect, Note
+from faltung.kernels.spectral.sparse import spreading_cycles
 from faltung.kernels.spectral.verdicts import JobVerdict
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest
@@ -38,6 +39,7 @@ from faltung.problem.nest import Nest
 # No error is taken to exceed so many units of roundoff of a typical value, or of a peak.
 _TYPICAL_NOISE, _PEAK_NOISE = 32.0, 6.0
 _ROUNDABLE = 0.4
+_TRANSFORM_CYCLES, _REPAIR_CYCLES = 6.0, 50.0  # for each point
 
 
 @routine
@@ -67,24 +69,40 @@ class _Conductor:
     suspend: Callable[[], None]
 
     def convolve(self) -> None:
-        job, words, dtype = self.job, self.job.words, self.job.nest.dtype
+        job, words, builder = self.job, self.job.words, self.job.builder
         words[Word.WHOLE], words[Word.ASPECTS + X], words[Word.ASPECTS + W] = 1, *[Aspect.VALUE] * 2
+        job[Number.SPREADING] = inf
         for _ in self._terms():
             words[Word.WHOLE] &= flag((job.kernel.notes + Note.FRACTIONS).broadcast().equals(0))
             self._run(JobPhase.GATHER)
             words[Word.WHOLE] = flag(self._total(Note.FRACTIONS).equals(0))
-            self._run(JobPhase.COLUMNS)
-            self._measure(W, job.kernel.notes, 1, dtype)
-            self._measure(X, job.notes(0), job.jobs.pieces, dtype)
-            self._add_term(dtype)
-            job[Number.LINES + W] = job.kernel.line.broadcast()
-            self._multiply(JobPhase.ROWS)
-        self._run(JobPhase.BACK)
-        self._estimate_noise(dtype, is_value=True)
-        self._run(JobPhase.TEST)
-        with job.builder.when((self._total(Note.PRODUCTS) > 0).any()):
-            self._repair()
+            with builder.when(job.nest.inputs == 1):
+                self._run(JobPhase.SOURCES)
+                job[Number.SPREADING] = spreading_cycles(job, self._total(Note.PRODUCTS))
+            with builder.when((job[Number.SPREADING] > _TRANSFORM_CYCLES).any()):
+                self._transform_term()
+        with builder.when((job[Number.SPREADING] > _TRANSFORM_CYCLES).any()):
+            self._run(JobPhase.BACK)
+            self._estimate_noise(job.nest.dtype, is_value=True)
+            self._run(JobPhase.TEST)
+            for doubts in builder.branch((self._total(Note.PRODUCTS) > 0).any()):
+                if not doubts:
+                    job[Number.SPREADING] = inf
+                    continue
+                with builder.when((job[Number.SPREADING] > _REPAIR_CYCLES).any()):
+                    self._repair()
+        with builder.when((~(job[Number.SPREADING] > _REPAIR_CYCLES)).any()):
+            self._run(JobPhase.SPREAD)
         self._run(JobPhase.STORE)
+
+    def _transform_term(self) -> None:
+        job, dtype = self.job, self.job.nest.dtype
+        self._run(JobPhase.COLUMNS)
+        self._measure(W, job.kernel.notes, 1, dtype)
+        self._measure(X, job.notes(0), job.jobs.pieces, dtype)
+        self._add_term(dtype)
+        job[Number.LINES + W] = job.kernel.line.broadcast()
+        self._multiply(JobPhase.ROWS)
 
     def _repair(self) -> None:
         job, builder, words = self.job, self.job.builder, self.job.words

@@ -44,6 +44,9 @@ class JobPhase(IntEnum):
     WIDE_BACK = 12
     JUDGE = 13
     DIRECT = 14
+    # These take the place of all that in a window of mostly zeros.
+    SOURCES = 15
+    SPREAD = 16
 
 
 class Word(IntEnum):
@@ -75,6 +78,7 @@ class Number(IntEnum):
     LEAST = 15
     LINES = 17  # the largest bins of one channel's spectra
     LEAKS = 19  # the sum of their products
+    SPREADING = 20  # the cycles that it would take for each point
 
 
 STATE_BYTES = 512

@@ -14,7 +14,7 @@ from faltung.jit.pointers import BYTES, WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
 from faltung.kernels.operands import Operand
-from faltung.kernels.spectral import phases
+from faltung.kernels.spectral import phases, sparse
 from faltung.kernels.spectral.conductor import conduct
 from faltung.kernels.spectral.fourstep import (
     WIDE,
@@ -249,6 +249,8 @@ def _perform(
         ),
         JobPhase.JUDGE: lambda: judge(job, piece),
         JobPhase.DIRECT: lambda: phases.sum_directly(job, piece),
+        JobPhase.SOURCES: lambda: sparse.find_sources(job, piece),
+        JobPhase.SPREAD: lambda: sparse.spread(job, piece),
     }
     for name, action in actions.items():
         with builder.when(phase == name):
