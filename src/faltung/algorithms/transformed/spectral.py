@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import product
 from math import log2, prod
+from typing import Any
 
 from faltung.algorithms.accuracy import OUTPUT_TOLERANCES
-from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Schedule
+from faltung.algorithms.base import LARGEST_WORKSPACE, USUAL, Family, Request, Schedule
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.direct.blocking import frugal_schedule
 from faltung.algorithms.direct.clipped import real_products
@@ -38,10 +40,11 @@ _MOST_INPUTS = 1024
 _LEAST_USEFUL = 1 / 256  # of the products: all add to the error, but only some to an output
 _USUAL_SPECTRA = 256 << 20  # bytes; only a few very long kernels may take more
 _SHORTEST, _SHORTEST_ROW = 4096, 32
-_LONGEST_TASK = 1 << 32  # products, if all its outputs are summed directly
-_PIECE, _SHAREABLE, _LONGEST_ALONE = 1 << 14, 1 << 16, 1 << 17  # points
+_LONGEST_TASK = 1 << 33  # products, if all its outputs are summed directly
+_PIECE, _SHAREABLE, _USUALLY_ALONE, _LONGEST_ALONE = 1 << 14, 1 << 16, 1 << 17, 1 << 20  # points
 _FEW_JOBS, _MOST_PIECES = 4, 256
 _PHASE_CYCLES = 3000.0  # for all threads to end one and to start the next
+_HANDING_ON = 1.4  # each phase of a shared job finds its input in other cores' caches
 
 
 def spectral_families(nest: Nest, request: Request) -> list[Family]:
@@ -56,20 +59,25 @@ def spectral_families(nest: Nest, request: Request) -> list[Family]:
     rank, whole = sum(axis.taps > 1 for axis in axes), prod(map(_whole_window, axes))
     least = prod(min(_whole_window(axis), axis.taps * 5 // 4) for axis in axes)
 
-    def build(ratio: int) -> SpectralSchedule | None:
+    def build(ratio: int, sharing: str) -> SpectralSchedule | None:
         """Each `ratio` doubles the transform. With 4, it is the least that is efficient."""
         shortest = min(whole, max(taps * 2**rank * 3 // 2, _SHORTEST))
         length = _power_of_two(max(min(shortest * ratio // 4, whole), least, 2 * lanes * lanes))
-        schedule = SpectralSchedule(nest, lanes, length)
+        schedule = SpectralSchedule(nest, lanes, length, False)
+        if sharing == USUAL:
+            schedule = changed(schedule, shares=schedule.is_usually_shared)
+        elif not (schedule.is_usually_shared and schedule.may_be_alone):
+            return None
         weights = nest.groups * nest.outputs * nest.inputs * taps * nest.dtype.itemsize
         memory = schedule.scratch_bytes + schedule.shared_bytes
-        modest = memory <= LARGEST_WORKSPACE or length <= max(16 * taps, 2 * least)
+        longest = max(16 * taps, 2 * least, min(4**rank * taps, _LONGEST_ALONE))
+        modest = memory <= LARGEST_WORKSPACE or length <= longest
         fits = modest and schedule.packed_bytes <= max(_USUAL_SPECTRA, 128 * weights)
         return schedule if fits else None
 
-    ratios = (2, 4, 8, 16, 32)
+    knobs: dict[str, Any] = {"ratio": (2, 4, 8, 16, 32), "sharing": (USUAL, "none")}
     floor = 8 * nest.multiplications / taps / lanes
-    return [Family("spectral", build, {"ratio": ratios}, [(ratio,) for ratio in ratios], floor)]
+    return [Family("spectral", build, knobs, list(product(*knobs.values())), floor)]
 
 
 def _power_of_two(least: int) -> int:
@@ -111,18 +119,19 @@ class SpectralSchedule(Schedule):
     nest: Nest
     lanes: int
     length: int
+    shares: bool  # each job among all threads
     notes = NOTES
     grows_with_kernel = True
 
     @property
     def description(self) -> str:
         sides = "x".join(str(n) for n in self._window if n > 1)
-        sharing = ", each on all threads" * (self._pieces > 1)
+        sharing = ", each on all threads" * self.shares
         return f"windows of {sides} in transforms of {self.length}{sharing}"
 
     @property
     def arithmetic(self) -> Hashable:
-        return "spectral", self.length
+        return "spectral", self.length, self.shares
 
     @property
     def reads_packing(self) -> bool:
@@ -143,11 +152,11 @@ class SpectralSchedule(Schedule):
 
     @property
     def scratch_bytes(self) -> int:
-        return self._buffer_bytes if self._pieces > 1 else self._layout[1]
+        return self._buffer_bytes if self.shares else self._layout[1]
 
     @property
     def shared_bytes(self) -> int:
-        return kernels.COUNTER_BYTES + self._layout[1] if self._pieces > 1 else 0
+        return kernels.COUNTER_BYTES + self._layout[1] if self.shares else 0
 
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
         nest = changed(self.nest, w=along_axis(self.nest.w)).weights_only()
@@ -169,7 +178,7 @@ class SpectralSchedule(Schedule):
             nest, x=along_axis(nest.x), w=nest.x, y=along_axis(nest.y), residual=residual
         )
         jobs = self._jobs(slot, offset)
-        if self._pieces == 1:
+        if not self.shares:
             return [Step(kernels.own_jobs_kernel, (nest, jobs), self._count, self.scratch_bytes)]
         start = round_up(self.packed_bytes, CACHE_LINE) if slot == Slot.WORKSPACE else 0
         return [
@@ -194,8 +203,9 @@ class SpectralSchedule(Schedule):
             add(counts, "line", moved * self.lanes * (abs(view.axes[3]) >= self.lanes))
             add(counts, "row", jobs * times * 4 * prod(shape[:2]))
         add(counts, "task", jobs * (3 + 3 * nest.inputs))
-        waiting = jobs * (3 + 3 * nest.inputs) * _PHASE_CYCLES * (self._pieces > 1)
-        return Work(jobs * self._pieces, counts, fixed_cycles=FIXED_CYCLES + waiting)
+        waiting = jobs * (3 + 3 * nest.inputs) * _PHASE_CYCLES * self.shares
+        work = Work(jobs * self._pieces, counts, fixed_cycles=FIXED_CYCLES + waiting)
+        return work.times(_HANDING_ON) if self.shares else work
 
     def packing_work(self, target: Target) -> Work:
         counts = self._transform_counts(target, self._kernels)
@@ -233,14 +243,20 @@ class SpectralSchedule(Schedule):
     def _count(self) -> int:
         return self.nest.pixels[0] * self._jobs_a_sample
 
+    @property
+    def may_be_alone(self) -> bool:
+        """Whether a job is neither too large nor too long for one thread."""
+        products = prod(self._tile) * prod(self.nest.reduction)
+        return self.length <= _LONGEST_ALONE and products <= _LONGEST_TASK
+
+    @property
+    def is_usually_shared(self) -> bool:
+        few = self._jobs_a_sample < _FEW_JOBS and self.length >= _SHAREABLE
+        return few or self.length > _USUALLY_ALONE or not self.may_be_alone
+
     @lazy
     def _pieces(self) -> int:
-        """Threads share a job that is too large or too long for one, or if a sample has few."""
-        nest = self.nest
-        small = self.length <= _LONGEST_ALONE
-        short = self.length * prod(nest.reduction) <= _LONGEST_TASK
-        few = self._jobs_a_sample < _FEW_JOBS and self.length >= _SHAREABLE
-        return 1 if small and short and not few else max(2, self._pieces_of(self.length))
+        return max(2, self._pieces_of(self.length)) if self.shares else 1
 
     @staticmethod
     def _pieces_of(length: int) -> int:
@@ -277,7 +293,7 @@ class SpectralSchedule(Schedule):
         plane = odd_lines(self._filled, self.nest.dtype) * size
         matrix = (matrix_size(*sides) + BLOCK * self.lanes) * WIDE.itemsize
         return lay_out(
-            self._buffer_bytes * (self._pieces == 1),
+            self._buffer_bytes * (not self.shares),
             plane,
             matrix,
             tables_size(*sides, self.lanes * size // WIDE.itemsize) * WIDE.itemsize,
