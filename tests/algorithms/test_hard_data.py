@@ -127,6 +127,25 @@ def test_a_long_kernel_with_a_huge_tap_or_whose_terms_cancel(long_kernel):
     assert (error <= 1e-4 * correlated(flat, abs(wave))).all()
 
 
+@pytest.mark.parametrize("sources", [0, 3, 20, 150])
+def test_point_sources_under_a_kernel_with_faint_tails(long_kernel, sources):
+    x, w = np.zeros(12_000), np.exp(-(np.linspace(-3, 8, 4_000) ** 2))
+    x[np.random.default_rng(0).choice(5_000, sources)] = normal(sources) * 1000
+    x[11_999] = np.nan
+    np.testing.assert_array_equal(np.isnan(long_kernel(x, w)), np.isnan(correlated(x, w)))
+    x[11_999] = 0
+    assert (abs(long_kernel(x, w) - correlated(x, w)) <= 1e-4 * correlated(abs(x), w)).all()
+
+
+def test_point_sources_in_a_volume_are_spread_with_their_reflections():
+    case = Case((1, 1, 20, 30, 41), (1, 1, 9, 10, 11), {"padding": 5, "padding_mode": "reflect"})
+    case = case.but(layout="contiguous")
+    case.values["x"] *= np.random.default_rng(0).random(case.x_shape) < 1e-3
+    result = case.run(best_plan(case, "fft", "spectral"))
+    assert excess(case, result) <= 1
+    assert 0.2 < np.mean(result == 0) < 0.8
+
+
 def test_the_tails_of_two_binomial_distributions():
     p, q = (scipy.stats.binom.pmf(np.arange(n + 1), n, 0.5) for n in (5000, 1000))
     result = faltung.signal.convolve(p, q, method="fft")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from faltung.algorithms.filters.arithmetic import is_whole, peak, suits_float32
-from faltung.algorithms.filters.plans import FilterPlan, factors_of, plan_filter
+from faltung.algorithms.filters.plans import FilterPlan, factors_of, is_ordinary, plan_filter
 from faltung.algorithms.filters.sums import counted_weights
 from faltung.api.arrays import Array, address
 from faltung.api.functional import conv
@@ -26,6 +27,7 @@ from faltung.problem.options import Options, current_options
 _MOST_DIRECT_TAPS = {1: 160, 2: 330, 3: 900}  # by the number of axes; then transforms are quicker
 _QUICK_KEY = 1 << 14  # weights, whose bytes are hashed sooner than their route is found
 _THIN = 4  # taps; transforms need more on their last axis
+_WORTH_A_LOOK, _FLAT_RUN, _MOST_FLAT = 1 << 17, 4, 0.2  # elements, pixels, and their share
 _SLAB = 1 << 22  # elements
 
 
@@ -43,7 +45,9 @@ def apply(recipe: Recipe, x: Array, out: Array) -> None:
                 return
             options = options._replace(numerics="strict")  # `conv` would skip no zero
         plan = _plan(recipe, x, out, options)
-    plan.program(0, address(x), address(plan.weights), address(out), 0, 0, address(plan.offsets))
+    if plan.arithmetic.sums_again and x.size > _WORTH_A_LOOK and _is_often_flat(x):
+        plan = _plan(recipe, x, out, options._replace(numerics="strict"))  # the same integers
+    plan.program(0, address(x), address(plan.table), address(out))
 
 
 def _key(recipe: Recipe, x: Array, out: Array, options: Options) -> Hashable:
@@ -51,8 +55,20 @@ def _key(recipe: Recipe, x: Array, out: Array, options: Options) -> Hashable:
 
 
 def _plan(recipe: Recipe, x: Array, out: Array, options: Options) -> FilterPlan:
-    source, result = (Layout(array.shape, array.strides, array.dtype) for array in (x, out))
-    make = partial(plan_filter, recipe, source, result, options, host_target())
+    """Ordinary weights share the plan of their shape, in which each tap's weight is its number."""
+
+    def plan_for(recipe: Recipe) -> FilterPlan:
+        source, result = (Layout(array.shape, array.strides, array.dtype) for array in (x, out))
+        return plan_filter(recipe, source, result, options, host_target())
+
+    def from_its_shape() -> FilterPlan:
+        weights = recipe.passes[0].weights
+        numbers = np.arange(1.0, weights.size + 1).reshape(weights.shape)
+        model = replace(recipe, chains=((recipe.passes[0]._replace(weights=numbers),),))
+        plan = plan_cache.build(("shape", _key(model, x, out, options)), partial(plan_for, model))
+        return plan.weighted(weights)
+
+    make = from_its_shape if is_ordinary(recipe, out.dtype) else partial(plan_for, recipe)
     return plan_cache.build(_key(recipe, x, out, options), make)
 
 
@@ -78,6 +94,17 @@ def _dtype_for_conv(
 
 def _is_finite(x: Array, cval: float) -> bool:
     return bool(np.isfinite([cval, *([x.min(), x.max()] if x.dtype.kind == "f" else [])]).all())
+
+
+def _is_often_flat(x: Array) -> bool:
+    """By a sample. Sums of equal pixels are whole, and would all be taken twice."""
+    axis = x.shape.index(max(x.shape))
+    lines = x.swapaxes(axis, -1)
+    spread = [slice(n // 16, None, n // 8 + 1) for n in lines.shape[:-1]]
+    length = max(lines.shape[-1] - _FLAT_RUN, 0)
+    first, *others = (lines[*spread, i : i + length : length // 32 + 1] for i in range(_FLAT_RUN))
+    flat = np.logical_and.reduce([first != 0, *(first == each for each in others)])
+    return bool(np.count_nonzero(flat) > _MOST_FLAT * flat.size)
 
 
 def _by_conv(each: Pass, cval: float, x: Array, out: Array) -> None:

@@ -84,10 +84,14 @@ class Storage:
         wide = _joined([convert(vector) for vector in vectors])
         return code.trunc(wide, _like(wide, element_type(self.bits)))
 
+    def round_trip(self, vector: Vector) -> Vector:
+        """What storing and loading would leave of it."""
+        return self.decode(vector.code, self.encode(vector), vector.dtype)
+
     def split(self, vector: Vector) -> tuple[Vector, Vector]:
         """What to round into the two places."""
         lifted = vector * SPLIT_LIFT
-        return lifted, lifted - self.decode(vector.code, self.encode(lifted), vector.dtype)
+        return lifted, lifted - self.round_trip(lifted)
 
     def _shifted(self, integers: Vector) -> Vector:
         return integers if self.zero is None else integers + self.zero

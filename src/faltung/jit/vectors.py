@@ -14,7 +14,7 @@ from faltung.jit.ir import FLAG, INT32, WORD
 from faltung.jit.target import Target
 from faltung.problem.frozen import dataclass
 
-_ROUNDER = 1.5 * 2.0**23  # adding it to a float32 of under 2**22 leaves no bits for a fraction
+ROUNDER = 1.5 * 2.0**23  # adding it to a float32 of under 2**22 leaves no bits for a fraction
 
 
 class Code(ir.Function):
@@ -103,7 +103,7 @@ class Vector:
 
     def rounded(self) -> Vector:
         """Half to even, for float32 under 2**22."""
-        return self + _ROUNDER - _ROUNDER
+        return self + ROUNDER - ROUNDER
 
     def __neg__(self) -> Vector:
         return self.holding(self.code.fneg(self.value))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Shape
 from faltung.problem.values import lazy
 

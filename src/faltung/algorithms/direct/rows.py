@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from math import prod
 
 from faltung.algorithms.base import Family, Request
@@ -19,6 +18,7 @@ from faltung.kernels.filters.sums import MOST_SETS, Form, form_for
 from faltung.kernels.filters.windows import Cut
 from faltung.kernels.operands import along_axis
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import PADDING_MODES
 from faltung.problem.nest import Nest, Shape, View
 from faltung.problem.values import changed, lazy
@@ -37,7 +37,7 @@ def rows_families(nest: Nest, request: Request) -> list[Family]:
         or prod(nest.reduction) > LONGEST_SUM
         or any(axis.stride > 1 for axis in nest.axes)
         or nest.quantized
-        or nest.input_activation
+        or nest.changes_inputs
     ):
         return []
 
@@ -154,7 +154,7 @@ class RowsSchedule(PanelSchedule):
         widest = _WIDEST_STAGE // (groups * nest.outputs) if self._is_staged else _WIDEST_BLOCK
         halo = prod(nest.kernel[1:3])
         width = max(min(rest[2], pixels // (4 * halo) if halo > 1 else pixels, widest), grains[2])
-        block = (*even_box(rest[:2], max(pixels // width, 1)), width)
+        block = (*even_box(nest.pixels[1:3], max(pixels // width, 1)), width)
         spatial = (
             Cut(n, min(ceil_div(n, size), n // grain), grain)
             for n, size, grain in zip(rest, block, grains, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from math import log, prod
 from typing import Any, NamedTuple
@@ -14,9 +13,10 @@ from faltung.algorithms.costs import Work
 from faltung.jit.integers import round_up
 from faltung.jit.target import Target
 from faltung.kernels.filters.windows import Cut
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
-_SMALLEST_WINDOW = 16 << 10  # bytes
+_SMALLEST_WINDOW = 12 << 10  # bytes; it fits the stack
 _LONGEST_TASK = 1e8  # cycles; an interrupt is seen between tasks
 _TASK_CYCLES = 600.0
 _CACHE_SHARE = 1 / 3
@@ -62,8 +62,8 @@ class Job:
 
 
 @lru_cache(maxsize=256)
-def blocking(job: Job, target: Target, threads: int) -> Blocking:
-    """Halve the block again and again, wherever that costs least, and keep the best on the way."""
+def blockings(job: Job, target: Target, threads: int) -> list[Blocking]:
+    """Halve the block again and again, wherever that costs least, and list the best first."""
     pieces, most = (
         (1,) * len(job.outputs),
         [n // g for n, g in zip(job.outputs, job.grains, strict=True)],
@@ -86,8 +86,7 @@ def blocking(job: Job, target: Target, threads: int) -> Blocking:
             halved, key=lambda p: log(estimates[p][0] / cycles) / log(size / estimates[p][1])
         )
         cycles, size = estimates[pieces]
-    cycles, threads, pieces = min(found)
-    return Blocking(job.cuts(pieces), threads, cycles)
+    return [Blocking(job.cuts(pieces), n, cycles) for cycles, n, pieces in sorted(found)]
 
 
 def _slowdown(size: float, target: Target) -> float:

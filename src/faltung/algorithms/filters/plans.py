@@ -6,67 +6,78 @@ from typing import Any
 
 import numpy as np
 
-from faltung.algorithms.filters.arithmetic import arithmetic_for
+from faltung.algorithms.filters.arithmetic import Arithmetic, arithmetic_for
 from faltung.algorithms.filters.factors import factors
-from faltung.algorithms.filters.schedule import Tables, Terms, Trip
 from faltung.algorithms.filters.sums import Stage, counted_weights, merged, stage_of
+from faltung.algorithms.filters.sweeps import Tables
+from faltung.algorithms.filters.trips import Terms, Trip
 from faltung.jit import steps
+from faltung.jit.integers import ceil_div
 from faltung.jit.target import Target
-from faltung.problem.filters import Layout, Pass, Recipe, Weights
+from faltung.problem.filters import NEGLIGIBLE, Layout, Pass, Recipe, Weights
 from faltung.problem.frozen import dataclass
 from faltung.problem.options import Options
 from faltung.runtime.program import Program
 
 _SHORT_HALO = 8  # three passes with no more always gain from meeting
+_MOST_NUMBERED = 1 << 20  # taps, whose numbers float32 holds
 _BYTES_A_PLAN = 4 << 10
 
 
 @dataclass(frozen=True)
 class FilterPlan:
-    """The program takes x, the weights, y and, as the table, the offsets."""
+    """The program takes x, the table in place of weights, and y. The table ends in weights."""
 
     program: Program
-    weights: Weights
-    offsets: Weights
+    table: Weights
+    arithmetic: Arithmetic
 
     @property
     def nbytes(self) -> int:
         """With the weights in its key."""
-        return _BYTES_A_PLAN + 2 * self.weights.nbytes + self.offsets.nbytes
+        return _BYTES_A_PLAN + 2 * self.table.nbytes
+
+    def weighted(self, weights: Weights) -> FilterPlan:
+        """The plan of one sum whose weights number its taps from 1 on, with these instead."""
+        table, dtype = self.table.copy(), self.arithmetic.dtype
+        last = table[-ceil_div(weights.size * dtype.itemsize, table.itemsize) :]
+        numbers = last.view(dtype)[: weights.size]
+        numbers[:] = weights.take(numbers.astype(np.intp) - 1)
+        return FilterPlan(self.program, table, self.arithmetic)
 
 
 def plan_filter(
     recipe: Recipe, x: Layout, y: Layout, options: Options, target: Target
 ) -> FilterPlan:
     plain = options.numerics == "strict"
-    split = [[factors_of(each, y.dtype, plain) for each in chain] for chain in recipe.chains]
-    longest = max(factor.size for chain in split for parts in chain for factor in parts)
-    arithmetic = arithmetic_for(recipe, x.dtype, y.dtype, longest)
-    chains = tuple(
-        tuple(
-            stage_of(
-                each,
-                [counted_weights(each)] if arithmetic.literal else parts,
-                len(x.shape),
-                arithmetic,
-                plain,
-            )
-            for each, parts in zip(chain, parted, strict=True)
-        )
-        for chain, parted in zip(recipe.chains, split, strict=True)
-    )
+    parts = {id(each): factors_of(each, y.dtype, plain) for each in recipe.passes}
+    longest = max(factor.size for found in parts.values() for factor in found)
+    arithmetic = arithmetic_for(recipe, x.dtype, y.dtype, longest, plain)
+
+    def stage(each: Pass) -> Stage:
+        found = [counted_weights(each)] if arithmetic.literal else parts[id(each)]
+        return stage_of(each, found, len(x.shape), arithmetic, plain)
+
+    chains = tuple(tuple(map(stage, chain)) for chain in recipe.chains)
     adds_singles = len(chains) == len(recipe.passes) > 1 and not recipe.magnitude
     if adds_singles and not arithmetic.literal and (total := merged([c[0] for c in chains])):
         chains = ((total,),)
-    terms = Terms(
-        arithmetic, recipe.cval, recipe.magnitude, options.deterministic, target, options.threads
+    trips, tables = _trips(chains, x, y, Terms(recipe, arithmetic, options, target)), Tables()
+    stages = [steps.Stage([trip.step(tables)], trip.blocking.threads) for trip in trips]
+    return FilterPlan(steps.compile_program(stages, target), tables.words, arithmetic)
+
+
+def is_ordinary(recipe: Recipe, result: np.dtype[Any]) -> bool:
+    """Whether it is one sum of floats, with nothing in its weights for a plan to make use of."""
+    weights = recipe.passes[0].weights
+    if len(recipe.passes) > 1 or result.kind != "f" or weights.size > _MOST_NUMBERED:
+        return False
+    sizes = np.abs(weights, dtype=float)
+    return bool(
+        NEGLIGIBLE < sizes.min() < sizes.max() < 1 / NEGLIGIBLE
+        and weights.item(0) != -weights.item(-1)
+        and len(factors(weights, result)) == 1
     )
-    tables = Tables(arithmetic.dtype)
-    stages = [
-        steps.Stage([trip.step(tables)], trip.blocking.threads)
-        for trip in _trips(chains, x, y, terms)
-    ]
-    return FilterPlan(steps.compile_program(stages, target), tables.weights, tables.offsets)
 
 
 def factors_of(each: Pass, result: np.dtype[Any], plain: bool) -> list[Weights]:
@@ -78,10 +89,11 @@ def _trips(chains: tuple[tuple[Stage, ...], ...], x: Layout, y: Layout, terms: T
     """Where halos would outgrow the blocks, the later stages run one by one, in place."""
     whole, stages = [Trip(chains, x, y, terms)], chains[0]
     short = all(max(each.halo) <= _SHORT_HALO for stage in stages for each in stage.sums)
-    if len(chains) > 1 or terms.magnitude or len(stages) == 1 or (short and len(stages) <= 3):
+    always_meet = len(stages) == 1 or (short and len(stages) <= 3)
+    if len(chains) > 1 or terms.recipe.magnitude or always_meet:
         return whole
     singles = [Trip(((stage,),), None, y, terms) for stage in stages]
     ways = [[Trip((stages[:n],), x, y, terms), *singles[n:]] for n in range(1, len(stages))]
-    if terms.in_order:  # The threads must not decide where results are rounded.
+    if terms.options.deterministic:  # The threads must not decide where results are rounded.
         return ways[0]
     return min([whole, *ways], key=lambda way: sum(trip.blocking.cycles for trip in way))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from faltung.problem.filters import Layout
 from faltung.problem.frozen import dataclass
+from faltung.problem.geometry import Shape
 
 _FEWEST_LOOPS = 3  # so that signals, images and volumes share their kernels
 _MOST_INTERLEAVED = 64
@@ -58,6 +59,11 @@ def loops_over(x: Layout, y: Layout, filtered: Collection[int]) -> tuple[Loop, .
     while len(loops) > _FEWEST_LOOPS and loops[0].axis is None and loops[0].size == 1:
         del loops[0]
     return tuple(loops)
+
+
+def on_loops(distances: Shape, loops: tuple[Loop, ...]) -> Shape:
+    """From pixels on the arrays' axes to elements."""
+    return tuple(0 if loop.axis is None else distances[loop.axis] * loop.unit for loop in loops)
 
 
 def _joined(outer: Loop, inner: Loop) -> Loop:

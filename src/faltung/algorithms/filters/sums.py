@@ -8,7 +8,7 @@ from math import isqrt
 
 import numpy as np
 
-from faltung.algorithms.filters.arithmetic import Arithmetic
+from faltung.algorithms.filters.arithmetic import Arithmetic, sure_parts
 from faltung.problem.filters import NEGLIGIBLE, Pass, Weights
 from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Shape
@@ -20,7 +20,8 @@ _SHORTEST_SPLIT_BOX = 12
 class Sum:
     """Each row of `places` is a tap's position: 1 if it reads the spare buffer, and then its axes.
 
-    The last taps have `partners`, which share their weights and are added with a `sign`.
+    The last taps have `partners`, which share their weights and are added with a `sign`. If there
+    is a `literal` sum, it replaces the results that are whole on a grid of so many `parts`.
     """
 
     halo: Shape
@@ -29,8 +30,11 @@ class Sum:
     partners: Weights
     sign: int = 0
     in_order: bool = False
+    fused: bool = True
     divisor: float | None = None
     to_spare: bool = False
+    literal: Sum | None = None
+    parts: int = 0
 
     @property
     def loads(self) -> int:
@@ -43,9 +47,6 @@ class Stage:
 
     sums: tuple[Sum, ...]
     edges: dict[int, tuple[int, str]]  # for each of its axes: what comes before, and the mode
-
-    def halo(self, axis: int) -> int:
-        return sum(each.halo[axis] for each in self.sums)
 
 
 def counted_weights(each: Pass) -> Weights:
@@ -67,7 +68,13 @@ def stage_of(
         weights = factor.astype(np.float64).reshape([shape.get(axis, 1) for axis in range(rank)])
         weights *= scale
         if arithmetic.literal and each.kind != "mean":
-            sums.append(_literal_sum(weights, each.kind, skips))
+            literal = replace(_literal_sum(weights, each.kind, skips), in_order=True, fused=False)
+            quick = replace(
+                _free_sum(weights, skips),
+                literal=literal,
+                parts=sure_parts(weights, arithmetic.peak),
+            )
+            sums.append(quick if arithmetic.sums_again else literal)
         elif _is_long_box(weights) and not plain:
             sums += _box_sums(weights)
         else:
@@ -133,9 +140,9 @@ def _literal_sum(weights: Weights, kind: str, skips: bool) -> Sum:
         for sign in (1, -1) if flat.size % 2 else ():
             with np.errstate(invalid="ignore"):
                 if not (np.abs(flat[:half] - sign * flat[:half:-1]) > NEGLIGIBLE).any():
-                    return replace(_folded(weights, sign, skips), in_order=True)
+                    return _folded(weights, sign, skips)
         taps = np.roll(taps, 1)
-    return replace(_listed(weights, taps, taps[:0], 0, skips), in_order=True)
+    return _listed(weights, taps, taps[:0], 0, skips)
 
 
 def _is_long_box(weights: Weights) -> bool:

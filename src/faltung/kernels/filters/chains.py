@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import add
 from typing import Any
 
@@ -13,10 +13,34 @@ from faltung.jit.compiler import routine
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.filters.endings import Ending
-from faltung.kernels.filters.sums import Form, Rows, Taps, Walk, sum_rows
+from faltung.kernels.filters.sums import WIDE, Doubts, Form, Rows, Taps, Walk, sum_rows
 from faltung.kernels.filters.windows import Cut, Line, Window, block_of, gather, restore_padding
 from faltung.kernels.operands import Operand
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape, Slot, View, dot
+
+
+@dataclass(frozen=True)
+class Listing:
+    """As `Taps`, at so many words into the operand that stands for the weights."""
+
+    table: int
+    weights: int
+    runs: int
+    pairs: int
+
+    def bind(self, builder: Builder, worker: Worker, dtype: np.dtype[Any]) -> Taps:
+        words = worker.operand(builder, Slot.W, WORDS)
+        return Taps(words + self.table, (words + self.weights).cast(dtype), self.runs, self.pairs)
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """As `Doubts`."""
+
+    form: Form
+    taps: Listing
+    parts: int
 
 
 @dataclass(frozen=True)
@@ -29,15 +53,13 @@ class Sweep:
     """
 
     form: Form
+    taps: Listing
+    recheck: Recheck | None
     along: int
     downwards: bool
     halo: Shape
     target: int | None
     ending: Ending
-    table: int
-    weights: int
-    runs: int
-    pairs: int
     padded: tuple[bool, ...] | None
 
 
@@ -99,8 +121,9 @@ def _run_sweep(
     y: Operand,
     ahead: list[Operand],
 ) -> None:
-    table = worker.operand(builder, Slot.TABLE, WORDS) + sweep.table
-    weights = worker.operand(builder, Slot.W, blocks.dtype) + sweep.weights
+    taps, doubts = sweep.taps.bind(builder, worker, blocks.dtype), None
+    if check := sweep.recheck:
+        doubts = Doubts(check.form, check.taps.bind(builder, worker, WIDE), check.parts)
     window, along = (
         Operand(worker.scratch(builder).cast(blocks.dtype), 0, blocks.pitches),
         sweep.along,
@@ -113,8 +136,7 @@ def _run_sweep(
         walk = Walk(
             extents[along], extents[-1], sweep.target is None, sweep.downwards, tuple(fetched)
         )
-        taps = Taps(table, weights, sweep.runs, sweep.pairs)
-        sum_rows(builder, sweep.form, taps, source, sweep.ending, target, walk)
+        sum_rows(builder, sweep.form, taps, source, sweep.ending, target, walk, doubts)
 
 
 @routine

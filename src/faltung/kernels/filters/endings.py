@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from faltung.jit.pointers import Pointer
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
 from faltung.kernels.activations import activate
 from faltung.problem.activation import Activation
+from faltung.problem.frozen import dataclass
 
 # With the same low bits, and with squares that stay in the range of the conversion.
 _SIGNED = {"uint16": "int16", "uint32": "int64", "uint64": "int64"}
@@ -27,23 +28,20 @@ class Ending:
     activation: Activation | None = None
 
     def applied(self, total: Vector, source: Pointer) -> Vector:
-        def through(storage: Storage | None, vector: Vector) -> Vector:
-            return (
-                storage.decode(total.code, storage.encode(vector), total.dtype)
-                if storage
-                else vector
-            )
-
         if self.divisor is not None:
             total /= self.divisor
         if self.bias is not None:
             total += self.bias
         if not self.squares and self.totals is None:
-            return through(self.cast, activate(total, self.activation))
+            return _through(self.cast, activate(total, self.activation))
         signed = self.cast and replace(self.cast, name=_SIGNED.get(self.cast.name, self.cast.name))
-        total = through(signed, total)
+        total = _through(signed, total)
         if self.squares:
-            total = through(signed, total * total)
+            total = _through(signed, total * total)
         if self.totals is not None:
-            total = through(signed, total + (source + self.totals).load())
-        return through(self.cast, total).sqrt() if self.root else total
+            total = _through(signed, total + (source + self.totals).load())
+        return _through(self.cast, total).sqrt() if self.root else total
+
+
+def _through(storage: Storage | None, vector: Vector) -> Vector:
+    return storage.round_trip(vector) if storage else vector

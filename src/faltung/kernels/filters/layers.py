@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from operator import mul
 from typing import Any
@@ -18,6 +18,7 @@ from faltung.kernels.filters.endings import Ending
 from faltung.kernels.filters.sums import Form, Rows, Taps, Walk, sum_rows
 from faltung.kernels.filters.windows import Cut, Line, Window, block_of, gather
 from faltung.kernels.operands import Operand
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, dense_strides, dot
 
 
@@ -98,7 +99,7 @@ def _sum_band(
         ending, target = Ending(), Rows(stage + channel * blocks.staged, source.pitch)
         share = Rows(y.start + channel % blocks.side_by_side[1] * length, y.axes[2])
         walk = Walk(rows, length, False, False, (ahead, share))
-    sum_rows(builder, blocks.form, taps, source, ending, target, walk)
+    sum_rows(builder, blocks.form, taps, source, ending, target, walk, None)
 
 
 def _gather(

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import reduce
 from itertools import product
+
+import numpy as np
 
 from faltung.jit.arguments import Static
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import minimum
 from faltung.jit.pointers import Pointer
-from faltung.jit.vectors import Vector
+from faltung.jit.storage import Storage
+from faltung.jit.vectors import ROUNDER, Vector
 from faltung.kernels.filters.endings import Ending
+from faltung.problem.dtypes import INT32
+from faltung.problem.frozen import dataclass
 from faltung.system.caches import CACHE_LINE
 
+WIDE = np.dtype(np.float64)
 MOST_SETS = 3  # with their weights and an input, they fill 16 registers
 
 
@@ -61,6 +68,20 @@ class Taps:
 
 
 @dataclass(frozen=True)
+class Doubts:
+    """Sums in float32 that will be truncated are taken again, with these taps and in float64, if
+    they round to a whole number on a grid of so many `parts`, a power of two."""
+
+    form: Form
+    taps: Taps
+    parts: int
+
+    def fraction(self, total: Vector) -> Vector:
+        """In parts, as an integer."""
+        return total.fma(self.parts, ROUNDER).as_bits_of(INT32) & self.parts - 1
+
+
+@dataclass(frozen=True)
 class Rows:
     start: Pointer
     pitch: int
@@ -97,7 +118,14 @@ class Walk:
 
 @routine
 def sum_rows(
-    builder: Builder, form: Form, taps: Taps, source: Rows, ending: Ending, target: Rows, walk: Walk
+    builder: Builder,
+    form: Form,
+    taps: Taps,
+    source: Rows,
+    ending: Ending,
+    target: Rows,
+    walk: Walk,
+    doubts: Doubts | None,
 ) -> None:
     """No offset is negative, so unless tiles step back the target may be the source."""
     lanes = source.start.lanes
@@ -106,7 +134,8 @@ def sum_rows(
             for line in range(0, form.columns * lanes, CACHE_LINE // rows.start.itemsize):
                 (rows.at(row + i, column) + line).prefetch()
         corner = Rows(source.at(row, column), source.pitch)
-        for i, sums in enumerate(_sum_tile(builder, form, taps, corner)):
+        tile = _sum_tile(builder, form, taps, corner)
+        for i, sums in enumerate(_settled(builder, tile, corner, doubts) if doubts else tile):
             results = [ending.applied(v, corner.at(i, j * lanes)) for j, v in enumerate(sums)]
             target.at(row + i, column).store_all(results)
 
@@ -158,3 +187,35 @@ def _sum_tile(builder: Builder, form: Form, taps: Taps, source: Rows) -> list[li
         entry.value += 2
     rows = [[total.value for total in totals] for totals in sums]
     return [[v for column in zip(*rows, strict=True) for v in column]] if form.abreast else rows
+
+
+def _settled(
+    builder: Builder, tile: list[list[Vector]], source: Rows, doubts: Doubts
+) -> list[list[Vector]]:
+    flat = [total for row in tile for total in row]
+    sums, cells = (
+        list(map(builder.variable, flat)),
+        builder.stack(len(flat) * flat[0].lanes, flat[0].dtype),
+    )
+    with builder.when(reduce(Vector.at_most, map(doubts.fraction, flat)).equals(0).any()):
+        cells.store_all(flat)
+        _sum_again(builder, doubts, source, len(tile), len(tile[0]) * cells.lanes, cells)
+        for i, total in enumerate(sums):
+            total.value = (cells + i * cells.lanes).load()
+    values = (total.value for total in sums)
+    return [[next(values) for _ in row] for row in tile]
+
+
+@routine
+def _sum_again(
+    builder: Builder, doubts: Doubts, source: Rows, rows: int, columns: int, sums: Pointer
+) -> None:
+    narrow, whole = Storage(sums.dtype.name), Storage("int32", truncates=True)
+    for row in builder.range(rows):
+        for column in builder.range(columns, step=sums.lanes):
+            cell = sums + (row * columns + column)
+            jumps = abs(total := cell.load()) > 0.5  # truncation does not at zero
+            with builder.when((doubts.fraction(total).equals(0) & jumps).any()):
+                wide = Rows(source.at(row, column).cast(WIDE, narrow), 0)
+                (halves,) = _sum_tile(builder, replace(doubts.form, vectors=2), doubts.taps, wide)
+                cell.cast(WIDE, narrow).store_all([whole.round_trip(half) for half in halves])

@@ -5,7 +5,7 @@ It is done through tables, which give the offset in x of each position on each a
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import add, sub
 
 from faltung.jit.builder import Builder
@@ -14,6 +14,7 @@ from faltung.jit.integers import ceil_div, maximum, minimum, select, unravel
 from faltung.jit.pointers import Pointer
 from faltung.kernels.copies import deinterleaved
 from faltung.kernels.window import ONE_CHANNEL, padded_source
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import PADDING_MODES
 from faltung.problem.nest import Box, Shape, dot
 
