@@ -26,7 +26,7 @@ def may_draft(network: Network, options: Options) -> bool:
 
 
 def drafts_pay(batch: Batch, launches: Sequence[Launch], options: Options) -> bool:
-    plans = (launch.executable for launch in launches if launch.executable)
+    plans = filter(None, (link.executable for each in launches for link in each.links or [each]))
     cycles = sum(choice.cycles for plan in plans for choice in plan.choices)
     return batch.drafts and cycles * _SECONDS_LOST_PER_CYCLE < batch.seconds_left / options.threads
 

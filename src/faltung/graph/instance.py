@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.api.arrays import Allocator
+from faltung.graph.chains import join_chains
 from faltung.graph.drafts import Drafted, drafts_pay, may_draft
 from faltung.graph.lowering import Lowering
 from faltung.graph.network import Network
@@ -67,15 +68,17 @@ class Instance:
         ):
             ends = arguments[: len(inputs)], arguments[len(inputs) :]
             lowering = Lowering(network, options, shapes, *ends)
+            join_chains(lowering)
+            programs = [launch.program for launch in lowering.launches]
         self.launches, self.arena_bytes = lowering.launches, lay_out_arena(lowering.buffers)
         self.dtypes = lowering.dtypes | {i: placed.dtype for i, placed in lowering.placed.items()}
         self.nbytes = _LAUNCH_BYTES * len(self.launches) + sum(t.nbytes for t in lowering.tables)
         self._program = compile_program([], host_target())
         places: list[tuple[int, int]] = []
         self._firsts = []
-        for launch in self.launches:
+        for launch, program in zip(self.launches, programs, strict=True):
             self._firsts.append(len(places))
-            self._program.extend(launch.program, len(places))
+            self._program.extend(program, len(places))
             places += [(ARENA, self.arena_bytes), *map(_place, launch.operands)]
         self._bases, self._offsets = np.array([*places, (ARENA, 0)], np.int64).T.copy()
         self._run = self._program.run

@@ -34,12 +34,21 @@ T = TypeVar("T")
 
 
 class Launch(NamedTuple):
-    """Its operands follow the workspace. A convolution has its `executable`."""
+    """Its operands follow the workspace. A chain has the `links` that it replaces, and a `plan`."""
 
     node: int
-    program: Program
+    work: Program | Executable  # a convolution's is not compiled until it is known to stay
     operands: Sequence[Placed | None]
-    executable: Executable | None = None
+    links: tuple[Launch, ...] = ()
+    plan: str = ""
+
+    @property
+    def executable(self) -> Executable | None:
+        return self.work if isinstance(self.work, Executable) else None
+
+    @property
+    def program(self) -> Program:
+        return self.work.program if isinstance(self.work, Executable) else self.work
 
 
 class Lowering:
@@ -72,7 +81,7 @@ class Lowering:
                 self.lower(stretch.nodes)
         for index, output in zip(network.outputs, outputs, strict=True):
             if self.placed[index] != output:
-                self._site(index).copy(self.placed[index], output)
+                self.site(index).copy(self.placed[index], output)
 
     def lower(self, indices: Iterable[int]) -> None:
         for index in indices:
@@ -82,6 +91,13 @@ class Lowering:
                 self.placed[index] = self._lowered(index, op, [self.placed[i] for i in node.inputs])
             except ValueError as error:
                 raise named(error, node.name, node.kinds[0]) from None
+
+    def append(self, launch: Launch) -> None:
+        now = len(self.launches)
+        for placed in filter(None, launch.operands):
+            buffer = placed.buffer
+            buffer.first, buffer.last = now if buffer.first is None else buffer.first, now
+        self.launches.append(launch)
 
     def has_a_place(self, index: int) -> bool:
         """Whether a node must write where `reserve` says."""
@@ -97,12 +113,12 @@ class Lowering:
                 self.reserved[index] = self.reserve(slot.concat, order).sliced(slot.axis, taken)
             else:
                 shape, dtype = self.shapes[index], self.dtypes[index]
-                self.reserved[index] = self._site(index).temporary(shape, order, dtype)
+                self.reserved[index] = self.site(index).temporary(shape, order, dtype)
         return self.reserved[index]
 
     def _lowered(self, index: int, op: Op, inputs: Sequence[Placed]) -> Placed:
         """An operation that does not take halves gets copies, and its readers its own result."""
-        site = self._site(index)
+        site = self.site(index)
         if not takes_halves(op):
             site.writes_apart = self.dtypes[index].name in HALVES
             inputs = [
@@ -113,7 +129,7 @@ class Lowering:
             ]
         return op.lower(site, *inputs)
 
-    def _site(self, index: int) -> _NodeSite:
+    def site(self, index: int) -> _NodeSite:
         dtype = self.network.nodes[index].dtype
         return _NodeSite(self.shapes[index], dtype, self.options, self, index)
 
@@ -208,7 +224,7 @@ class _NodeSite(Site):
         if packed:
             raw = w.buffer.start + w.offset * w.dtype.itemsize
             w = self.constant(weights.packings.get(packing, pack_weights, executable, raw, table))
-        self.launch(executable.program, [x, w, *rest], executable)
+        self.lowering.append(Launch(self.index, executable, [x, w, *rest]))
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
         value: T | None = self.lowering.memos.get(key)
@@ -216,14 +232,5 @@ class _NodeSite(Site):
             value = self.lowering.memos[key] = make()
         return value
 
-    def launch(
-        self,
-        program: Program,
-        operands: Sequence[Placed | None],
-        executable: Executable | None = None,
-    ) -> None:
-        now = len(self.lowering.launches)
-        for placed in filter(None, operands):
-            buffer = placed.buffer
-            buffer.first, buffer.last = now if buffer.first is None else buffer.first, now
-        self.lowering.launches.append(Launch(self.index, program, operands, executable))
+    def launch(self, program: Program, operands: Sequence[Placed | None]) -> None:
+        self.lowering.append(Launch(self.index, program, operands))

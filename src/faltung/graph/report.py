@@ -58,14 +58,18 @@ _HEADINGS = "node", "fused", "shape", "dtype", "plan"
 def profile(network: Network, instance: Instance, seconds: Sequence[float]) -> Profile:
     reports = _reports(network, instance)
     for launch, taken in zip(instance.launches, seconds, strict=True):
-        report, node = reports[launch.node], network.nodes[launch.node]
-        shapes = (instance.shapes[index] for index in (launch.node, *node.inputs))
+        report, links = reports[launch.node], launch.links or [launch]
         reports[launch.node] = report._replace(
             seconds=report.seconds + taken,
-            flops=2 * node.op.products(*shapes),
+            flops=2 * sum(_products(network, instance, link.node) for link in links),
             bytes=report.bytes + sum(each.nbytes for each in launch.operands if each),
         )
     return Profile(tuple(reports.values()))
+
+
+def _products(network: Network, instance: Instance, index: int) -> int:
+    node = network.nodes[index]
+    return node.op.products(*(instance.shapes[each] for each in (index, *node.inputs)))
 
 
 def describe(network: Network, instance: Instance | None) -> str:
@@ -86,6 +90,8 @@ def _reports(network: Network, instance: Instance | None) -> dict[int, NodeRepor
     launches = instance.launches if instance else []
     busy = {launch.node for launch in launches}
     chosen = {each.node: each.executable.description for each in launches if each.executable}
+    chosen |= {link.node: "in a chain" for each in launches for link in each.links}
+    chosen |= {each.node: each.plan for each in launches if each.plan}
     dtypes = instance.dtypes if instance else {i: n.declared for i, n in network.nodes.items()}
     reports = {}
     for index, node in network.nodes.items():

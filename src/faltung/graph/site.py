@@ -16,7 +16,6 @@ from faltung.api.arrays import Array
 from faltung.graph.placed import Placed
 from faltung.jit.steps import Stage, Step, compile_program
 from faltung.jit.target import host_target
-from faltung.planner.executable import Executable
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.options import Options
@@ -64,12 +63,7 @@ class Site(ABC):
         """Networks repeat their layers, so most of what one needs has been made for another."""
 
     @abstractmethod
-    def launch(
-        self,
-        program: Program,
-        operands: Sequence[Placed | None],
-        executable: Executable | None = None,
-    ) -> None:
+    def launch(self, program: Program, operands: Sequence[Placed | None]) -> None:
         """Append a program, whose operands live at least until then."""
 
     def lanes(self, dtype: np.dtype[Any]) -> int:

@@ -89,7 +89,7 @@ def _sum_blocks(
     builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks, indices: Iterator[int]
 ) -> None:
     unsplit, unfit = blocks.unsplit, builder.variable(0) if blocks.unsplit else None
-    task = _DirectTask(builder, worker, blocks, worker.scratch(builder), unfit)
+    task = DirectTask(builder, worker, blocks, worker.scratch(builder), unfit)
     reduction, grid = blocks.reduction, blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
     for index in indices:
@@ -134,7 +134,7 @@ def sum_pixels(
     They all lie in the box, whose window is all that is gathered.
     """
     task, reduction = (
-        _DirectTask(builder, worker, blocks, worker.scratch(builder)),
+        DirectTask(builder, worker, blocks, worker.scratch(builder)),
         blocks.reduction,
     )
     task.fill_step_table()
@@ -146,7 +146,7 @@ def sum_pixels(
 
 
 @dataclass(frozen=True)
-class _DirectTask:
+class DirectTask:
     """The parts of a task. Each takes the nest, cropped to that task."""
 
     builder: Builder

@@ -88,6 +88,17 @@ class Reduced:
                 running.value = running.value.settled()
         return running.value
 
+    def in_each_lane(self, builder: Builder, zero: Vector, term: Callable[[Shape], Vector]) -> Wide:
+        """The total of whole vectors, each of which is a term for all lanes."""
+
+        def vector(first: Shape, i: int) -> Vector:
+            return term((*first[:-1], first[-1] + i))
+
+        running = _Running(builder, self.neutral(zero))
+        for first, length in self.runs(builder, _RUN):
+            running.value = self.extended(builder, running.value, length, partial(vector, first), 1)
+        return running.value
+
     def by_lane(
         self, builder: Builder, zero: Vector, term: Callable[[Shape, int | None], Vector]
     ) -> Wide:

@@ -8,14 +8,15 @@ taps that lie in the padding are skipped.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from faltung.jit.arguments import Static
-from faltung.jit.builder import Builder
+from faltung.jit.builder import Builder, Variable
 from faltung.jit.compiler import routine
-from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, unravel
+from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
@@ -239,7 +240,7 @@ def _exists(bits: int | None, position: int) -> object:
     return bits is None or bits & (1 << position) != 0
 
 
-def _load_real(
+def load_real(
     builder: Builder,
     start: Pointer,
     pitch: int,
@@ -254,21 +255,49 @@ def _load_real(
         start += pitch
 
 
+def add_row(
+    strip: Strip,
+    inputs: Iterator[tuple[int, Vector]],
+    weights: list[Vector],
+    sums: list[Variable[Vector]],
+) -> None:
+    """The products of one row of the kernel, input by input."""
+    for column, x in inputs:
+        for i, tap in strip.uses(column):
+            sums[i].value = x.fma(weights[tap], sums[i].value).pinned()
+
+
+def store_strip(
+    builder: Builder,
+    sums: list[Variable[Vector]],
+    output: Output,
+    gap: int,
+    exists: Callable[[int], object],
+    channel: int,
+    lanes: int | None,
+) -> None:
+    """Outputs that lie `gap` apart. The first one exists."""
+
+    def read(i: int, operand: Operand) -> Vector:
+        column = select(exists(i), i * gap, 0) if operand is output.residual else 0
+        return operand.at(channel, (0, 0, 0, column)).load(lanes, operand.channel)
+
+    reads = [partial(read, i) for i in range(len(sums))]
+    for i, result in enumerate(output.finish_all(builder, [s.value for s in sums], reads)):
+        with builder.when(i == 0 or exists(i)):
+            output.y.at(channel, (0, 0, 0, i * gap)).store(result, lanes, output.y.channel)
+
+
 @routine
 def _slide(builder: Builder, strip: Strip, rows: _Rows, output: Output) -> None:
     for place in rows.strips(builder, strip, output.y.at(pixel=(0, 0, 1, 0))):
         sums = [builder.variable(builder.zero(rows.x.dtype)) for _ in range(strip.outputs)]
         for segment, row, w, real in rows.each(builder, strip, place):
             weights = [(w + tap * w.lanes).load() for tap in range(segment.taps)]
-            for column, x in _load_real(
-                builder, row, rows.pitch, real, segment.inputs, place.lanes
-            ):
-                for i, tap in segment.uses(column):
-                    sums[i].value = x.fma(weights[tap], sums[i].value).pinned()
-        y = output.moved((0, 0, 0, place.first))
-        for i, total in enumerate(sums):
-            with builder.when(_exists(place.outputs, i)):
-                y.store(total.value, place.channel, (0, 0, 0, i), place.lanes)
+            inputs = load_real(builder, row, rows.pitch, real, segment.inputs, place.lanes)
+            add_row(segment, inputs, weights, sums)
+        y, exists = output.moved((0, 0, 0, place.first)), partial(_exists, place.outputs)
+        store_strip(builder, sums, y, 1, exists, place.channel, place.lanes)
 
 
 @routine
@@ -277,11 +306,11 @@ def _slide_gradient(builder: Builder, strip: Strip, rows: _Rows, dy: Operand) ->
     for place in rows.strips(builder, strip, dy.at(pixel=(0, 0, 1, 0))):
         start = dy.at(place.channel, (0, 0, 0, place.first))
         gradients = [builder.variable(zero) for _ in range(strip.outputs)]
-        for i, gradient in _load_real(builder, start, pitch, place.outputs, strip.outputs):
+        for i, gradient in load_real(builder, start, pitch, place.outputs, strip.outputs):
             gradients[i].value = gradient
         for segment, row, dw, real in rows.each(builder, strip, place):
             sums = [builder.variable(zero) for _ in range(segment.taps)]
-            for column, x in _load_real(builder, row, rows.pitch, real, segment.inputs):
+            for column, x in load_real(builder, row, rows.pitch, real, segment.inputs):
                 for i, tap in segment.uses(column):
                     sums[tap].value = x.fma(gradients[i].value, sums[tap].value).pinned()
             for total in sums:

@@ -85,9 +85,9 @@ class Tile(Static):
         tiles = ceil_div(rows, self.rows)
         rows = max(rows, tiles * self.heights[-1])
         loads = rows * (self.vectors if self.depthwise else 1) + tiles * self.vectors
-        loads *= 1 if self.depthwise else _LOAD_PACE
+        loading = loads * (1.0 if self.depthwise else _LOAD_PACE)
         shuffling = 1.5 if 1 < self.group[1] < self.lanes else 1.0
-        return max(rows * self.vectors, loads) / 2 * shuffling * self.pace
+        return max(rows * self.vectors, loading) / 2 * shuffling * self.pace
 
 
 def tiles_for(

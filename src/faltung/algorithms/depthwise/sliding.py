@@ -56,7 +56,7 @@ def _cuts_rows(nest: Nest) -> bool:
     return nest.kind != "wgrad" and nest.axes[3].dilation == 1
 
 
-def _strip(nest: Nest, lanes: int) -> Strip:
+def strip_for(nest: Nest, lanes: int) -> Strip:
     row = nest.axes[3]
     outputs = min(_STRIP_OUTPUTS, key=lambda n: (-ceil_div(row.outputs, row.dilation) % n, -n))
     rest = row.taps % _SLIDING_TAPS if row.taps > _SLIDING_TAPS else None
@@ -65,7 +65,7 @@ def _strip(nest: Nest, lanes: int) -> Strip:
 
 def _sliding_counts(nest: Nest, chunk: int, target: Target) -> Counts:
     lanes, chunks = target.lanes(nest.dtype), ceil_div(nest.outputs, chunk)
-    strip, gap = _strip(nest, lanes), min(nest.axes[3].dilation, nest.pixels[3])
+    strip, gap = strip_for(nest, lanes), min(nest.axes[3].dilation, nest.pixels[3])
     strips = prod(nest.pixels[:3]) * gap * ceil_div(nest.pixels[3], strip.outputs * gap)
     vectors, rows = strips * ceil_div(nest.outputs, lanes), prod(nest.kernel[:3])
     real = prod(map(real_products, nest.axes)) / (prod(nest.pixels) * prod(nest.kernel))
@@ -97,7 +97,7 @@ def sliding_family(nest: Nest, target: Target) -> Family:
     lanes = target.lanes(nest.dtype)
 
     def build(rows: int, vectors: int) -> SlidingSchedule:
-        strip, width = _strip(nest, lanes), nest.pixels[3]
+        strip, width = strip_for(nest, lanes), nest.pixels[3]
         if _cuts_rows(nest):
             width = even_chunk(width, strip.outputs, _LONGEST_ROW)
         block = (1, 1, even_part(nest.pixels[2], rows), width)
@@ -198,11 +198,11 @@ class SlidingGradient(PatchSchedule):
 
     @property
     def additions(self) -> int:
-        return ceil_div(self.nest.pixels[3], _strip(self.nest, self.tile.lanes).outputs)
+        return ceil_div(self.nest.pixels[3], strip_for(self.nest, self.tile.lanes).outputs)
 
     @property
     def method(self) -> SlidingMethod:
-        return SlidingMethod(_strip(self.nest, self.tile.lanes), self._layout[0][1])
+        return SlidingMethod(strip_for(self.nest, self.tile.lanes), self._layout[0][1])
 
     @lazy
     def direct(self) -> PatchSchedule | None:

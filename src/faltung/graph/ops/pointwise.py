@@ -95,6 +95,11 @@ class Reduce(Op):
         else:
             op._in_stages(site, operands, y, divisor)
 
+    def finish(self, site: Site, sums: Placed, y: Placed, terms: int) -> None:
+        """From partial sums of so many terms in all, and their low parts."""
+        divisor = terms if self.kind == "mean" else 1
+        replace(self, kind="sum")._at_once(site, [sums], y, divisor, paired=False)
+
     def _through_rows(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
         """With each result's terms copied into a row, neither strides nor batch order the sum."""
         shape = operands[0].shape
