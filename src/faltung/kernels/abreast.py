@@ -43,6 +43,7 @@ class _Abreast:
     )
     __radd__, __rsub__, __rmul__ = map(_forwarded, ("__radd__", "__rsub__", "__rmul__"))
     __neg__, __abs__, __lt__, __gt__ = map(_forwarded, ("__neg__", "__abs__", "__lt__", "__gt__"))
+    __and__ = _forwarded("__and__")
 
     def __getattr__(self, name: str) -> Any:
         first = getattr(self.parts[0], name)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -193,7 +193,7 @@ def resize_rows_kernel(builder: Builder, worker: Worker, rows: Rows) -> None:
         (row + rows.ahead[1]).prefetch()
         inputs = task.read(rows.sources, size if rows.is_narrow else None, row)
         values = [_picked(inputs, (table + at).load()) for table in picks]
-        return method.blend(values, [(table + at).load() for table in weights])
+        return cast(Vector, method.blend(values, [(table + at).load() for table in weights]))
 
     def alike(task: _Task, row: int) -> int:
         """How many rows from this one on read the same inputs."""
