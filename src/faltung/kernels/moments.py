@@ -78,6 +78,8 @@ def block_moments_kernel(builder: Builder, worker: Worker, of: Census, image: Ma
                 lines = [x.at(first + i, 0) for i in range(step)]
                 for start, count in builder.vectors(of.channels, zero.lanes):
                     centre, distances, squares = of.load(record + start)
+                    for line in lines:
+                        line.at(of.height, start).start.prefetch()
                     more = [line.load(start, count) - centre for line in lines]
                     squares += _in_pairs([each * each for each in more])
                     of.store(record + start, Moments(centre, distances + _in_pairs(more), squares))
