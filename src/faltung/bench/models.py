@@ -1,23 +1,26 @@
-"""An ONNX model and its inputs, from the words of a command. Only `load_model` loads onnx."""
+"""An ONNX or a saved model and its inputs, from the words of a command."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+import faltung
 from faltung.bench.errors import BenchError, UsageError
+from faltung.problem.dtypes import FLOATS
+from faltung.problem.values import lazy
+from faltung.saved.container import MAGIC
 from faltung.system.files import refuse_device
 from faltung.system.memory import check_memory
 
-if TYPE_CHECKING:
-    from faltung.onnx import InferenceSession
-
+SAVED_SUFFIX = ".faltung"
+_INTEGER_OPERATORS = {"DequantizeLinear", "QLinearConv", "ConvInteger"}
 _SHAPE = re.compile(r"[0-9]{1,9}(x[0-9]{1,9})*")
 
 
@@ -26,16 +29,74 @@ class LoadedModel:
     """A model that has run once."""
 
     path: str
-    session: "InferenceSession"
+    session: Any  # Or a saved model.
     feeds: dict[str, Any]
     outputs: dict[str, Any]
-    content: str | bytes  # What the session was made from.
-    is_quantized: bool
-    original: "InferenceSession | None"  # In floating point, if it was quantised here.
+    content: str | bytes | None  # The ONNX model that the session was made from.
+    original: Any  # The session in floating point, if it was quantised here.
+
+    @property
+    def is_saved(self) -> bool:
+        return self.content is None
+
+    @property
+    def is_quantized(self) -> bool:
+        return _is_quantized(self.session)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether nothing runs on ONNX Runtime."""
+        is_graph = self.is_saved and isinstance(self.session._portable, faltung.CompiledGraph)
+        return is_graph or bool(self.session.report().is_native)
+
+    @lazy
+    def graphs(self) -> list[Any]:
+        """Compiled for the feeds. A saved model has no nodes, so its portable graph stands in."""
+        session = self.session._portable if self.is_saved else self.session
+        if isinstance(session, faltung.CompiledGraph):
+            session(**self.feeds)
+            return [session]
+        if self.is_saved:
+            session.run(None, self.feeds)
+        return list(session.report().graphs)
+
+    def profiles(self, repeats: int = 5) -> list[Any]:
+        """One for each of the `graphs`."""
+        if self.is_saved and isinstance(graph := self.session._portable, faltung.CompiledGraph):
+            return [graph.profile(**self.feeds, repeats=repeats)]
+        return list(self.session.profile(self.feeds, repeats))
+
+    @lazy
+    def onnx_model(self) -> str | bytes | None:
+        """For other engines. A saved graph has none."""
+        if not self.is_saved or isinstance(
+            session := self.session._portable, faltung.CompiledGraph
+        ):
+            return self.content
+        from faltung.onnx._host_session import whole_model
+
+        return whole_model(session._model)
 
 
 def names_model(words: Sequence[str]) -> bool:
-    return words[0].lower().endswith(".onnx")
+    return words[0].lower().endswith(".onnx") or is_saved(words[0])
+
+
+def is_saved(path: str) -> bool:
+    """By its name, or else by its first bytes."""
+    if path.lower().endswith(SAVED_SUFFIX):
+        return True
+    if not os.path.isfile(path):  # noqa: PTH113
+        return False
+    with suppress(OSError), Path(path).open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def open_model(path: str) -> Any:
+    """A session, or a saved model."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read if that library loads.
+    return faltung.load(path) if is_saved(path) else faltung.onnx.InferenceSession(path)
 
 
 def load_model(
@@ -45,27 +106,34 @@ def load_model(
 
     A `dtype` of int8 quantises it for those inputs. Any other leaves it as it is.
     """
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read if that library loads.
     path, *inputs = words
-    with _usage_errors():
-        from faltung.onnx import InferenceSession  # First, since it says what to install.
+    with usage_errors():
+        session, original = open_model(path), None
+        feeds = read_feeds(session, inputs, batch, invents)
+        content: str | bytes | None = None if is_saved(path) else path
+        if dtype == "int8" and not _is_quantized(session):
+            if content is None:
+                raise ValueError(f"{path} is compiled already, so it cannot be quantised")
+            from faltung.bench.quantizing import quantize
 
-        # isort: split
-        from faltung.bench.quantizing import is_quantized, quantize
-
-        session, original = InferenceSession(path), None
-        feeds = _feeds(session._inputs, inputs, batch, invents)
-        content: str | bytes = path
-        if not (quantized := is_quantized(session)) and dtype == "int8":
-            content, quantized = quantize(path, feeds), True
-            session, original = InferenceSession(content), session
+            content = quantize(path, feeds)
+            session, original = type(session)(content), session
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, session.run(None, feeds), strict=True))
-        return LoadedModel(path, session, feeds, outputs, content, quantized, original)
+        return LoadedModel(path, session, feeds, outputs, content, original)
+
+
+def _is_quantized(session: Any) -> bool:
+    if isinstance(session, faltung.SavedModel):
+        session = session._portable
+    if isinstance(session, faltung.CompiledGraph):
+        return any(getattr(node.op, "bytes", None) for node in session._network.nodes.values())
+    nodes = () if session._host else session._model.nodes
+    return any(node.proto.op_type in _INTEGER_OPERATORS for node in nodes)
 
 
 @contextmanager
-def _usage_errors() -> Iterator[None]:
+def usage_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -76,10 +144,13 @@ def _usage_errors() -> Iterator[None]:
         raise BenchError(f"out of memory: {error}") from None
 
 
-def _feeds(
-    declared: dict[str, Any], words: Sequence[str], batch: int | None, invents: bool
+def read_feeds(
+    session: Any, words: Sequence[str], batch: int | None, invents: bool
 ) -> dict[str, Any]:
     """Words that name no input take those that are left, in the model's order."""
+    declared: dict[str, Any] = session._inputs
+    calls = session._manifest["calls"] if isinstance(session, faltung.SavedModel) else []
+    saved = calls[0] if calls and batch is None else {}
     given: dict[str, Any] = {}
     unnamed = []
     for word in words:
@@ -100,14 +171,22 @@ def _feeds(
     for name in left[len(unnamed) :]:
         if not invents:
             raise ValueError(f"input {name!r} is missing; give it as {name}=FILE.npy")
-        given[name] = _stated_shape(name, declared[name].shape, batch)
+        shape = saved[name][1] if name in saved else declared[name][1]
+        given[name] = _stated_shape(name, shape, batch)
     generator = np.random.default_rng(0)
     return {
-        name: _invented(name, value, declared[name].dtype, generator)
+        name: _invented(name, value, declared[name][0], generator)
         if isinstance(value, tuple)
-        else value
+        else _narrowed(value, declared[name][0])
         for name, value in given.items()
     }
+
+
+def _narrowed(array: Any, dtype: Any) -> Any:
+    """NumPy makes float64 unless it is told otherwise."""
+    is_wide = array.dtype.kind == "f" and array.dtype.itemsize == 8
+    wants_floats = dtype is not None and dtype.name in FLOATS
+    return array.astype(dtype, copy=False) if is_wide and wants_floats else array
 
 
 def _read(source: str) -> Any:

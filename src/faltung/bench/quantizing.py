@@ -8,13 +8,7 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-_INTEGER_OPERATORS = {"DequantizeLinear", "QLinearConv", "ConvInteger"}
 _PER_CHANNEL_OPSET = 13
-
-
-def is_quantized(session: Any) -> bool:
-    nodes = () if session._host else session._model.nodes
-    return any(node.proto.op_type in _INTEGER_OPERATORS for node in nodes)
 
 
 def quantize(path: str, feeds: dict[str, Any]) -> bytes:

@@ -66,7 +66,7 @@ def race(
 
 def _unrounded(model: LoadedModel) -> Any:
     """Its session in float32, if the options allow bfloat16."""
-    if model.is_quantized or not current_options().allows_bfloat16:
+    if model.is_saved or model.is_quantized or not current_options().allows_bfloat16:
         return None
     with options(precision=BASELINE):
         return type(model.session)(model.content)
@@ -74,7 +74,9 @@ def _unrounded(model: LoadedModel) -> Any:
 
 def _peer_call(name: str, model: LoadedModel, threads: int, warn: Warn) -> dict[str, Runnable]:
     try:
-        call = adapter(name).model_call(model.content, model.feeds, threads)
+        if model.onnx_model is None:
+            return {}
+        call = adapter(name).model_call(model.onnx_model, model.feeds, threads)
         call()
     except Exception as error:  # Each engine has exceptions of its own for what it cannot run.
         warn(f"{name} is left out of the whole model's timing: {error}")
@@ -94,7 +96,7 @@ def _rounding_once(quantization: Quantization) -> Encoding:
 
 
 def _problems(model: LoadedModel) -> Iterator[Problem]:
-    for graph in model.session.report().graphs:
+    for graph in model.graphs:
         if not graph._latest:  # ONNX Runtime took the call.
             continue
         nodes = graph._network.nodes

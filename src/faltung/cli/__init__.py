@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 from faltung import __version__
 from faltung.bench.errors import BenchError, UsageError
 from faltung.cli import bench, cache, explain, info, run, tune
+from faltung.cli.compile import compile_model
 from faltung.cli.console import USAGE_STATUS, fail
 from faltung.cli.pasting import PastingCommand
 from faltung.cli.status import doing, showing_status
@@ -37,6 +38,7 @@ app = typer.Typer(
     cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 app.command(no_args_is_help=True)(run.run)
+app.command("compile", no_args_is_help=True)(compile_model)
 for _command in (bench.bench, explain.explain, tune.tune):
     app.command(cls=PastingCommand, no_args_is_help=True)(_command)
 app.command()(info.info)

@@ -170,7 +170,7 @@ def _against_the_floors(
     typer.echo(f"{model_heading(model, options)}\n{limits_line(floors)}")
     show(nodes_table(floors, worst))
     show(kinds_table(floors))
-    if not model.session.report().is_native:
+    if not model.is_native:
         warn("What runs on ONNX Runtime is left out. `faltung explain` lists it.")
 
 

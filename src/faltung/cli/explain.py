@@ -16,12 +16,12 @@ from faltung.api import explain as _explain
 from faltung.api.explain import Candidate, Part
 from faltung.api.log import spell
 from faltung.bench.layers import Layer
-from faltung.bench.models import load_model, names_model
+from faltung.bench.models import is_saved, load_model, names_model
 from faltung.bench.selection import select
 from faltung.cli import flags
-from faltung.cli.console import byte_size, milliseconds, print_json, show, warn
+from faltung.cli.console import USAGE_STATUS, byte_size, fail, milliseconds, print_json, show, warn
 from faltung.cli.progress import report_skipped, run_each
-from faltung.cli.reports.models import describe_model
+from faltung.cli.reports.models import describe_model, describe_saved
 from faltung.cli.reports.summaries import Json, full_name, heading, layer_json, plan_json, run_json
 
 _FEW = 3  # Candidates that are shown of each algorithm.
@@ -71,6 +71,11 @@ def explain(
             flags.reject_layer_flags(
                 "explain", patterns, directions, layout, packed, plain, dtype, device
             )
+            if is_saved(source[0]) and measure:
+                fail("a saved model has its plans; use compile --search measure", USAGE_STATUS)
+            if is_saved(source[0]) and not (source[1:] or batch or dtype):
+                describe_saved(source[0], as_json)
+                return
             with faltung.options(search="measure" if measure else opts.search):
                 describe_model(load_model(source, batch, dtype), opts, as_json)
             return

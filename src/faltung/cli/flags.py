@@ -64,7 +64,7 @@ WorkloadWords = Annotated[
         show_default=False,
         help="A file, - for standard input, or pasted text: a benchdnn descriptor, ONEDNN_VERBOSE "
         "or FALTUNG_VERBOSE lines, an MIOpenDriver command, or a CSV of layers. "
-        "Or an ONNX model, followed by any inputs as for run. "
+        "Or an ONNX or a saved model, followed by any inputs as for run. "
         f"Or one of: {NAMES}.",
     ),
 ]

@@ -1,4 +1,4 @@
-"""`faltung run`: an ONNX model on arrays from files."""
+"""`faltung run`: a model on arrays from files."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +18,7 @@ _MOST_SHOWN = 24  # Elements. A larger output is shown by its edges.
 
 
 def run(
-    model: Annotated[str, Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or a saved model.")],
     inputs: Annotated[
         list[str] | None,
         Argument(
@@ -41,7 +41,7 @@ def run(
     workspace_limit: flags.WorkspaceLimit = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Run an ONNX model, and show or save its outputs."""
+    """Run a model, and show or save its outputs."""
     if output and output.suffix not in (".npy", ".npz"):
         fail(f"--output is {output}; expected a name that ends in .npy or .npz", USAGE_STATUS)
     engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
@@ -49,7 +49,7 @@ def run(
         loaded = load_model([model, *(inputs or ())], invents=False)
     if output:
         _save(output, loaded.outputs)
-    profiles = loaded.session.profile(loaded.feeds) if profile else []
+    profiles = loaded.profiles() if profile else []
     if as_json:
         timed = [[node._asdict() for node in each.nodes] for each in profiles]
         print_json(model_json(loaded, opts) | ({"profiles": timed} if profile else {}))
@@ -59,7 +59,8 @@ def run(
         if not output:
             with np.printoptions(threshold=_MOST_SHOWN):
                 typer.echo(str(value))
-    for each in [loaded.session.report()] * report + profiles:
+    reports = [loaded.session if loaded.is_saved else loaded.session.report()] if report else []
+    for each in reports + profiles:
         typer.echo(f"\n{each}")
 
 

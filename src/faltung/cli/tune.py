@@ -12,7 +12,7 @@ import faltung
 from faltung.api.plan import untuned_plan
 from faltung.bench.errors import UsageError
 from faltung.bench.layers import Layer
-from faltung.bench.models import load_model, names_model
+from faltung.bench.models import is_saved, load_model, names_model
 from faltung.bench.regret import is_same
 from faltung.bench.selection import select
 from faltung.cli import flags
@@ -102,6 +102,8 @@ def tune(
 
 def _tune_model(source: Sequence[str], batch: int | None, dtype: str | None, as_json: bool) -> None:
     """Its layers have keys of their own, so they are tuned as they run."""
+    if is_saved(source[0]):
+        raise UsageError("a saved model has its plans; use compile --search measure")
     began = perf_counter()
     with faltung.options(search="measure") as options:
         model = load_model(source, batch, dtype)

@@ -45,15 +45,27 @@ def connect(
 
 def whole_session(model: Model, setup: Setup, threads: int) -> HostSession:
     """From what was read, since the model's files may have changed or gone."""
-    own, fed = model.proto.graph, model.overridable
-    names = model.used.union(each.name for each in fed)
-    constants = {name: array for name, array in model.constants.items() if name in names}
     lent = {
         name: np.ascontiguousarray(array)
-        for name, array in constants.items()
+        for name, array in _needed_constants(model).items()
         if array.nbytes > _LARGEST_EMBEDDED and is_plain(array.dtype)
     }
-    graph = helper.make_graph(
+    return _session(model, _whole_graph(model, lent), lent, setup, threads)
+
+
+def whole_model(model: Model) -> bytes:
+    """As an ONNX file, with all its weights."""
+    return _serialised(model, _whole_graph(model, {}))
+
+
+def _needed_constants(model: Model) -> dict[str, Array]:
+    names = model.used.union(each.name for each in model.overridable)
+    return {name: array for name, array in model.constants.items() if name in names}
+
+
+def _whole_graph(model: Model, lent: Mapping[str, Array]) -> Any:
+    own, fed, constants = model.proto.graph, model.overridable, _needed_constants(model)
+    return helper.make_graph(
         [node.proto for node in model.nodes],
         "whole",
         [*(each for each in own.input if each.name in model.inputs), *fed],
@@ -61,7 +73,6 @@ def whole_session(model: Model, setup: Setup, threads: int) -> HostSession:
         [_tensor(name, array, is_lent=name in lent) for name, array in constants.items()],
         value_info=own.value_info,
     )
-    return _session(model, graph, lent, setup, threads)
 
 
 def _tensor(name: str, array: Array, is_lent: bool) -> Any:
@@ -123,16 +134,20 @@ def _placeholder(info: Info) -> Array:
     return np.zeros([n if type(n) is int else 0 for n in info.shape or ()], info.dtype)
 
 
-def _session(
-    model: Model, graph: Any, lent: Mapping[str, Array], setup: Setup, threads: int
-) -> HostSession:
-    serialised = helper.make_model(
+def _serialised(model: Model, graph: Any) -> bytes:
+    serialised: bytes = helper.make_model(
         graph,
         opset_imports=model.proto.opset_import,
         ir_version=max(model.proto.ir_version, 4),  # before it, constants had to be inputs
         functions=model.proto.functions,
     ).SerializeToString()
-    content = Content(serialised, lent)
+    return serialised
+
+
+def _session(
+    model: Model, graph: Any, lent: Mapping[str, Array], setup: Setup, threads: int
+) -> HostSession:
+    content = Content(_serialised(model, graph), lent)
     opening = content.opener(partial(setup.options, threads), setup.keywords)
     session = HostSession(model.name, opening)
     session.content = content

@@ -18,12 +18,13 @@ from faltung.ort.termination import terminable
 from faltung.ort.values import as_ort_value
 from faltung.pickles import stored
 from faltung.problem.options import Options, current_options
+from faltung.problem.text import plain
 from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.saved.compiled import Compiled, Running, layout
 from faltung.saved.container import Container
-from faltung.saved.description import describe
 from faltung.saved.objects import read_object
 from faltung.saved.routes import NotSavedError
+from faltung.saved.summary import Summary, summarise
 
 # What machine code is bound to. The file's hold, unless others are asked for as it loads.
 _BUILT_IN = "numerics", "deterministic", "workspace_limit", "algorithm", "precision"
@@ -73,7 +74,7 @@ class SavedModel(Interface):
         self._running: Running | None = None
         self._opened: Any = None
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
-        self._has_logged = False
+        self._has_compiled = False
         self._status = self._start(changes)
         if not self._running:
             self._log(self._status)
@@ -157,8 +158,7 @@ class SavedModel(Interface):
             return getattr(self._portable, name)
 
     def __str__(self) -> str:
-        build = self._running.build if self._running else None
-        return describe(self._container, self._compiled, build, self._status)
+        return f"{plain(self._container.name)}: {self._summary}"
 
     def __repr__(self) -> str:
         return f"<SavedModel of {', '.join(self._inputs) or 'no inputs'}>"
@@ -219,6 +219,11 @@ class SavedModel(Interface):
         ]
 
     @property
+    def _summary(self) -> Summary:
+        build = self._running.build if self._running else None
+        return summarise(self._container, self._compiled, build, self._status)
+
+    @property
     def _portable(self) -> Any:
         """The session or the compiled graph that was saved."""
         self._container.check_unchanged()
@@ -230,10 +235,10 @@ class SavedModel(Interface):
 
     def _log(self, reason: str) -> None:
         """Once, since a model that sees many sizes would fill the log."""
-        if not self._has_logged:
+        if not self._has_compiled:
             import logging  # Only those who have to compile pay for the import.
 
-            self._has_logged, name = True, self._container.name
+            self._has_compiled, name = True, self._container.name
             message = "%s is compiled from its portable graph: %s"
             logging.getLogger("faltung.saved").warning(message, name, reason)
 
