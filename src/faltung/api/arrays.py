@@ -10,16 +10,18 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from faltung.gpu import devices
 from faltung.problem.dtypes import numpy_dtype
-from faltung.problem.geometry import Shape
 from faltung.problem.layout import may_overlap_itself, significant
 from faltung.system.fork import no_fork
 from faltung.system.pool import result_memory
+
+if TYPE_CHECKING:
+    from faltung.problem.geometry import Shape
 
 Array = np.ndarray[Any, np.dtype[Any]]
 

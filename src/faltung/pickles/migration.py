@@ -11,10 +11,9 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from faltung.pickles.kinds import find
 
@@ -167,11 +166,14 @@ def _add_former_names(module: ModuleType) -> None:
     vars(module)["__getattr__"] = lookup
 
 
-class _Loader(Loader):
+class _Loader:
     """`own` is the module's loader, or None if the module is gone."""
 
-    def __init__(self, own: Loader | None) -> None:
+    def __init__(self, own: Any) -> None:
         self._own = own
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         if self._own and module.__spec__:
@@ -187,7 +189,7 @@ class _Finder:
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         found = (finder.find_spec(name, path, target) for finder in others)
         spec = next(filter(None, found), None) or ModuleSpec(name, None)
-        spec.loader = _Loader(spec.loader)
+        spec.loader = cast(Any, _Loader(spec.loader))  # its base class is slow to import
         return spec
 
 

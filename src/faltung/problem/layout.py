@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
-from faltung.problem.geometry import Shape
+if TYPE_CHECKING:
+    from faltung.problem.geometry import Shape
+
 
 DATA_FORMATS = ("channels_first", "channels_last")
 MEMORY_FORMATS = ("contiguous", "channels_last")

@@ -22,8 +22,9 @@ from faltung.system.memory import AlignedBuffer, Memory
 VERSION = 1
 MAGIC = b"\x89faltung"
 _HEADER = struct.Struct("<8s3Q")  # the magic, the version, and where the manifest starts and ends
-_PIECE = 256 << 10  # bytes that one checksum covers
-_PIECES_A_THREAD = 16
+_ROW = 4096  # bytes. All before the checksums is whole rows
+_PIECE = 256 * _ROW  # what one checksum covers
+_PIECES_A_THREAD = 8
 _MOST_THREADS = 8
 
 Block = tuple[int, int]  # its start and its end
@@ -39,7 +40,8 @@ class Writer:
 
     def add(self, content: bytes | Memory) -> Block:
         array = np.frombuffer(content, np.uint8)
-        alike = self._known.setdefault((array.size, zlib.crc32(array.data)), [])
+        sample = array[:: array.size // _ROW | 1].tobytes()
+        alike = self._known.setdefault((array.size, hash(sample)), [])
         for other, block in alike:
             if np.array_equal(other, array):
                 return block
@@ -51,10 +53,11 @@ class Writer:
 
     def finish(self, manifest: dict[str, Any]) -> None:
         file, (start, end) = self._file, self.add(json.dumps(manifest).encode())
+        file.write(bytes(-end % _ROW))
         file.seek(0)
         file.write(_HEADER.pack(MAGIC, VERSION, start, end))
         file.seek(0)
-        sums = [zlib.crc32(file.read(_PIECE)) for _ in range(0, end, _PIECE)]
+        sums = [_checksum(file.read(_PIECE)) for _ in range(0, end, _PIECE)]
         file.write(np.array(sums, "<u4").tobytes())
 
 
@@ -84,7 +87,8 @@ class Container:
         header = self._read(0, _HEADER.size)
         if not header.startswith(MAGIC):
             raise ValueError(f"{self.name} is not a saved model: `faltung compile` writes one")
-        _, version, start, self._end = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
+        _, version, start, end = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
+        self._end = end + -end % _ROW
         size = self._end + 4 * -(-self._end // _PIECE)
         if size != self.memory.size:
             raise ValueError(
@@ -102,7 +106,7 @@ class Container:
                 f"{self.name} is in version {version} of faltung's format, and this release reads "
                 f"up to version {VERSION}: pip install --upgrade faltung"
             )
-        self.manifest: dict[str, Any] = json.loads(self.read((start, self._end)))
+        self.manifest: dict[str, Any] = json.loads(self.read((start, end)))
 
     def read(self, block: Block) -> bytes:
         return self._read(*block)
@@ -128,13 +132,23 @@ class Container:
         def check() -> None:
             buffer = np.empty(_PIECE, np.uint8)
             for start in waiting:
-                piece = self._file.read(start, buffer[: self._end - start])
-                if zlib.crc32(piece.data) == self._sums[start // _PIECE]:
+                piece = self._file.read(start, wanted := buffer[: self._end - start])
+                if piece.size == wanted.size and _checksum(piece) == self._sums[start // _PIECE]:
                     sound.add(start)
 
         threads = min(current_options().threads, _MOST_THREADS, len(starts) // _PIECES_A_THREAD)
         _together(check, threads)
         return next((start for start in starts if start not in sound), None)
+
+
+def _checksum(piece: bytes | Memory) -> int:
+    """The CRC-32 of its sums by row and by column, which take a quarter of the time of its own.
+
+    Damage goes unseen only if it cancels in each row and in each column that it touches.
+    """
+    words = np.frombuffer(piece, "<u8").reshape(-1, _ROW // 8)
+    sums = np.concatenate([np.add.reduce(words, 1), np.add.reduce(words, 0)], dtype="<u8")
+    return zlib.crc32(sums.data)
 
 
 def _together(work: Callable[[], None], threads: int) -> None:
