@@ -28,7 +28,7 @@ def _files(tmp_path, monkeypatch):
     onnx.save(b.model(y), "m.onnx")
     np.save("x.npy", X)
     np.savez("x.npz", x=X)
-    np.save("double.npy", X.astype(float))
+    np.save("whole.npy", X.astype(int))
     Path("junk.onnx").write_text("junk")
 
 
@@ -103,7 +103,7 @@ def test_tune_stores_what_the_model_runs():
         ("run m.onnx", "input 'x' is missing"),
         ("run m.onnx y=x.npy", "takes the inputs ['x']"),
         ("run m.onnx x.npy x.npy", "takes the inputs ['x']"),
-        ("run m.onnx double.npy", "must have dtype float32"),
+        ("run m.onnx whole.npy", "must have dtype float32"),
         ("run m.onnx absent.npy", "absent.npy: No such file"),
         ("run m.onnx junk.onnx", "not a whole .npy"),
         ("run m.onnx x.npy -o y.txt", "ends in .npy or .npz"),

@@ -85,6 +85,7 @@ GIVEN = {
     "docs/dask.md": volume,
     "docs/onnx.md": classifier,
     "docs/pytorch.md": torch_model,
+    "docs/saved-models.md": classifier,
 }
 TESTED_APART = {"CONTRIBUTING.md", "docs/gpu.md"}
 WITH_CODE = [page for page in PAGES if blocks(page, "python", "pycon")]
@@ -223,4 +224,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_readme_names_the_wheel_of_this_version():
-    assert f"faltung-{faltung.__version__}-py3-none-any.whl" in read("README.md")
+    for page in "README.md", "docs/saved-models.md":
+        assert f"faltung-{faltung.__version__}-py3-none-any.whl" in read(page)

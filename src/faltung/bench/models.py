@@ -144,13 +144,19 @@ def usage_errors() -> Iterator[None]:
         raise BenchError(f"out of memory: {error}") from None
 
 
+def saved_calls(session: Any) -> list[dict[str, Any]]:
+    return session._manifest["calls"] if isinstance(session, faltung.SavedModel) else []
+
+
 def read_feeds(
-    session: Any, words: Sequence[str], batch: int | None, invents: bool
+    session: Any, words: Sequence[str], batch: int | None, invents: bool, call: int = 0
 ) -> dict[str, Any]:
-    """Words that name no input take those that are left, in the model's order."""
+    """Words that name no input take those that are left, in the model's order.
+
+    What is invented for a saved model has the shape of this one of its calls.
+    """
     declared: dict[str, Any] = session._inputs
-    calls = session._manifest["calls"] if isinstance(session, faltung.SavedModel) else []
-    saved = calls[0] if calls and batch is None else {}
+    saved = calls[call] if (calls := saved_calls(session)) and batch is None else {}
     given: dict[str, Any] = {}
     unnamed = []
     for word in words:

@@ -1,6 +1,7 @@
 """`faltung compile`: an ONNX model as a file that starts at once."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,14 @@ import typer
 from typer import Argument, Option
 
 import faltung
-from faltung.bench.models import SAVED_SUFFIX, is_saved, open_model, read_feeds, usage_errors
+from faltung.bench.models import (
+    SAVED_SUFFIX,
+    is_saved,
+    open_model,
+    read_feeds,
+    saved_calls,
+    usage_errors,
+)
 from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, byte_size, fail
 from faltung.cli.reports.models import spelled
@@ -65,8 +73,10 @@ def compile_model(
         path = output or Path(model).with_suffix(SAVED_SUFFIX)
         if path.exists() and path.samefile(model) and not is_saved(model):
             fail(f"--output would replace the ONNX model, {model}", USAGE_STATUS)
-        calls = [inputs or [], *(words.split(",") for words in also or ())]
-        feeds = [read_feeds(session, words, batch, invents=True) for words in calls]
+        read = partial(read_feeds, session, batch=batch, invents=True)
+        again = () if inputs or batch else range(1, len(saved_calls(session)))
+        feeds = [read(inputs or []), *(read([], call=number) for number in again)]
+        feeds += [read(words.split(",")) for words in also or ()]
         session.save(path, *feeds, isa=isa)
     size, built = byte_size(path.stat().st_size), ", ".join(names) or "no CPU"
     typer.echo(f"{plain(str(path))}: {size}, with machine code for {built}, at these sizes:")

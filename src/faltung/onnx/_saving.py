@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,15 +73,15 @@ def save_session(
                 raise
             message = f"{model.name} fails on zeros, so give `save` a real feed: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-    inputs = [(x.name, x.type, model.inputs[x.name].shape) for x in session.get_inputs()]
+    report = partitions.latest.report if partitions.latest else None
     interface = {
         "kind": "session",
-        "inputs": [(name, kind, shape or None) for name, kind, shape in inputs],
+        "inputs": session.get_inputs(),
         "outputs": session.get_outputs(),
         "overridable": session.get_overridable_initializers(),
         "single": len(model.outputs) == 1,
         "metadata": session.get_modelmeta()._asdict(),
-        "report": str(partitions.latest.report) if partitions.latest else "",
+        "report": str(replace(report, handed_over=partitions.fallback.reasons)) if report else "",
     }
     recording.write(session._bare(), built_under, interface)
 
