@@ -87,6 +87,10 @@ def draw(page: str) -> str:
         ("Whole networks", "Speed over the fastest peer, at batch 1"): networks(page),
         ("Convolutions alone", "Bar: a workload's sum. Dot: its worst layer"): workloads(page),
     }
+    return side_by_side(panels)
+
+
+def side_by_side(panels: dict[tuple[str, str], list[Row]]) -> str:
     ratios = [ratio for rows in panels.values() for row in rows for ratio in row[1:] if ratio]
     width, height = PANEL_WIDTH * len(panels), TOP + ROW_HEIGHT * max(map(len, panels.values()))
     lines = [

@@ -111,7 +111,7 @@ def test_derivatives_of_flat_data_are_zero():
 @pytest.mark.parametrize("taps", [7, 21], ids=["rank one", "transformed"])
 def test_nan_and_inf_stay_in_place(kind, taps):
     w = np.outer(normal(taps, 1), normal(taps, 2)) + (taps > 7) * normal((taps, taps))
-    x = normal((60, 90))
+    x = normal((60, 190))
     w[2], x[20, 20], x[40, 60], x[42, 61] = 0, np.nan, np.inf, -np.inf
     if kind == "dense":
         expected = signal.correlate2d(x, w, "same", "symm")
@@ -153,8 +153,8 @@ def test_new_weights_of_one_shape_are_not_stale():
 def test_many_taps_go_to_conv(source, result, mode, cval, monkeypatch):
     monkeypatch.setattr(filter_calls, "_SLAB", 2000)
     generator = np.random.default_rng(0)
-    each = Pass(generator.integers(1, 9, (19, 20)).astype(float), (0, 1), (5, 9), mode, "footprint")
-    check([[each]], image((130, 30, 2), source, generator), result, generator, cval, dense=True)
+    each = Pass(generator.integers(1, 9, (29, 30)).astype(float), (0, 1), (5, 9), mode, "footprint")
+    check([[each]], image((200, 30, 2), source, generator), result, generator, cval, dense=True)
 
 
 def test_the_result_may_overlap_the_input():

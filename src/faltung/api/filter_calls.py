@@ -24,7 +24,8 @@ from faltung.problem.filters import Layout, Pass, Recipe
 from faltung.problem.geometry import PADDING_MODES
 from faltung.problem.options import Options, current_options
 
-_MOST_DIRECT_TAPS = {1: 160, 2: 330, 3: 900}  # by the number of axes; then transforms are quicker
+_MOST_DIRECT_TAPS = {1: 128, 2: 170, 3: 250}  # by the number of axes; then transforms are quicker
+_FEW_PRODUCTS = 1 << 22  # take less time than the kernel's transform
 _QUICK_KEY = 1 << 14  # weights, whose bytes are hashed sooner than their route is found
 _THIN = 4  # taps; transforms need more on their last axis
 _WORTH_A_LOOK, _FLAT_RUN, _MOST_FLAT = 1 << 17, 4, 0.2  # elements, pixels, and their share
@@ -38,7 +39,7 @@ def apply(recipe: Recipe, x: Array, out: Array) -> None:
     )
     if plan is None:
         _check(recipe, x, out)
-        if (dtype := _dtype_for_conv(recipe, x.dtype, out.dtype, options)) is not None:
+        if (dtype := _dtype_for_conv(recipe, x.dtype, out, options)) is not None:
             weights = counted_weights(first).astype(dtype, order="C", copy=False)
             if first.kind != "footprint" or weights.all() or _is_finite(x, recipe.cval):
                 _by_conv(first._replace(weights=weights), recipe.cval, x, out)
@@ -73,17 +74,21 @@ def _plan(recipe: Recipe, x: Array, out: Array, options: Options) -> FilterPlan:
 
 
 def _dtype_for_conv(
-    recipe: Recipe, x: np.dtype[Any], y: np.dtype[Any], options: Options
+    recipe: Recipe, x: np.dtype[Any], out: Array, options: Options
 ) -> np.dtype[Any] | None:
     """What `conv` sums in, if it is the one to run the filter."""
-    (each, *others), forced = recipe.passes, options.algorithm is not None
+    (each, *others), y = recipe.passes, out.dtype
     most = _MOST_DIRECT_TAPS.get(len(each.axes))
     if others or recipe.magnitude or each.kind == "mean" or not most or each.weights.size <= most:
         return None
     if options.numerics == "strict":
         return None
-    if not forced and sum(map(np.count_nonzero, factors_of(each, y, False))) <= most:
-        return None
+    if options.algorithm is None:
+        factors = factors_of(each, y, False)
+        taps = sum(map(np.count_nonzero, factors))
+        most *= len(factors) * (1 if y.kind == "f" else 4)  # integers take transforms in float64
+        if taps <= most or (taps * out.size < _FEW_PRODUCTS and taps < 8 * most):
+            return None
     if y.kind == "f":
         return FLOAT32 if suits_float32(recipe, x, y) else np.dtype(np.float64)
     if x.kind == "f" or not (is_whole(each.weights) and recipe.cval.is_integer()):
