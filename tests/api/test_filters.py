@@ -1,6 +1,7 @@
 """The filters' own kernels beside ndimage, in any layout and across the edges of blocks."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from faltung.algorithms.filters import blocks
 from faltung.algorithms.filters.factors import factors
 from faltung.api import filter_calls
 from faltung.api.filters import Filter, Pass, new_result
+from faltung.jit.target import host_target
 
 FLOAT32 = np.dtype("float32")
 
@@ -35,6 +37,11 @@ def filtered(each, x, shape=None):
     out = new_result(x, shape or x.shape, x.dtype)
     Filter([[each]])(x, out)
     return out
+
+
+def workspace_bytes(used, x, out, options):
+    layouts = tuple((array.shape, array.strides, array.dtype) for array in (x, out))
+    return filter_calls._plan(used._recipe, layouts, options).program.workspace_bytes
 
 
 @pytest.fixture
@@ -71,6 +78,21 @@ def test_chains_are_added_in_the_results_type(dtype, magnitude, small_blocks):
     check(chains, image((40, 150), dtype, generator), dtype, generator, 2, magnitude, dense=True)
 
 
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_other_vector_widths(vector_bytes, monkeypatch):
+    target, generator = replace(host_target(), vector_bytes=vector_bytes), np.random.default_rng(0)
+    monkeypatch.setattr(filter_calls, "host_target", lambda: target)
+    x = generator.integers(0, 256, (30, 200 + vector_bytes), np.uint8)
+    check([lines(bell(20, 5), [0, 1])], x, "uint8", generator, dense=True)
+
+
+@pytest.mark.parametrize("shape", [(50, 77), (21, 3, 40)], ids=str)
+def test_fortran_order_into_c_order(shape, small_blocks):
+    x, out = np.asfortranarray(normal(shape)), np.empty(shape, np.float32)
+    Filter([lines(bell(4, 1), range(x.ndim), "zeros")])(x, out)
+    assert_close(out, ndimage.gaussian_filter(x, 1, mode="constant"))
+
+
 def test_every_grey_level_is_truncated_as_ndimage_does():
     x = np.arange(256, dtype=np.uint8).repeat(11)[None].repeat(5, 0)
     for chain in (lines(bell(4, 1), [0, 1]), [centred(np.full((3, 3), 1 / 9))]):
@@ -93,9 +115,9 @@ def test_halos_too_large_for_a_block_take_several_trips():
     check([chain], x, "float32", generator, cval=2, dense=True)
 
 
-@pytest.mark.parametrize("size", [12, 31, 200])
+@pytest.mark.parametrize("size", [12, 31, 200, 503])
 def test_a_long_mean_keeps_a_nan_in_place(size):
-    x = normal((4, 700))
+    x = normal((4, 1500))
     x[1, 300] = np.nan
     expected = ndimage.correlate1d(x, np.full(size, 1 / size))
     result = filtered(lines(np.ones(size), [1], kind="mean")[0], x)
@@ -144,6 +166,8 @@ def test_new_weights_of_one_shape_are_not_stale():
     for seed in range(3):
         w[...] = normal(w.shape, seed)
         assert_close(filtered(centred(w), x), ndimage.correlate(x, w))
+        chain = lines(w[0], [0]) + lines(w[1], [1])
+        check([chain], x, "float32", np.random.default_rng(0), dense=True)
 
 
 @pytest.mark.parametrize(
@@ -182,15 +206,14 @@ def test_bytes_are_filtered_with_bounded_scratch(rows):
         blur(x, out)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        plan = filter_calls._plan(blur._recipe, x, out, options)
-    assert peak + plan.program.workspace_bytes < 2 << 20
+    assert peak + workspace_bytes(blur, x, out, options) < 2 << 20
 
 
 def test_a_workspace_limit_is_kept():
     x, blur = normal((200, 600)), Filter([lines(bell(4, 1), [0, 1])])
     with faltung.options(workspace_limit=0) as options:
         blur(x, out := np.empty_like(x))
-        assert filter_calls._plan(blur._recipe, x, out, options).program.workspace_bytes == 0
+        assert workspace_bytes(blur, x, out, options) == 0
     assert_close(out, ndimage.gaussian_filter(x, 1))
 
 

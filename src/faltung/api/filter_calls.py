@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from faltung.algorithms.filters.arithmetic import is_whole, peak, suits_float32
-from faltung.algorithms.filters.plans import FilterPlan, factors_of, is_ordinary, plan_filter
+from faltung.algorithms.filters.plans import (
+    FilterPlan,
+    factors_of,
+    is_ordinary,
+    numbered,
+    plan_filter,
+)
 from faltung.algorithms.filters.sums import counted_weights
 from faltung.api.arrays import Array, address
 from faltung.api.functional import conv
@@ -33,44 +36,40 @@ _SLAB = 1 << 22  # elements
 
 
 def apply(recipe: Recipe, x: Array, out: Array) -> None:
-    options, first = current_options(), recipe.passes[0]
-    plan = (
-        plan_cache.get(_key(recipe, x, out, options)) if first.weights.size < _QUICK_KEY else None
-    )
+    options, first, plan = current_options(), recipe.passes[0], None
+    layouts = (x.shape, x.strides, x.dtype), (out.shape, out.strides, out.dtype)
+    if first.weights.size < _QUICK_KEY:
+        plan = plan_cache.get((recipe.key, layouts, options))
     if plan is None:
-        _check(recipe, x, out)
         if (dtype := _dtype_for_conv(recipe, x.dtype, out, options)) is not None:
+            _check(recipe, *map(Layout._make, layouts))
             weights = counted_weights(first).astype(dtype, order="C", copy=False)
             if first.kind != "footprint" or weights.all() or _is_finite(x, recipe.cval):
                 _by_conv(first._replace(weights=weights), recipe.cval, x, out)
                 return
             options = options._replace(numerics="strict")  # `conv` would skip no zero
-        plan = _plan(recipe, x, out, options)
+        plan = _plan(recipe, layouts, options)
     if plan.arithmetic.sums_again and x.size > _WORTH_A_LOOK and _is_often_flat(x):
-        plan = _plan(recipe, x, out, options._replace(numerics="strict"))  # the same integers
+        plan = _plan(recipe, layouts, options._replace(numerics="strict"))  # the same integers
     plan.program(0, address(x), address(plan.table), address(out))
 
 
-def _key(recipe: Recipe, x: Array, out: Array, options: Options) -> Hashable:
-    return recipe.key, x.shape, x.strides, x.dtype, out.shape, out.strides, out.dtype, options
+def _plan(recipe: Recipe, layouts: Any, options: Options) -> FilterPlan:
+    """Ordinary weights share the plan of their shape, so that new ones cost little."""
 
+    def afresh(recipe: Recipe) -> FilterPlan:
+        x, y = map(Layout._make, layouts)
+        _check(recipe, x, y)
+        return plan_filter(recipe, x, y, options, host_target())
 
-def _plan(recipe: Recipe, x: Array, out: Array, options: Options) -> FilterPlan:
-    """Ordinary weights share the plan of their shape, in which each tap's weight is its number."""
+    def make() -> FilterPlan:
+        if not is_ordinary(recipe, layouts[1][2]):
+            return afresh(recipe)
+        key = recipe.shape, layouts, options
+        model = plan_cache.get(key) or plan_cache.build(key, lambda: afresh(numbered(recipe)))
+        return model.weighted(recipe)
 
-    def plan_for(recipe: Recipe) -> FilterPlan:
-        source, result = (Layout(array.shape, array.strides, array.dtype) for array in (x, out))
-        return plan_filter(recipe, source, result, options, host_target())
-
-    def from_its_shape() -> FilterPlan:
-        weights = recipe.passes[0].weights
-        numbers = np.arange(1.0, weights.size + 1).reshape(weights.shape)
-        model = replace(recipe, chains=((recipe.passes[0]._replace(weights=numbers),),))
-        plan = plan_cache.build(("shape", _key(model, x, out, options)), partial(plan_for, model))
-        return plan.weighted(weights)
-
-    make = from_its_shape if is_ordinary(recipe, out.dtype) else partial(plan_for, recipe)
-    return plan_cache.build(_key(recipe, x, out, options), make)
+    return plan_cache.build((recipe.key, layouts, options), make)
 
 
 def _dtype_for_conv(
@@ -162,23 +161,23 @@ def _conv_along(each: Pass, ends: list[tuple[int, int]], x: Array, out: Array) -
         conv(images, w, padding=padding, padding_mode=each.mode, out=results)
 
 
-def _check(recipe: Recipe, x: Array, out: Array) -> None:
+def _check(recipe: Recipe, x: Layout, out: Layout) -> None:
     """What machine code relies on. The front ends have said the rest in their users' terms."""
     for name, array in (("x", x), ("out", out)):
         dtype = array.dtype
         if not (dtype.isnative and (dtype.kind in "iu" or dtype in (np.float32, np.float64))):
             raise TypeError(f"{name} must hold integers, float32 or float64, got {dtype}")
     resized = recipe.passes[0].axes if len(recipe.passes) == 1 else ()
-    kept = [axis for axis in range(x.ndim) if axis not in resized]
+    kept = [axis for axis in range(len(x.shape)) if axis not in resized]
     if (
-        not x.size
-        or x.ndim != out.ndim
+        0 in x.shape
+        or len(x.shape) != len(out.shape)
         or layout.pick(x.shape, kept) != layout.pick(out.shape, kept)
     ):
         raise ValueError(f"this filter cannot take a shape of {x.shape} to one of {out.shape}")
     for chain in recipe.chains:
         axes = [axis for each in chain for axis in each.axes]
-        if not axes or len(set(axes) & set(range(x.ndim))) < len(axes):
+        if not axes or len(set(axes) & set(range(len(x.shape)))) < len(axes):
             raise ValueError(f"a chain must run along different axes of x, got {axes}")
     for each in recipe.passes:
         choice("mode", each.mode, PADDING_MODES)

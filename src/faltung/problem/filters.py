@@ -52,9 +52,14 @@ class Recipe:
         return [each for chain in self.chains for each in chain]
 
     @lazy
-    def key(self) -> Hashable:
-        passes = [(w.tobytes(), w.shape, w.dtype, *rest) for w, *rest in self.passes]
+    def shape(self) -> Hashable:
+        """All but the weights' values."""
+        passes = [(weights.shape, weights.dtype, *rest) for weights, *rest in self.passes]
         return *passes, *map(len, self.chains), self.cval.hex(), self.magnitude
+
+    @lazy
+    def key(self) -> Hashable:
+        return self.shape, *[each.weights.tobytes() for each in self.passes]
 
 
 class Layout(NamedTuple):

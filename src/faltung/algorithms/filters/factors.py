@@ -12,7 +12,7 @@ from faltung.problem.filters import Weights
 
 # How far each product of factors may be from its weight. It is relative, so zeros stay in place.
 _TOLERANCES = {4: 2e-6, 8: 2e-13}
-_PASS_TAPS = 5  # a further pass costs as much
+PASS_TAPS = 5  # a further pass costs as much
 
 
 def factors(weights: Weights, dtype: np.dtype[Any]) -> list[Weights]:
@@ -22,7 +22,7 @@ def factors(weights: Weights, dtype: np.dtype[Any]) -> list[Weights]:
     """
     found, tolerance = [], _TOLERANCES.get(dtype.itemsize, 0.0)
     for axis, taps in enumerate(weights.shape):
-        if taps + weights.size // taps + _PASS_TAPS < weights.size:
+        if taps + weights.size // taps + PASS_TAPS < weights.size:
             line, weights = _split(weights, axis, tolerance)
             found += [] if line is None else [line]
     return [*found, weights]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from faltung.algorithms.filters.sums import Stage, counted_weights, merged, stag
 from faltung.algorithms.filters.sweeps import Tables
 from faltung.algorithms.filters.trips import Terms, Trip
 from faltung.jit import steps
-from faltung.jit.integers import ceil_div
 from faltung.jit.target import Target
 from faltung.problem.filters import NEGLIGIBLE, Layout, Pass, Recipe, Weights
 from faltung.problem.frozen import dataclass
@@ -26,24 +27,25 @@ _BYTES_A_PLAN = 4 << 10
 
 @dataclass(frozen=True)
 class FilterPlan:
-    """The program takes x, the table in place of weights, and y. The table ends in weights."""
+    """The program takes x, the table in place of weights, and y."""
 
     program: Program
-    table: Weights
     arithmetic: Arithmetic
+    table: Weights
+    weight_places: Weights
 
     @property
     def nbytes(self) -> int:
         """With the weights in its key."""
-        return _BYTES_A_PLAN + 2 * self.table.nbytes
+        return _BYTES_A_PLAN + 3 * self.table.nbytes
 
-    def weighted(self, weights: Weights) -> FilterPlan:
-        """The plan of one sum whose weights number its taps from 1 on, with these instead."""
-        table, dtype = self.table.copy(), self.arithmetic.dtype
-        last = table[-ceil_div(weights.size * dtype.itemsize, table.itemsize) :]
-        numbers = last.view(dtype)[: weights.size]
-        numbers[:] = weights.take(numbers.astype(np.intp) - 1)
-        return FilterPlan(self.program, table, self.arithmetic)
+    def weighted(self, recipe: Recipe) -> FilterPlan:
+        """The plan of a recipe, from that of its `numbered` form."""
+        table, places = self.table.copy(), self.weight_places
+        numbers = table.view(self.arithmetic.dtype)
+        weights = np.concatenate([each.weights for each in recipe.passes], axis=None)
+        numbers[places] = weights[numbers[places].astype(np.intp) - 1]
+        return FilterPlan(self.program, self.arithmetic, table, places)
 
 
 def plan_filter(
@@ -64,20 +66,32 @@ def plan_filter(
         chains = ((total,),)
     trips, tables = _trips(chains, x, y, Terms(recipe, arithmetic, options, target)), Tables()
     stages = [steps.Stage([trip.step(tables)], trip.blocking.threads) for trip in trips]
-    return FilterPlan(steps.compile_program(stages, target), tables.words, arithmetic)
+    program = steps.compile_program(stages, target)
+    return FilterPlan(program, arithmetic, tables.words, np.array(tables.weights))
 
 
 def is_ordinary(recipe: Recipe, result: np.dtype[Any]) -> bool:
-    """Whether it is one sum of floats, with nothing in its weights for a plan to make use of."""
-    weights = recipe.passes[0].weights
-    if len(recipe.passes) > 1 or result.kind != "f" or weights.size > _MOST_NUMBERED:
+    """Whether it gives floats, and has nothing in its weights for a plan to make use of."""
+    if result.kind != "f" or sum(each.weights.size for each in recipe.passes) > _MOST_NUMBERED:
         return False
-    sizes = np.abs(weights, dtype=float)
-    return bool(
-        NEGLIGIBLE < sizes.min() < sizes.max() < 1 / NEGLIGIBLE
-        and weights.item(0) != -weights.item(-1)
-        and len(factors(weights, result)) == 1
-    )
+    for weights, *_ in recipe.passes:
+        sizes = np.abs(weights, dtype=float)
+        if not NEGLIGIBLE < sizes.min(initial=np.inf) < sizes.max(initial=0) < 1 / NEGLIGIBLE:
+            return False
+        if weights.item(0) == -weights.item(-1) or len(factors(weights, result)) > 1:
+            return False
+    return True
+
+
+def numbered(recipe: Recipe) -> Recipe:
+    """With each tap's number, from 1 on, as its weight."""
+    counter = count(1.0)
+
+    def renumbered(each: Pass) -> Pass:
+        numbers = np.fromiter(counter, float, each.weights.size)
+        return each._replace(weights=numbers.reshape(each.weights.shape))
+
+    return replace(recipe, chains=tuple(tuple(map(renumbered, chain)) for chain in recipe.chains))
 
 
 def factors_of(each: Pass, result: np.dtype[Any], plain: bool) -> list[Weights]:

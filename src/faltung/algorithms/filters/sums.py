@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import product
 from math import isqrt
 
 import numpy as np
 
 from faltung.algorithms.filters.arithmetic import Arithmetic, sure_parts
+from faltung.algorithms.filters.factors import PASS_TAPS
 from faltung.problem.filters import NEGLIGIBLE, Pass, Weights
 from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Shape
@@ -151,22 +154,34 @@ def _is_long_box(weights: Weights) -> bool:
 
 
 def _box_sums(weights: Weights) -> Iterator[Sum]:
-    """Sums of a few neighbours, and then of those: about twice the root of the length in taps.
+    """Sums of a few neighbours, and then of a few of those, in the spare buffer.
 
     A running sum would be shorter, but would carry a NaN or a huge value's error along the line.
     """
     length, unit = weights.size, np.array([0, *(n > 1 for n in weights.shape)])
-    near = range(isqrt(length), 2 * isqrt(length))
-    short = min(near, key=lambda n: n + length // n + length % n)
-    whole, none = length // short * short, np.empty((0, len(unit)), np.int64)
-    yield Sum(
-        tuple((unit[1:] * (short - 1)).tolist()),
-        np.outer(range(short), unit),
-        np.full(short, weights.flat[0]),
-        none,
-        to_spare=True,
-    )
-    places = np.outer([*range(0, whole, short), *range(whole, length)], unit)
-    places[: length // short, 0] = 1
-    factors = np.where(places[:, 0], 1.0, weights.flat[0])
-    yield Sum(tuple((unit[1:] * (length - short)).tolist()), places, factors, none)
+
+    def box(sums: Sequence[int], pixels: Sequence[int], halo: int, to_spare: bool) -> Sum:
+        places = np.outer([*sums, *pixels], unit)
+        places[: len(sums), 0] = 1
+        factors, reach = np.where(places[:, 0], 1.0, weights.flat[0]), unit[1:] * halo
+        return Sum(tuple(reach.tolist()), places, factors, places[:0], to_spare=to_spare)
+
+    first, second = _box_sizes(length)
+    short = first * second
+    yield box((), range(first), first - 1, True)
+    if second > 1:
+        yield box(range(0, short, first), (), short - first, True)
+    whole = length // short * short
+    yield box(range(0, whole, short), range(whole, length), length - short, False)
+
+
+@lru_cache
+def _box_sizes(length: int) -> tuple[int, int]:
+    """With the fewest taps in all. A second size of 1 takes no sweep."""
+
+    def taps(sizes: tuple[int, int]) -> int:
+        first, second = sizes
+        return first + (second + PASS_TAPS) * (second > 1) + sum(divmod(length, first * second))
+
+    few = range(2, 2 * round(length ** (1 / 3)))
+    return min([*product(range(2, 2 * isqrt(length)), [1]), *product(few, few)], key=taps)

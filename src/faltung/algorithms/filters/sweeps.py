@@ -24,10 +24,13 @@ class Tables:
     """The taps of all sums, in one array of words that the kernels read."""
 
     def __init__(self) -> None:
+        self.weights: list[int] = []  # where they are, in steps of their own size
         self.words = np.empty(0, np.int64)
 
     def add(self, values: Weights, dtype: np.dtype[Any]) -> int:
         start, whole = self.words.size, dtype.kind != "f"
+        if not whole:
+            self.weights += range(first := start * 8 // dtype.itemsize, first + values.size)
         data = (values.astype(np.int64) if whole else values).astype(dtype).tobytes()
         self.words = np.append(self.words, np.frombuffer(data + bytes(-len(data) % 8), np.int64))
         return start

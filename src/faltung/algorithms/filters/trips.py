@@ -154,9 +154,12 @@ class Trip:
 
     def _lines(self, chain: tuple[Stage, ...]) -> Iterator[Line]:
         edges: dict[int | None, tuple[int, str]] = {a: e for s in chain for a, e in s.edges.items()}
+        *outer, row = self._loops
+        long = [loop for loop in outer if loop.size >= self._lanes]
+        dense = next((loop for loop in (row, *long) if loop.x_stride == 1), None)
         for loop, halo in zip(self._loops, self._halo(chain), strict=True):
             before, mode = edges.get(loop.axis, (0, "zeros"))
-            stride = Const(1) if loop is self._loops[-1] and loop.x_stride == 1 else loop.x_stride
+            stride = Const(1) if loop is dense else loop.x_stride
             yield Line(
                 loop.size, stride, loop.unit, before * loop.unit, halo, PADDING_MODES.index(mode)
             )

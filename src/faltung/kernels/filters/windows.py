@@ -10,9 +10,10 @@ from operator import add, sub
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import ceil_div, maximum, minimum, select, unravel
+from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select, unravel
 from faltung.jit.pointers import Pointer
-from faltung.kernels.copies import deinterleaved
+from faltung.kernels.copies import copy_rows, deinterleaved
+from faltung.kernels.filters.sums import Rows
 from faltung.kernels.window import ONE_CHANNEL, padded_source
 from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import PADDING_MODES
@@ -91,25 +92,49 @@ def gather(
     block: Shape,
     window: Window,
 ) -> None:
-    """What a block of outputs reads. It may write one vector too far."""
+    """What a block of outputs reads. It may write one vector too far.
+
+    If x is known to be contiguous across the rows, their insides are skipped, and then transposed.
+    """
     *counts, length = map(add, block, (line.halo for line in lines))
     tables, row = [window.places], lines[-1]
     for line, start, count in zip(lines, corner, counts, strict=False):
         _list_places(builder, tables[-1], line, start, count)
         tables.append(tables[-1] + count)
     first, end = row.inside(corner[-1], length)
-    end = select(end - first < x.lanes, first, end)
+    across = next((i for i, line in enumerate(lines[:-1]) if is_known(line.stride, 1)), None)
+    end = select(
+        end - first < x.lanes, first, end if across is None else end - (end - first) % x.lanes
+    )
     _list_places(builder, tables[-1], row, corner[-1], first)
     _list_places(builder, tables[-1] + first, row, corner[-1] + end, length - end)
     columns = _Columns(tables[-1], first, end, length, corner[-1] - row.before, row.stride)
+    low, high = (0, 0) if across is None else lines[across].inside(corner[across], counts[across])
     for index in builder.grid(counts[:-1]):
         plane = sum(table[i] for table, i in zip(tables, index, strict=False))
-        target = replace(
-            window,
-            start=window.start + dot(index, window.pitches[:-2]),
-            pitches=window.pitches[-2:],
-        )
-        _gather_rows(builder, x, plane, tables[-2], counts[-1], columns, target)
+        start = window.start + dot(index, window.pitches[:-2])
+        skipped = low, high
+        if across is not None and across < len(index):
+            skipped = 0, select((index[across] >= low) & (index[across] < high), counts[-1], 0)
+        target = replace(window, start=start, pitches=window.pitches[-2:])
+        _gather_rows(builder, x, plane, tables[-2], counts[-1], skipped, columns, target)
+    if across is not None:
+        for index in builder.grid([1 if i == across else n for i, n in enumerate(counts)]):
+            place = [low if i == across else at for i, at in enumerate(index)]
+            offset = sum(table[i] for table, i in zip(tables, place, strict=False))
+            with builder.when((low < high) & (first < end) & (offset > _MISSING // 2)):
+                source = x + (offset + (columns.origin + first) * row.stride)
+                rows = Rows(
+                    window.start + dot((*place, first), window.pitches), window.pitches[across]
+                )
+                _transpose(builder, source, row.stride, rows, (high - low, end - first))
+
+
+@routine
+def _transpose(
+    builder: Builder, source: Pointer, stride: int, target: Rows, shape: tuple[int, int]
+) -> None:
+    copy_rows(builder, source, (Const(1), stride), target.start, target.pitch, shape)
 
 
 @routine
@@ -145,6 +170,7 @@ def _gather_rows(
     plane: int,
     places: Pointer,
     rows: int,
+    skipped: tuple[int, int],
     columns: _Columns,
     window: Window,
 ) -> None:
@@ -178,7 +204,7 @@ def _gather_rows(
                         (target + at + column).store(constant)
                 continue
             copy_edge(x + offset, columns.edges, first, at)
-            with builder.when(first < end):
+            with builder.when((first < end) & ((row < skipped[0]) | (row >= skipped[1]))):
                 line = x + (offset + columns.origin * stride)
                 copy_vector(line, first, at)
                 for column in builder.range(end - lanes, (first & -lanes) + lanes, lanes):
