@@ -17,6 +17,8 @@ from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.storage import Storage
 from faltung.jit.target import named_target
 from faltung.kernels.epilogue import Output
+from faltung.kernels.filters.endings import Ending
+from faltung.kernels.filters.sums import Rows, Taps, Walk, form_for, sum_rows
 from faltung.kernels.operands import Operand
 from faltung.kernels.sliding import Strip, _Rows, _slide
 from faltung.kernels.spectral import butterflies
@@ -128,6 +130,16 @@ def test_the_depthwise_and_bundled_tiles(cpu, group):
     product = Product(ARRAY, TABLE, TABLE, 0, 0, ARRAY, ARRAY, 0, 0)
     for tile in tiles_for(cpu.target, cpu.lanes, depthwise=True):
         assert_in_registers(cpu, bundled_tile(tile, cpu.target, *group), product)
+
+
+@pytest.mark.parametrize("shortest_run", [0, 1, 2])
+def test_the_tiles_of_filters(cpu, shortest_run):
+    form, rows = form_for(shortest_run, abreast=False), Rows(ARRAY, 0)
+    bytes_ = Rows(Pointer(None, None, FLOAT, Storage("uint8", truncates=True)), 0)
+    walk = Walk(0, 0, True, False, (rows,))
+    code = cpu.compile(sum_rows, form, Taps(TABLE, ARRAY, 0, 0), rows, Ending(), bytes_, walk, None)
+    assert cpu.fmas(code) >= form.sets * form.vectors
+    assert not cpu.spills_among_fmas(code)
 
 
 def test_the_planar_tile(cpu):

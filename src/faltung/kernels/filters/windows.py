@@ -112,11 +112,11 @@ def gather(
     low, high = (0, 0) if across is None else lines[across].inside(corner[across], counts[across])
     for index in builder.grid(counts[:-1]):
         plane = sum(table[i] for table, i in zip(tables, index, strict=False))
-        start = window.start + dot(index, window.pitches[:-2])
+        rows_start = window.start + dot(index, window.pitches[:-2])
         skipped = low, high
         if across is not None and across < len(index):
             skipped = 0, select((index[across] >= low) & (index[across] < high), counts[-1], 0)
-        target = replace(window, start=start, pitches=window.pitches[-2:])
+        target = replace(window, start=rows_start, pitches=window.pitches[-2:])
         _gather_rows(builder, x, plane, tables[-2], counts[-1], skipped, columns, target)
     if across is not None:
         for index in builder.grid([1 if i == across else n for i, n in enumerate(counts)]):
