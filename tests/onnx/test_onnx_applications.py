@@ -139,7 +139,7 @@ def test_what_faltung_cannot_load_or_improve_stays_with_the_cause(patched, monke
     caplog.set_level(logging.INFO, "faltung.onnx")
     b = Builder()
     plain = onnxruntime.InferenceSession(b.model(b.Relu(b.input("x", [2]))).SerializeToString())
-    monkeypatch.setattr("faltung.onnx._session.load", lambda *_: 1 / 0)
+    monkeypatch.setattr("faltung.onnx._opened.load", lambda *_: 1 / 0)
     unloaded = onnxruntime.InferenceSession(MODEL)
     assert type(plain) is type(unloaded) is onnxruntime.InferenceSession
     assert_right(unloaded.run(None, {"x": X}))

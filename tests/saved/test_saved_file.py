@@ -49,7 +49,7 @@ def test_the_weights_are_recovered_exactly(tmp_path):
 
 
 def test_any_damage_is_an_error_before_code_is_loaded(content, monkeypatch):
-    monkeypatch.setattr(compiled, "_base_of", None)
+    monkeypatch.setattr(compiled, "base_of", None)
     random = np.random.default_rng(0)
     places = [*range(32), *random.integers(0, len(content), 200), len(content) - 1]
     damaged = [content[:size] for size in (0, 5, 20, 4096, len(content) - 1)] + [content + b"\0"]

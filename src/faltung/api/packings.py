@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from faltung.api.arrays import Array, address
 from faltung.pickles import stored
+from faltung.problem.derivation import Address, noted
 from faltung.system.memory import AlignedBuffer
 
 if TYPE_CHECKING:
     from faltung.planner.executable import Executable
+    from faltung.runtime.program import Program
 
 _MOST_PACKINGS = 2
 
@@ -20,8 +22,15 @@ def pack_weights(executable: Executable, w: int, table: Array | None) -> Array:
 
     The gaps are zeros, or a saved model would carry whatever the memory held before.
     """
-    packed = AlignedBuffer(executable.packed_bytes, "a packed weight", zeroed=True).array
-    executable.pack(w, address(packed), 0 if table is None else address(table))
+    size = executable.packed_bytes
+    packed = pack_by(executable.prompt_packer, size, w, table)
+    return noted(packed, pack_by, executable._packer, size, Address(w), table)
+
+
+def pack_by(packer: Program, size: int, w: int, table: Array | None) -> Array:
+    """As `pack_weights`, by the program that has been compiled for it."""
+    packed = AlignedBuffer(size, "a packed weight", zeroed=True).array
+    packer(0, 0, w, address(packed), 0, 0, 0 if table is None else address(table))
     return packed
 
 

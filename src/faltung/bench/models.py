@@ -75,7 +75,7 @@ class LoadedModel:
             return self.content
         from faltung.onnx._host_session import whole_model
 
-        return whole_model(session._model)
+        return whole_model(session._opened.model)
 
 
 def names_model(words: Sequence[str]) -> bool:
@@ -128,7 +128,7 @@ def _is_quantized(session: Any) -> bool:
         session = session._portable
     if isinstance(session, faltung.CompiledGraph):
         return any(getattr(node.op, "bytes", None) for node in session._network.nodes.values())
-    nodes = () if session._host else session._model.nodes
+    nodes = () if session._opened.host else session._opened.model.nodes
     return any(node.proto.op_type in _INTEGER_OPERATORS for node in nodes)
 
 

@@ -77,13 +77,13 @@ def _of_onnx(model: Any, threads: int) -> Model:
     if dtype is None:
         raise TypeError("the model's input must be a tensor")
     obstacle = "not all of the model's outputs are tensors that its nodes compute"
-    if session._host:
+    if session._opened.host:
         obstacle = f"the whole model runs on ONNX Runtime ({report.handed_over[0]})"
     elif report.unsupported:
         node, operator, reason = report.unsupported[0]
         obstacle = f"node {node!r} ({operator}) runs on ONNX Runtime ({reason})"
     runner: Runner = _Hosted(session)
-    if not session._host:
+    if not session._opened.host:
         partitions = session._partitions
         settings = _on_threads(partitions._options, threads)
         runner = _Hybrid(partitions._model, settings, partitions._setup)

@@ -17,12 +17,14 @@ from faltung.graph.analysis.storage import storage_dtypes, takes_halves
 from faltung.graph.analysis.zeros import reads_rectified
 from faltung.graph.network import Network
 from faltung.graph.node import Op, named
+from faltung.graph.ops.tables import Table
 from faltung.graph.placed import ARENA, Buffer, Placed
 from faltung.graph.site import Operands, Site
 from faltung.graph.sizes import resolve
 from faltung.jit.target import host_target
 from faltung.planner.executable import Executable
 from faltung.planner.planner import Planner
+from faltung.problem.derivation import noted
 from faltung.problem.dtypes import FLOAT32, HALVES
 from faltung.problem.geometry import SIZE_LIMIT
 from faltung.problem.layout import strides_in_order
@@ -195,6 +197,9 @@ class _NodeSite(Site):
 
     def table(self, array: Array) -> Placed:
         self.lowering.tables.append(array)
+        op = self.lowering.network.nodes[self.index].op
+        if not (type(op) is Table and array.dtype.kind == "f"):  # which may be cut from a weight
+            noted(array, None)
         return Placed.of(array)
 
     def convolve(

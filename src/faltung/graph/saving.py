@@ -91,7 +91,7 @@ class Recording:
             builds = []
             for name, target in self._targets.items():
                 build = self._build(name, target, options)
-                builds.append((_needs(name, target), write_object(writer, build)))
+                builds.append((needs_of(name, target), write_object(writer, build)))
             routes = Choice(self._routes, [name for name, _, _ in interface["outputs"]])
             writer.finish(
                 {
@@ -217,11 +217,14 @@ def _twin(graph: _Graph, can_measure: bool) -> _Graph:
 
 
 def _record(graph: _Graph, arrays: Sequence[Array]) -> GraphRecord:
+    return record_of(graph._network, graph._instance_for(arrays), arrays)
+
+
+def record_of(network: Network, instance: Instance, arrays: Sequence[Array]) -> GraphRecord:
     """Whatever its kernels are, a step finds all memory through its operands.
 
     Its kernels are still those of this process.
     """
-    instance, network = graph._instance_for(arrays), graph._network
     inputs = [Argument(array.shape, element_strides(array), array.dtype) for array in arrays]
     dtypes = (network.nodes[i].declared for i in network.outputs)
     outputs = [Argument(*each, dtype) for each, dtype in zip(instance.outputs, dtypes, strict=True)]
@@ -255,7 +258,7 @@ def _record(graph: _Graph, arrays: Sequence[Array]) -> GraphRecord:
     )
 
 
-def _needs(name: str, target: Target) -> Needs:
+def needs_of(name: str, target: Target) -> Needs:
     """Another model of CPU may not be as good at special instructions as this one's trial found.
 
     Nor can it be asked for a feature that only LLVM knows.

@@ -13,14 +13,15 @@ if find_spec("onnx") is None:
 from faltung.onnx import _runtime
 from faltung.onnx._errors import InvalidModelError
 from faltung.onnx._patching import patch, unpatch
-from faltung.onnx._report import Report
 from faltung.onnx._session import InferenceSession
 from faltung.onnx._settings import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_device
 from faltung.ort.interface import get_available_providers
 from faltung.pickles import name_publicly
+from faltung.system.fork import no_fork
 
 if TYPE_CHECKING:
     from faltung.onnx import backend
+    from faltung.onnx._report import Report
 
     __version__: str
     OrtValue: Any
@@ -51,6 +52,9 @@ if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt na
     def __getattr__(name: str) -> object:
         if name == "backend":  # It loads all of onnx, and so only on first use.
             return import_module(f"{__name__}.backend")
+        if name == "Report":  # With it comes all that opens a model, which a recipe does without.
+            with no_fork:
+                return import_module(f"{__name__}._opened").Report
         message = f"module 'faltung.onnx' has no attribute {name!r}; it has {', '.join(__all__)}"
         if name.startswith("_") and name != "__version__":
             raise AttributeError(message)

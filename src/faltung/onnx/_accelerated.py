@@ -13,7 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from faltung.onnx._model import mentions_convolutions, name_of
+from faltung.onnx._files import name_of
+from faltung.onnx._model import mentions_convolutions
 from faltung.onnx._report import Report
 from faltung.onnx._session import InferenceSession
 from faltung.onnx._whole import is_refusal
@@ -158,7 +159,7 @@ class AcceleratedSession(_Theirs):  # type: ignore[misc]
         def __getattr__(self, name: str) -> Any:
             if name.startswith("__") or not name.startswith("_") or name == "_faltung":
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return getattr(self._faltung._whole_session.opened, name)
+            return getattr(self._faltung._opened.whole_session.opened, name)
 
 
 def _tell(message: str, session: InferenceSession | None) -> None:

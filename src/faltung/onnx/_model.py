@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.api.arrays import Array
-from faltung.onnx._errors import ForbiddenModelError, InvalidModelError, restated
+from faltung.onnx._errors import InvalidModelError, restated
 from faltung.onnx._expansion import check_expansion, has_convolutions, subgraphs
+from faltung.onnx._files import DataFolder, ModelFiles
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
-from faltung.onnx._tensors import DataFolder, densified, embed, to_array
+from faltung.onnx._tensors import densified, embed, to_array
 from faltung.onnx._values import Info, declared
 from faltung.pickles import stored
 from faltung.problem.frozen import dataclass
-from faltung.system.files import read_bytes
 
 OWN_DOMAINS = "", "ai.onnx"
-_MOST_BYTES = 2 << 30  # protobuf's limit
 _LITERALS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -78,31 +75,12 @@ class Model:
                 self.inputs[each.name] = declared(each.type)
 
 
-def as_source(given: Any) -> str | bytes:
-    """A path or the content, from either or from a `ModelProto`."""
-    if isinstance(given, ModelProto):
-        given = given.SerializeToString()
-    if isinstance(given, str | os.PathLike):
-        return os.fsdecode(given)
-    if isinstance(given, bytes | bytearray | memoryview):
-        return bytes(given)
-    raise TypeError(f"the model must be a path or bytes, got {type(given).__name__}")
-
-
-def name_of(source: str | bytes) -> str:
-    return source if isinstance(source, str) else "the model"
-
-
-def load(source: str | bytes, data_folder: str | None = None) -> Model:
-    """External data lies in `data_folder`, or else beside the model."""
-    name, folder = name_of(source), DataFolder(Path(data_folder, "model")) if data_folder else None
-    if isinstance(source, str):
-        folder, source = folder or DataFolder(Path(source)), _content(Path(source))
+def load(files: ModelFiles) -> Model:
+    name, folder = files.name, files.folder
     try:
-        proto = ModelProto.FromString(source)
+        proto = ModelProto.FromString(files.take_content())
     except DecodeError:
         raise InvalidModelError(f"{name} is truncated, or is not an ONNX model") from None
-    del source
     if not (proto.graph.output and proto.opset_import):
         raise InvalidModelError(
             f"{name} is truncated, or is not an ONNX model: it names no outputs or no opset"
@@ -115,15 +93,8 @@ def load(source: str | bytes, data_folder: str | None = None) -> Model:
 
 def mentions_convolutions(source: str | bytes) -> bool:
     """A quick test, which reads no external data."""
-    proto = ModelProto.FromString(_content(Path(source)) if isinstance(source, str) else source)
+    proto = ModelProto.FromString(ModelFiles(source).content)
     return any(has_convolutions(owner.node) for owner in (proto.graph, *proto.functions))
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return read_bytes(path, _MOST_BYTES, "an ONNX model")
-    except ValueError as error:
-        raise ForbiddenModelError(str(error)) from None
 
 
 def _initializers(graph: Any, folder: DataFolder | None) -> dict[str, Array]:
@@ -161,7 +132,7 @@ def _read(name: str, proto: Any, folder: DataFolder | None) -> Model:
     if proto.functions:
         proto = _inlined(proto)
         constants |= take_constants(proto.graph, None)
-    return assembled(name, proto, constants, bool(folder and folder.was_read))
+    return assembled(name, proto, constants, bool(folder and folder.pieces))
 
 
 def assembled(name: str, proto: Any, constants: dict[str, Array], has_files: bool) -> Model:

@@ -41,6 +41,10 @@ class Calls:
             }
             self._recent = dict([*self._recent.items()][1 - MOST_CALLS :]) | {key: sample}
 
+    def note_forms(self, forms: Mapping[str, Any]) -> None:
+        """A call of which only the dtypes, shapes and strides are known."""
+        self.note({name: blank(shape, steps, kind) for name, (kind, shape, steps) in forms.items()})
+
     def feeds(self, model: Model) -> Iterator[dict[str, Any]]:
         """Before the first call, one of the sizes that the model declares."""
         recent = [each for each in self._recent.values() if each.keys() == model.inputs.keys()]
@@ -61,7 +65,7 @@ def save_session(
         with options(**built_under._asdict()):
             partitions = divide(model, partitions._setup)
     tracer = _Tracer(recording, partitions)
-    for feed in feeds or session._calls.feeds(model):
+    for feed in feeds or session._opened.calls.feeds(model):
         values, reason = checked_feed(model, feed)
         if values.keys() != model.inputs.keys():
             raise ValueError(f"a feed to save must have just the inputs {list(model.inputs)}")

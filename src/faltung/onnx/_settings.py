@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from faltung.ort.library import is_installed, onnxruntime
 from faltung.pickles import stored
 from faltung.problem.checks import integer
 
+FOLDER = "session.model_external_initializers_file_folder_path"
 _Calls = tuple[tuple[str, tuple[Any, ...]], ...]  # of ONNX Runtime's methods, with their arguments
 
 
@@ -89,6 +91,13 @@ class SessionOptions:
     def register_custom_ops_library(self, path: str) -> None:
         """Load a shared library with operators for ONNX Runtime."""
         self._libraries += (("register_custom_ops_library", (path,)),)
+
+
+def is_settings(value: Any) -> bool:
+    """Whether it is of either class."""
+    return isinstance(value, SessionOptions) or (
+        is_installed() and isinstance(value, onnxruntime().SessionOptions)
+    )
 
 
 def get_device() -> str:

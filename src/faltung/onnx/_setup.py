@@ -8,13 +8,11 @@ from typing import Any
 
 from faltung.onnx import _probes
 from faltung.onnx._model import Model
-from faltung.onnx._settings import SessionOptions
-from faltung.ort.library import is_installed, onnxruntime
+from faltung.onnx._settings import FOLDER, SessionOptions
 from faltung.ort.sessions import PlainOptions, config_entry, taking_turns
 from faltung.pickles import stored
 from faltung.problem.errors import UnsupportedError
 
-FOLDER = "session.model_external_initializers_file_folder_path"
 _NO_DENORMALS = "session.set_denormal_as_zero"
 _ARITHMETIC = (  # the entries that bear on the results of its CPU kernels
     "mlas.disable_kleidiai",
@@ -142,13 +140,6 @@ class Setup:
         if model.has_files and _probes.has_files_in_memory(settings, folder):
             return "add_external_initializers_from_files_in_memory"
         return "add_initializer" if _probes.replaced(self._settings, model.constants) else None
-
-
-def is_settings(value: Any) -> bool:
-    """Whether it is of either class."""
-    return isinstance(value, SessionOptions) or (
-        is_installed() and isinstance(value, onnxruntime().SessionOptions)
-    )
 
 
 def _free_dimensions(shape: Any) -> dict[int, Any]:

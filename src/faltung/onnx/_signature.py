@@ -42,7 +42,7 @@ def info(described: NodeArg) -> Info:
 def outputs(model: Model, surveyed: Mapping[str, Info]) -> list[NodeArg]:
     """What is declared, completed by inference unless `surveyed` shows that nothing is missing."""
     stated = model.proto.graph.output
-    if all(_is_complete(declared(each.type), surveyed.get(each.name)) for each in stated):
+    if states_outputs(model, surveyed):
         return list(map(argument, stated))
     types = infer_outputs(model)
     named = {size for each in model.inputs.values() for size in each.shape or ()}
@@ -56,6 +56,11 @@ def outputs(model: Model, surveyed: Mapping[str, Info]) -> list[NodeArg]:
         shape = shape and tuple(n if type(n) is int or n in named else None for n in shape)
         results.append(NodeArg(each.name, _type_name(kind), _merged(_shape(each.type), shape)))
     return results
+
+
+def states_outputs(model: Model, surveyed: Mapping[str, Info]) -> bool:
+    stated = model.proto.graph.output
+    return all(_is_complete(declared(each.type), surveyed.get(each.name)) for each in stated)
 
 
 def eludes_onnx(model: Model) -> bool:

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from faltung.api.arrays import Array
-from faltung.onnx._errors import ForbiddenModelError, restated
+from faltung.onnx._errors import restated
+from faltung.onnx._files import DataFolder, Piece
 from faltung.onnx._messages import TensorProto, package
 from faltung.ort.element_types import is_plain, numpy_dtype
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
 _TYPED_FIELDS |= dict.fromkeys(("bool", "uint8", "int8", "uint16", "int16", "int32"), "int32_data")
-
-
-@dataclass
-class DataFolder:
-    """Where external data lies: beside `model`, which need not exist."""
-
-    model: Path
-    was_read: bool = False
 
 
 def to_array(tensor: Any, folder: DataFolder | None) -> Array:
@@ -81,30 +72,8 @@ def _read(tensor: Any, folder: DataFolder | None) -> Array:
     location = entries.get("location", "")
     if folder is None:
         raise ValueError(f"its data is in {location!r}, so the model must be given by its path")
-    path, expected = _within(folder.model, location), _stored_bytes(tensor)
-    folder.was_read = True
-    try:
-        offset, size = int(entries.get("offset", 0)), path.stat().st_size
-        length = int(entries.get("length", 0)) or expected
-        if length != expected:
-            raise ValueError(f"its shape takes {expected} bytes, but its length is {length}")
-        if min(offset, length) < 0 or offset + length > size:
-            raise ValueError(f"{path} has {size} bytes, and so not {length} from {offset} on")
-        return np.fromfile(path, np.uint8, length, offset=offset)
-    except OSError as error:
-        raise ValueError(f"its external data {path} cannot be read: {error.strerror}") from None
-
-
-def _within(model: Path, location: str) -> Path:
-    """A model that is a link, as in a download cache, may have links to files beside its target."""
-    path = model.parent / location
-    named_inside = (
-        location and not Path(location).is_absolute() and ".." not in Path(location).parts
-    )
-    target = path.resolve()
-    leads_inside = target.is_relative_to(model.parent.resolve())
-    if not (named_inside and (leads_inside or target.parent == model.resolve().parent)):
-        raise ForbiddenModelError(f"its external data {location!r} is outside the model's folder")
-    if path.exists() and not path.is_file():
-        raise ForbiddenModelError(f"its external data {path} is not a file")
-    return path
+    folder.path(location)  # where it may not be is the graver fault
+    expected, offset = _stored_bytes(tensor), int(entries.get("offset", 0))
+    if (length := int(entries.get("length", 0)) or expected) != expected:
+        raise ValueError(f"its shape takes {expected} bytes, but its length is {length}")
+    return folder.read(Piece(location, offset, length))

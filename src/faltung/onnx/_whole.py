@@ -11,7 +11,8 @@ from typing import Any
 from faltung.onnx import _runtime
 from faltung.onnx._errors import ForbiddenModelError
 from faltung.onnx._expansion import has_convolutions
-from faltung.onnx._model import Model, name_of
+from faltung.onnx._files import name_of
+from faltung.onnx._model import Model
 from faltung.onnx._runtime import HostSession
 from faltung.onnx._setup import Setup, as_given
 from faltung.ort.sessions import open_session

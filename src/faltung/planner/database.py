@@ -19,12 +19,11 @@ from faltung.planner.records import (
     from_export,
     to_entry,
 )
-from faltung.system.folders import cache_folder, report_trouble
+from faltung.system.folders import TUNING_FILE, cache_folder, report_trouble
 from faltung.system.fork import no_fork
 
 __all__ = ["Decision", "Key", "Record", "TuningDatabase", "tuning_database"]
 
-_FILE_NAME = "tuning.sqlite"
 _MOST_IN_MEMORY = 10_000  # records, of those that were read and again of those not yet written
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 30.0  # a file that stays locked must not stall every plan
@@ -100,7 +99,7 @@ class _KnownFile:
     """What this process knows of one file. Everything but a warm lookup holds `no_fork`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / _FILE_NAME
+        self.folder, self.path = folder, folder / TUNING_FILE
         self._known: dict[Key, tuple[Record, ...]] = {}
         self._held = 0
         self._unsaved: list[Record] = []

@@ -55,7 +55,7 @@ class Running:
         self, container: Container, compiled: Compiled, block: Block, options: Options
     ) -> None:
         self.build: Build = read_object(container, block, options)
-        build, base = self.build, _base_of(self.build.image)
+        build, base = self.build, base_of(self.build.image)
         self._graphs = [LoadedGraph(build, record, base, options) for record in build.graphs]
         self._sessions = [record.open(options.threads) for record in compiled.sessions]
         self._routes = compiled.routes
@@ -80,7 +80,7 @@ def layout() -> int:
 _bases: dict[Any, int] = {}
 
 
-def _base_of(image: Image) -> int:
+def base_of(image: Image) -> int:
     """Code is never unloaded, so a model that is loaded again uses the same."""
     key = image.content, *image.links
     return _bases.get(key) or _bases.setdefault(key, load_image(image))

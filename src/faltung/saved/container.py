@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import json
 import struct
-import threading
 import zlib
-from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,6 +16,7 @@ from faltung.problem.options import current_options
 from faltung.system.caches import CACHE_LINE
 from faltung.system.mapped_files import MappedFile
 from faltung.system.memory import AlignedBuffer, Memory
+from faltung.system.threads import together
 
 VERSION = 1
 MAGIC = b"\x89faltung"
@@ -137,7 +136,7 @@ class Container:
                     sound.add(start)
 
         threads = min(current_options().threads, _MOST_THREADS, len(starts) // _PIECES_A_THREAD)
-        _together(check, threads)
+        together(check, threads)
         return next((start for start in starts if start not in sound), None)
 
 
@@ -149,16 +148,3 @@ def _checksum(piece: bytes | Memory) -> int:
     words = np.frombuffer(piece, "<u8").reshape(-1, _ROW // 8)
     sums = np.concatenate([np.add.reduce(words, 1), np.add.reduce(words, 0)], dtype="<u8")
     return zlib.crc32(sums.data)
-
-
-def _together(work: Callable[[], None], threads: int) -> None:
-    others = []
-    for _ in range(threads - 1):
-        try:
-            (other := threading.Thread(target=work)).start()
-        except RuntimeError:  # the system refuses a thread
-            break
-        others.append(other)
-    work()
-    for other in others:
-        other.join()

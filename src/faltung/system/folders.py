@@ -13,6 +13,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
+TUNING_FILE = "tuning.sqlite"
 NOWHERE = Path(os.devnull, "faltung")  # it can be neither found nor made
 _reported: dict[Path, object] = {}
 

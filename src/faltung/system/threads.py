@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
+from collections.abc import Callable
 
 _libc = ctypes.CDLL(None)
 
@@ -17,6 +19,20 @@ def start_thread(function: int, argument: int, mutex: int, condition: int) -> No
     _libc.pthread_mutex_init(pointer(mutex), None)
     _libc.pthread_cond_init(pointer(condition), None)
     _libc.pthread_create(ctypes.byref(pointer()), None, pointer(function), pointer(argument))
+
+
+def together(work: Callable[[], None], threads: int) -> None:
+    """Call it on so many threads at once, this one among them."""
+    others = []
+    for _ in range(threads - 1):
+        try:
+            (other := threading.Thread(target=work)).start()
+        except RuntimeError:  # the system refuses a thread
+            break
+        others.append(other)
+    work()
+    for other in others:
+        other.join()
 
 
 def openmp_functions(host: str) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from faltung.graph.ops.views import Concat
 from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape, extent_of
 from faltung.pickles import stored
 from faltung.problem.checks import integer, is_sequence
+from faltung.problem.derivation import derived
 from faltung.problem.dtypes import BYTES, FLOAT32, FLOATS, HALVES, dtype_among, numpy_dtype
 from faltung.problem.formula import COPY, Term, operand
 from faltung.problem.limits import MOST_NODES
@@ -117,7 +118,7 @@ class Core:
         """A constant without the copy, for an aligned array that nobody will change."""
         with self._adding("constant", name):
             dtype_among("the dtype of a constant", array.dtype, _DTYPES)
-            value = array.astype(FLOAT32) if array.dtype.name in HALVES else array
+            value = derived(np.asarray, array, FLOAT32) if array.dtype.name in HALVES else array
             return self._append(Source(value), (), array.shape, array.dtype)
 
     def _redeclared(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:

@@ -17,6 +17,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, broadcast
 from faltung.pickles import stored
+from faltung.problem.derivation import derived
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.formula import COPY, Formula, Ref
 from faltung.problem.frozen import dataclass
@@ -58,7 +59,7 @@ class Map(Op):
             return None
         arguments = [arrays[a.index] if type(a) is Ref else float(a) for a in term.arguments]
         with np.errstate(all="ignore"):
-            return np.asarray(_NUMPY[term.function](*arguments))
+            return derived(_NUMPY[term.function], *arguments)
 
 
 @stored("graph.Reduce")

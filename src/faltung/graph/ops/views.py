@@ -13,6 +13,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, are_known, broadcast
 from faltung.pickles import stored
+from faltung.problem.derivation import derived
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
@@ -51,7 +52,7 @@ class Reshape(Op):
         return site.reshaped(x, site.shape)
 
     def fold(self, *arrays: Array) -> Array:
-        return arrays[0].reshape(self.shape)
+        return derived(np.reshape, arrays[0], self.shape)
 
 
 @stored("graph.Transpose")
@@ -143,4 +144,4 @@ class Concat(Op):
         return whole
 
     def fold(self, *arrays: Array) -> Array:
-        return np.concatenate(arrays, self.axis)
+        return derived(np.concatenate, arrays, self.axis)

@@ -15,6 +15,7 @@ from faltung.graph.ops.padding import Pad
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, joined
 from faltung.graph.sizes import are_known
 from faltung.problem.activation import Activation
+from faltung.problem.derivation import derived
 
 _CHEAP_ACTIVATIONS = ("relu", "leaky_relu", "clip")  # blocks overlap, so some inputs get it twice
 _OPERATORS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
@@ -124,17 +125,17 @@ def _with_affine(
     apply = _OPERATORS[function]
     with np.errstate(all="ignore"):
         if function in ("add", "sub"):
-            bias = apply(0 if bias is None else bias, amounts)
+            bias = derived(apply, 0 if bias is None else bias, amounts)
         elif weights is None:
             return None
         else:
-            bias = None if bias is None else apply(bias, amounts)
+            bias = None if bias is None else derived(apply, bias, amounts)
             shifts = np.zeros_like(amounts) if bias is None else bias
             shifts = shifts + _next_shift(rewriter, conv, op)
             amounts, shifts = (_spread(each, weights, op) for each in (amounts, shifts))
             if not _may_scale(weights, amounts, shifts, apply):
                 return None
-            w = rewriter.constant(apply(weights, amounts), conv)
+            w = rewriter.constant(derived(apply, weights, amounts), conv)
     if bias is not None and not np.isfinite(bias).all():
         return None
     inputs = (x, w) if bias is None else (x, w, rewriter.constant(bias, conv))
@@ -149,7 +150,7 @@ def _by_channel(rewriter: Rewriter, argument: Any, conv: Node, op: Convolution) 
     value = np.array(value, conv.dtype, copy=None, ndmin=rank)
     if value.size != value.shape[axis] or value.size not in (1, conv.shape[axis]):
         return None
-    return np.full(conv.shape[axis], value.reshape(-1))
+    return derived(np.full, conv.shape[axis], value.reshape(-1))
 
 
 def _next_shift(rewriter: Rewriter, conv: Node, op: Convolution) -> Array | float:
@@ -167,7 +168,7 @@ def _spread(amounts: Array, w: Array, op: Convolution) -> Array:
     """One for each output channel, so that they broadcast with the weights."""
     if op.kind == "transposed":  # w is (C, K/groups, *kernel)
         groups = op.sliding.groups
-        amounts = np.repeat(amounts.reshape(groups, -1), len(w) // groups, axis=0)
+        amounts = derived(np.repeat, amounts.reshape(groups, -1), len(w) // groups, 0)
     return amounts.reshape(amounts.shape + (1,) * (w.ndim - amounts.ndim))
 
 

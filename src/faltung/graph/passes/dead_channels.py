@@ -19,6 +19,7 @@ from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.stencils import Spatial
 from faltung.graph.passes.constants import compute
 from faltung.graph.passes.rewriter import Rewriter
+from faltung.problem.derivation import derived, noted
 from faltung.problem.formula import COPY, Term, operand
 
 _LANES = 16  # of the widest vector, of which a whole number stay
@@ -62,21 +63,30 @@ def drop_dead_channels(rewriter: Rewriter, node: Node) -> Node | None:
     needed[stand_in] = True
     if (kept := _staying(needed)).all():
         return None
-    w, bias = reader.w.copy(), layers[-1].bias.copy()
+    w, bias = _taken(reader.w, kept, 1), layers[-1].bias
     if constant.any():
-        merged = np.union1d(stand_in, np.flatnonzero(constant & ~kept))
+        merged = constant & ~kept
+        merged[stand_in] = True
         *values, unit = layers[-1].activated(np.append(bias[merged], bias.dtype.type(1)))
+        is_stand_in = np.arange(len(kept)) == stand_in
         with np.errstate(all="ignore"):
-            shares = np.array(values, np.float64) / unit
-            w[:, stand_in[0]] = (np.moveaxis(w[:, merged], 1, -1) * shares).sum(-1)
-        bias[stand_in] = 1
+            shares = noted(np.array(values, np.float64) / unit, None)
+            terms = derived(np.multiply, np.moveaxis(_taken(reader.w, merged, 1), 1, -1), shares)
+            column = derived(np.asarray, derived(np.sum, terms, -1), w.dtype)[:, None]
+        place = noted(is_stand_in[kept].reshape(-1, *[1] * (w.ndim - 2)), None)
+        w = derived(np.where, place, column, w)
+        bias = derived(np.where, noted(is_stand_in, None), bias.dtype.type(1), bias)
     if not np.isfinite(w).all():
         return None
     x = path[0].inputs[0]
     for each in path:
         own_bias = bias if each is layers[-1].node else None
         x = rewriter.add_private(_narrowed(rewriter, each, x, kept, own_bias))
-    return replace(node, inputs=(x, rewriter.constant(w[:, kept], node), *node.inputs[2:]))
+    return replace(node, inputs=(x, rewriter.constant(w, node), *node.inputs[2:]))
+
+
+def _taken(array: Array, wanted: Array, axis: int) -> Array:
+    return derived(np.take, array, np.flatnonzero(wanted).tolist(), axis)
 
 
 def _layer(rewriter: Rewriter, node: Node) -> _Layer | None:
@@ -143,5 +153,5 @@ def _narrowed(rewriter: Rewriter, node: Node, x: int, kept: Array, bias: Array |
     sliding = layer.op.sliding
     op = replace(layer.op, bias=True, sliding=replace(sliding, groups=min(sliding.groups, count)))
     arrays = layer.w, layer.bias if bias is None else bias
-    constants = (rewriter.constant(array[kept], node) for array in arrays)
+    constants = (rewriter.constant(_taken(array, kept, 0), node) for array in arrays)
     return replace(node, op=op, inputs=(x, *constants), shape=(*shape,))

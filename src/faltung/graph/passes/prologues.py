@@ -15,6 +15,7 @@ from faltung.graph.passes.formulas import rewired
 from faltung.graph.passes.rewriter import Rewriter, joined
 from faltung.graph.sizes import Extents, are_known
 from faltung.problem.activation import Activation
+from faltung.problem.derivation import derived
 from faltung.problem.formula import Term, operand
 
 # Blocks overlap, so some inputs pass through the formula several times.
@@ -75,7 +76,7 @@ def _table(rewriter: Rewriter, rows: list[int], like: Node) -> int:
     shape: Any = batch, like.shape[1], *[1] * (len(like.shape) - 2)
     if are_known(batch) and all(each.value is not None for each in nodes):
         values = [np.broadcast_to(each.value, shape) for each in nodes]  # type: ignore[arg-type]
-        return rewriter.constant(np.concatenate(values, 1), like)
+        return rewriter.constant(derived(np.concatenate, values, 1), like)
     part = replace(like, op=Broadcast(shape), shape=shape, kinds=("expand",), half=None)
     parts = [
         row if each.shape == shape else rewriter.add(replace(part, inputs=(row,)))

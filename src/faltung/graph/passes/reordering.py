@@ -18,6 +18,7 @@ from faltung.graph.passes.convolutions import fuse_epilogue
 from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying
 from faltung.graph.sizes import are_known
 from faltung.problem.activation import Activation
+from faltung.problem.derivation import derived
 from faltung.problem.nest import Shape
 
 _PRODUCTS_A_PASS = 24  # take as long as a pass over memory does for one element
@@ -73,7 +74,7 @@ def resize_last(rewriter: Rewriter, node: Node) -> Node | None:
         resize, own = rewriter.nodes[part], () if rest or total else bias
         x = rewriter.nodes[resize.inputs[0]]
         bare = replace(op, bias=bool(own), activation=None)
-        inputs = resize.inputs[0], rewriter.constant(w.copy(), node), *own
+        inputs = resize.inputs[0], rewriter.constant(derived(np.copy, w, "C"), node), *own
         shape = x.shape[0], len(w), *x.shape[2:]
         early = rewriter.add_private(replace(node, op=bare, inputs=inputs, shape=shape))
         term = replace(resize, inputs=(early,), shape=node.shape, half=node.half)
@@ -81,7 +82,7 @@ def resize_last(rewriter: Rewriter, node: Node) -> Node | None:
     assert total
     if not rest:
         return _applying(rewriter, op.activation, total) if op.activation else total
-    w = np.concatenate([w for _, w in rest], 1)
+    w = derived(np.concatenate, [w for _, w in rest], 1)
     shape = source.shape[0], w.shape[1], *source.shape[2:]
     others = replace(source, inputs=tuple(part for part, _ in rest), shape=shape)
     x_at = rewriter.add_private(others) if len(rest) > 1 else others.inputs[0]
@@ -127,8 +128,8 @@ def shuffle_last(rewriter: Rewriter, node: Node) -> Node | None:
     moved = [2 + axis for axis in range(kept, len(kernel))]
     by_tap = w.value.transpose(0, *moved, 1, *range(2, 2 + kept))
     stride = (*kernel[:kept], *[1] * len(moved))
-    arrays = [by_tap.reshape(inputs, taps * outputs, *stride).copy()]
-    arrays += [np.tile(each.value, taps) for each in bias]  # type: ignore[arg-type]
+    arrays = [derived(np.copy, by_tap, "C").reshape(inputs, taps * outputs, *stride)]
+    arrays += [derived(np.tile, each.value, taps) for each in bias]
     batch, sizes = x.shape[0], (*node.shape[2 : 2 + kept], *x.shape[2 + kept :])
     y = replace(
         node,
