@@ -129,7 +129,7 @@ class Container:
         waiting = iter(starts)
 
         def check() -> None:
-            buffer = np.empty(_PIECE, np.uint8)
+            buffer = AlignedBuffer(_PIECE).array  # at other places, Zen 3 copies four times slower
             for start in waiting:
                 piece = self._file.read(start, wanted := buffer[: self._end - start])
                 if piece.size == wanted.size and _checksum(piece) == self._sums[start // _PIECE]:
