@@ -22,11 +22,14 @@ FIXTURES = Path(__file__).parents[1] / "data" / "saved"
 
 @pytest.mark.parametrize("kind", ["graph", "session"])
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_the_files_of_every_version_open(version, kind, caplog):
+def test_the_files_of_every_version_open(version, kind, caplog, tmp_path):
     model = faltung.load(FIXTURES / str(version) / f"{kind}.faltung")
     assert "compiled from its portable graph: its code is from release" in caplog.text
     assert [(each.name, each.type) for each in model.get_inputs()] == [("x", "tensor(float)")]
     np.testing.assert_allclose(model.run(None, {"x": X})[0], expected(X), atol=1e-5)
+    model.save(tmp_path / "anew")
+    np.testing.assert_array_equal((anew := faltung.load(tmp_path / "anew"))(X), model(X))
+    assert anew._opened is None
 
 
 def test_the_frame_is_as_documented(content):

@@ -65,6 +65,7 @@ def test_it_has_the_interface_of_a_session(path):
     with pytest.raises(ValueError, match="terminate is set"):
         model.run(None, {"x": X}, options)
     assert "Conv + Relu" in str(model)
+    assert not hasattr(model, "eval")
     assert model._opened is None
     assert model.report().is_native
 

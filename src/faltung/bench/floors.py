@@ -34,7 +34,7 @@ class Floors:
 
 
 def measure_floors(model: LoadedModel, threads: int, rounds: int) -> Floors:
-    profiles = model.profiles(_CALLS_A_ROUND * rounds)
+    profiles = model.session.profile(model.feeds, _CALLS_A_ROUND * rounds)
     busy = [node for profile in profiles for node in profile.nodes if node.bytes]
     if not busy:
         raise UsageError(f"{model.path}: nothing runs on faltung; `faltung explain` says why")

@@ -46,8 +46,7 @@ class LoadedModel:
     @property
     def is_native(self) -> bool:
         """Whether nothing runs on ONNX Runtime."""
-        is_graph = self.is_saved and isinstance(self.session._portable, faltung.CompiledGraph)
-        return is_graph or bool(self.session.report().is_native)
+        return (self.is_saved and self.session._is_graph) or bool(self.session.report().is_native)
 
     @lazy
     def graphs(self) -> list[Any]:
@@ -59,12 +58,6 @@ class LoadedModel:
         if self.is_saved:
             session.run(None, self.feeds)
         return list(session.report().graphs)
-
-    def profiles(self, repeats: int = 5) -> list[Any]:
-        """One for each of the `graphs`."""
-        if self.is_saved and isinstance(graph := self.session._portable, faltung.CompiledGraph):
-            return [graph.profile(**self.feeds, repeats=repeats)]
-        return list(self.session.profile(self.feeds, repeats))
 
     @lazy
     def onnx_model(self) -> str | bytes | None:

@@ -49,7 +49,7 @@ def run(
         loaded = load_model([model, *(inputs or ())], invents=False)
     if output:
         _save(output, loaded.outputs)
-    profiles = loaded.profiles() if profile else []
+    profiles = loaded.session.profile(loaded.feeds) if profile else []
     if as_json:
         timed = [[node._asdict() for node in each.nodes] for each in profiles]
         print_json(model_json(loaded, opts) | ({"profiles": timed} if profile else {}))

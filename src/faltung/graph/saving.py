@@ -21,12 +21,13 @@ from faltung.jit.steps import native_runner
 from faltung.jit.target import Target, building_for, detected_target, named_target, runnable
 from faltung.ort.element_types import tensor_type
 from faltung.ort.interface import ModelMetadata
+from faltung.ort.sessions import SessionRecord
 from faltung.planner import trials
 from faltung.problem.options import Options
 from faltung.runtime.loader import bundle
 from faltung.runtime.program import NativeRunner
 from faltung.saved.builds import Argument, Build, GraphRecord, Needs
-from faltung.saved.compiled import Compiled, SessionRecord, layout
+from faltung.saved.compiled import Compiled, layout
 from faltung.saved.container import Writer
 from faltung.saved.model import release
 from faltung.saved.objects import write_object

@@ -8,8 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite
-
 from faltung.runtime.code_cache import Routine, code_cache
 from faltung.system.executable import LOADS_ELF
 from faltung.system.features import UNUSED_FEATURES, architecture, cpu_features, cpu_signature
@@ -28,6 +26,7 @@ def described_host() -> Host:
     if LOADS_ELF and (kept := code_cache.load(_key())):
         return Host(*json.loads(kept.code))
     with no_fork:  # a child would inherit llvmlite's lock, held
+        import llvmlite
         import llvmlite.binding as llvm
 
         versions = f"{llvmlite.__version__} {llvm.llvm_version_info}"
@@ -46,6 +45,8 @@ def keep_description() -> None:
 
 def _key() -> str:
     """Builds of one llvmlite may hold different releases of LLVM."""
+    import llvmlite  # not at the top, since the command line runs saved models without it
+
     libraries = Path(llvmlite.__file__).with_name("binding").glob("libllvmlite*")
     build = llvmlite.__version__, sorted(each.stat().st_size for each in libraries)
     facts = Host._fields, build, architecture(), cpu_signature(), sorted(cpu_features())

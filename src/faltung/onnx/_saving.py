@@ -18,8 +18,8 @@ from faltung.onnx._native import NativePart
 from faltung.onnx._partitions import Partitions
 from faltung.onnx._runtime import HostSession
 from faltung.onnx._whole import is_refusal
+from faltung.ort.sessions import SessionRecord
 from faltung.problem.options import options
-from faltung.saved.compiled import SessionRecord
 from faltung.saved.routes import Action, Choice, Copy, Expect, Forget, GraphCall, SessionCall
 
 _MOST_KEPT = 16  # elements. A smaller input may decide the graph, as sizes and scales do

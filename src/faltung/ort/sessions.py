@@ -136,6 +136,20 @@ class Session:
                 self._opened = None
 
 
+class SessionRecord(NamedTuple):
+    """All that it takes to open one in another process."""
+
+    content: Content
+    options: PlainOptions
+    keywords: Mapping[str, Any]
+
+    def open(self, threads: int) -> Session:
+        def options() -> Any:
+            return taking_turns(self.options.made(), threads)
+
+        return Session(self.content.opener(options, self.keywords))
+
+
 def _after_fork() -> None:
     for session in _sessions:
         session._forked()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from faltung.ort.sessions import Content, PlainOptions, Session, taking_turns
 from faltung.problem.options import Options
 from faltung.runtime import records
 from faltung.runtime.loader import Image, load_image
@@ -18,17 +16,8 @@ from faltung.saved.container import Block, Container
 from faltung.saved.objects import read_object
 from faltung.saved.routes import Choice, Means, Values
 
-
-class SessionRecord(NamedTuple):
-    """One of ONNX Runtime's."""
-
-    content: Content
-    options: PlainOptions
-    keywords: Mapping[str, Any]
-
-    def open(self, threads: int) -> Session:
-        options = partial(_options, self.options, threads)
-        return Session(self.content.opener(options, self.keywords))
+if TYPE_CHECKING:
+    from faltung.ort.sessions import SessionRecord
 
 
 class Compiled(NamedTuple):
@@ -68,7 +57,7 @@ class Running:
 def layout() -> int:
     """A checksum of all records' fields, which tells apart the states between two releases."""
     ours: list[Any] = [*vars(records).values(), *vars(builds).values(), *vars(routes).values()]
-    ours += [Compiled, SessionRecord, Content, PlainOptions, Image, CompiledStep, NativeRunner]
+    ours += [Compiled, Image, CompiledStep, NativeRunner]
     fields = [
         (kind.__module__, kind.__name__, getattr(kind, "_fields", None) or list(kind))
         for kind in ours
@@ -84,7 +73,3 @@ def base_of(image: Image) -> int:
     """Code is never unloaded, so a model that is loaded again uses the same."""
     key = image.content, *image.links
     return _bases.get(key) or _bases.setdefault(key, load_image(image))
-
-
-def _options(plain: PlainOptions, threads: int) -> Any:
-    return taking_turns(plain.made(), threads)

@@ -7,7 +7,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from faltung.api.arrays import deliver, is_tensor
 from faltung.api.entries import entry_point
@@ -17,6 +19,7 @@ from faltung.ort.interface import Interface, ModelMetadata, NodeArg
 from faltung.ort.termination import terminable
 from faltung.ort.values import as_ort_value
 from faltung.pickles import stored
+from faltung.problem.dtypes import FLOATS
 from faltung.problem.options import Options, current_options
 from faltung.problem.text import plain
 from faltung.runtime.thread_limit import on_pytorchs_team
@@ -52,12 +55,12 @@ class SavedModel(Interface):
     """What `load` returns. Use it as an ONNX session, or call it as a compiled graph.
 
     Any number of threads may. Printing it shows what the file holds, and what of that runs here.
-    `report`, `profile` and a session's other methods answer from the portable graph.
     """
 
     def __init__(self, source: Any, asked: Options) -> None:
         self._container = container = Container(source)
         self._manifest = manifest = container.manifest
+        self._is_graph = manifest["kind"] == "graph"
         self._asked, self._outputs = asked, [name for name, _, _ in manifest["outputs"]]
         self._inputs = {
             name: (tensor_dtype(kind), shape and tuple(shape))
@@ -97,7 +100,7 @@ class SavedModel(Interface):
         except NotSavedError as error:
             self._log(f"it was not saved for {error}")
         portable = self._portable
-        if self._manifest["kind"] == "session":
+        if not self._is_graph:
             return list(portable.run(names, input_feed, run_options))
         with nullcontext() if run_options is None else terminable(run_options):
             results = portable._run(list(self._checked(input_feed).values()))
@@ -150,12 +153,32 @@ class SavedModel(Interface):
         entries = dict(metadata["custom_metadata_map"])
         return ModelMetadata(**metadata | {"custom_metadata_map": entries})
 
-    if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.
+    def get_session_options(self) -> Any:
+        """Those of the session that was saved."""
+        return self._session.get_session_options()
 
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("_"):
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return getattr(self._portable, name)
+    def report(self) -> Any:
+        """What runs where, as a session's `report` says it of the portable graph."""
+        return self._session.report()
+
+    def profile(self, input_feed: Mapping[str, Any], repeats: int = 5) -> list[Any]:
+        """For each compiled graph, each node's time and shape. It uses the portable graph."""
+        if self._is_graph:
+            return [self._portable.profile(*self._checked(input_feed).values(), repeats=repeats)]
+        return list(self._portable.profile(input_feed, repeats))
+
+    def save(
+        self, path: Any, *feeds: Mapping[str, Any], isa: str | Sequence[str] = "native"
+    ) -> None:
+        """Build it anew for this release: for the `feeds`, or else for the shapes that it has."""
+        calls = [] if feeds else self._manifest["calls"]
+        if any(dtype not in FLOATS for call in calls for dtype, _ in call.values()):
+            raise ValueError("give `save` a feed for each size, since integers may decide sizes")
+        blanks = [
+            {name: np.zeros(shape, self._inputs[name][0]) for name, (_, shape) in call.items()}
+            for call in calls
+        ]
+        self._portable.save(path, *map(dict, feeds or blanks), isa=isa)
 
     def __str__(self) -> str:
         return f"{plain(self._container.name)}: {self._summary}"
@@ -209,7 +232,7 @@ class SavedModel(Interface):
             if inputs.keys() - optional <= given <= known:
                 raise NotSavedError(f"the inputs {list(feed)}")
             raise ValueError(f"the model takes the inputs {list(inputs)}, got {list(feed)}")
-        if manifest["kind"] == "session" and any(value is None for value in feed.values()):
+        if not self._is_graph and any(value is None for value in feed.values()):
             raise NotSavedError("an input of None")
         return {name: checked_input(name, *info, feed[name]) for name, info in inputs.items()}
 
@@ -222,6 +245,12 @@ class SavedModel(Interface):
     def _summary(self) -> Summary:
         build = self._running.build if self._running else None
         return summarise(self._container, self._compiled, build, self._status)
+
+    @property
+    def _session(self) -> Any:
+        if self._is_graph:
+            raise TypeError(f"{self._container.name} was saved from a graph: print it instead")
+        return self._portable
 
     @property
     def _portable(self) -> Any:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.ort.feeds import admits
-from faltung.ort.sessions import Session
+
+if TYPE_CHECKING:
+    from faltung.ort.sessions import Session
 
 Values = dict[str, Any]
 
