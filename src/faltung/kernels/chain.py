@@ -116,7 +116,7 @@ def chain_kernel(builder: Builder, worker: Worker, chain: Chain) -> None:
         place = select(grid[3] == 1, task // grid[2], task)  # chunks of an image read the same
         with builder.when((rows[1] > 0) & (place != staged.value)):
             staged.value = place
-            _stage(head, inputs)
+            head.begin_block(inputs)
         writer, last = (last_worker, chain.tail.nest) if chain.tail else (own, nest)
         y = Operand.bind(builder, writer, last.y, last.dtype).at(pixel=box.start)
         following, _ = head.blocks.lookahead.streams(builder, first_worker, inputs, inputs.y)
@@ -149,17 +149,12 @@ def chain_kernel(builder: Builder, worker: Worker, chain: Chain) -> None:
         if tail and chain.tail:
             part = chain.tail.nest.crop(0, 0, chain.tail.nest.outputs, box)
             part = replace(part, x=part.x.moved(pixel=(0, 0, -box.start[2], -box.start[3])))
-            _stage(tail, part)
+            tail.begin_block(part)
             tail.convolve(part, [])
 
 
 def _task(builder: Builder, worker: Worker, link: Link) -> DirectTask:
     return DirectTask(builder, worker, link.blocks, worker.scratch(builder) + link.scratch)
-
-
-def _stage(task: DirectTask, part: Nest) -> None:
-    if task.blocks.source.staging == "block":
-        task.stage(part, Box((0, 0, 0, 0), task.blocks.reduction.extents))
 
 
 def _fill_tables(task: DirectTask, link: Link, columns: int) -> None:

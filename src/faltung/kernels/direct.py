@@ -16,7 +16,7 @@ from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.matrix import Bands, form_bands, multiply_bands
 from faltung.kernels.operands import Operand, block_at, input_zero
 from faltung.kernels.panels import RawWeights, Reduction
-from faltung.kernels.skipping import Skipping, is_sparse, multiply_nonzeros
+from faltung.kernels.skipping import Skipping, Verdict, multiply_nonzeros, survey
 from faltung.kernels.splitting import flag_words, has_huge
 from faltung.kernels.streams import Lookahead, Stream
 from faltung.kernels.tile import Product, Series, Store, Tile, fill_offsets, multiply
@@ -37,6 +37,7 @@ class Scratch:
     round_sums: int
     panel: int
     carried: int
+    records: int
     window: int
 
 
@@ -90,7 +91,7 @@ def _sum_blocks(
 ) -> None:
     unsplit, unfit = blocks.unsplit, builder.variable(0) if blocks.unsplit else None
     task = DirectTask(builder, worker, blocks, worker.scratch(builder), unfit)
-    reduction, grid = blocks.reduction, blocks.grid(nest)
+    grid = blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
     for index in indices:
         group, *position, chunk = unravel(index, grid)
@@ -110,11 +111,11 @@ def _sum_blocks(
         with builder.when(shape != tabled_shape.value):
             tabled_shape.value = shape
             task.fill_row_tables(part)
-        if blocks.source.staging == "block":
+        if blocks.source.staging == "block" or blocks.skipping:
             block = index if blocks.tile.depthwise else index // grid[-1]
             with builder.when(block != staged_block.value), task.if_fit():
                 staged_block.value = block
-                task.stage(part, Box((0, 0, 0, 0), reduction.extents))
+                task.begin_block(part)
         streams = blocks.lookahead.streams(builder, worker, part, part.y.moved(channel=-first))
         task.convolve(part, [stream.part(chunk, grid[-1]) for stream in streams])
         if unsplit and unfit:
@@ -190,6 +191,19 @@ class DirectTask:
             in_place = self.blocks.source.staging == "none"
             form_bands(self.builder, bands, self.table(layout.x_rows), prod(part.pixels), in_place)
 
+    def begin_block(self, part: Nest) -> None:
+        """What serves all chunks of outputs."""
+        reduction = self.blocks.reduction
+        if self.blocks.source.staging == "block":
+            self.stage(part, Box((0, 0, 0, 0), reduction.extents))
+        if how := self.blocks.skipping:
+            for piece in self.builder.range(prod(reduction.counts)):
+                self._record(how, piece)[0] = Verdict.UNKNOWN
+
+    def _record(self, how: Skipping, piece: int) -> Pointer:
+        words = how.record_words(prod(self.blocks.block), prod(self.blocks.reduction.piece))
+        return self.table(self.blocks.scratch.records) + piece * words
+
     def stage(self, part: Nest, summed: Box) -> None:
         tile = self.blocks.tile
         channels = tile.inputs_of(part.outputs) if tile.depthwise else summed.extents[0]
@@ -212,14 +226,14 @@ class DirectTask:
             for storing in builder.branch(blocks.stores_from_registers and last):
                 rows = self.table(blocks.scratch.y_rows), self.table(blocks.scratch.residual_rows)
                 store = Store(output, *rows, part.outputs if blocks.ragged else None)
-                self._multiply(product, series, store if storing else None)
+                self._multiply(piece, product, series, store if storing else None)
         if not blocks.stores_from_registers:
             sums = self.buffer(blocks.scratch.sums, part)
             strides = dense_strides(part.pixels, blocks.chunk)
             with self.if_fit():
                 store_block(builder, sums, strides, part.pixels, part.outputs, output)
 
-    def _multiply(self, product: Product, series: Series, store: Store | None) -> None:
+    def _multiply(self, piece: int, product: Product, series: Series, store: Store | None) -> None:
         builder, tile = self.builder, self.blocks.tile
         if bands := self.bands:
             with self.if_fit():
@@ -227,9 +241,13 @@ class DirectTask:
             return
         if how := self.blocks.skipping:
             carried = (self.scratch + self.blocks.scratch.carried).cast(product.w.dtype)
-            done = builder.variable(0)
-            with builder.when(is_sparse(builder, product, how) != 0):
-                done.value = multiply_nonzeros(builder, tile, product, series, store, how, carried)
+            record, done = self._record(how, piece), builder.variable(0)
+            with builder.when(record[0] == Verdict.UNKNOWN):
+                survey(builder, product, how, record)
+            with builder.when(record[0] == Verdict.SPARSE):
+                done.value = multiply_nonzeros(
+                    builder, tile, product, series, store, how, record, carried
+                )
             series = replace(series, first=done.value)
         multiply(builder, tile, product, series, store)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import IntEnum
 from functools import reduce
 from operator import add
 
@@ -27,6 +28,14 @@ LONGEST_SEGMENT = 64
 _SAMPLED_ROWS = 6
 
 
+class Verdict(IntEnum):
+    """On a product's x. It holds for all the outputs of a block, as the words of bits do."""
+
+    UNKNOWN = 0
+    DENSE = 1
+    SPARSE = 2
+
+
 def panels_at_once(tile: Tile) -> int:
     return ceil_div(BUSY_SUMS, tile.vectors)
 
@@ -41,18 +50,28 @@ class Skipping:
     rows: int
     density: int
 
+    def record_words(self, rows: int, depth: int) -> int:
+        """Of a product: its verdict, and then each segment's words for all rows."""
+        return 1 + rows * ceil_div(depth, self.run) * ceil_div(self.run, self.segment)
+
 
 @routine
-def is_sparse(builder: Builder, of: Product, skipping: Skipping) -> int:
-    """By a few rows, from all over the block."""
+def survey(builder: Builder, of: Product, how: Skipping, record: Pointer) -> None:
+    """The verdict rests on a few rows, from all over the block."""
     nonzeros, seen = builder.variable(0), builder.variable(0)
     apart = ceil_div(of.height, _SAMPLED_ROWS) | 1
-    for d, length in _segments(builder, of.depth, skipping):
+    for d, length in _segments(builder, of.depth, how):
         for row in builder.range(of.height, minimum(d // LONGEST_SEGMENT, of.height - 1), apart):
             start = of.x + (offset_at(of.rows, row) + offset_at(of.steps, d))
-            nonzeros.value += count_bits(_nonzeros(builder, start, length, skipping.segment))
+            nonzeros.value += count_bits(_nonzeros(builder, start, length, how.segment))
             seen.value += length
-    return select(100 * nonzeros.value < skipping.density * seen.value, 1, 0)
+    is_sparse = 100 * nonzeros.value < how.density * seen.value
+    record[0] = select(is_sparse, Verdict.SPARSE, Verdict.DENSE)
+    for row in builder.range(select(is_sparse, of.height, 0)):
+        x, word = of.x + offset_at(of.rows, row), builder.variable(record + (1 + row))
+        for d, length in _segments(builder, of.depth, how):
+            word.value[0] = _nonzeros(builder, x + offset_at(of.steps, d), length, how.segment)
+            word.value += of.height
 
 
 @routine
@@ -63,13 +82,14 @@ def multiply_nonzeros(
     series: Series,
     store: Store | None,
     how: Skipping,
+    record: Pointer,
     scratch: Pointer,
 ) -> int:
     """As `multiply`, for the first panels of the series. Returns how many.
 
     It stops at panels with a weight that is not finite, which no zero may skip.
     """
-    group = panels_at_once(tile)
+    group, zero = panels_at_once(tile), builder.zero(of.w.dtype)
     wide, done = replace(tile, vectors=group * tile.vectors), builder.variable(0)
     fetchers = [
         stream.fetcher(builder, ceil_div(series.count, group) * of.height)
@@ -83,7 +103,7 @@ def multiply_nonzeros(
             first + group == series.count, series.following.address, (panels[-1] + series.w).address
         )
         for top in builder.range(of.height, step=how.rows):
-            end = minimum(top + how.rows, of.height)
+            end, words = minimum(top + how.rows, of.height), builder.variable(record + 1)
             for d, length in _segments(builder, of.depth, how):
                 weights, last = [panel + d * tile.width for panel in panels], d + length == of.depth
                 with builder.when(top == 0):
@@ -91,24 +111,21 @@ def multiply_nonzeros(
                 after = select(last, following, (weights[0] + length * tile.width).address)
                 ahead = builder.variable(builder.pointer(after, of.w.dtype))
                 lines = ceil_div(length * tile.width * of.w.itemsize, CACHE_LINE * (end - top))
-                x = of.x + offset_at(of.steps, d)
-                upcoming = builder.variable(
-                    _nonzeros(builder, x + offset_at(of.rows, top), length, how.segment)
-                )
-                for row in builder.range(end, top):
-                    bits, below = upcoming.value, offset_at(of.rows, minimum(row + 1, end - 1))
-                    upcoming.value = _nonzeros(builder, x + below, length, how.segment)
-                    for _ in builder.range(lines):
-                        for p in range(group):
-                            (ahead.value + p * series.w).prefetch()
-                        ahead.value += CACHE_LINE // of.w.itemsize
-                    carried = scratch + (row - top) * wide.width
-                    totals = [builder.variable(builder.zero(x.dtype)) for _ in range(wide.vectors)]
-                    with builder.when(d > 0):
-                        for j, total in enumerate(totals):
-                            total.value = (carried + j * tile.lanes).load()
-                    _add_terms(builder, tile, x + offset_at(of.rows, row), bits, weights, totals)
-                    for finished in builder.branch(last):
+                x, bits = of.x + offset_at(of.steps, d), words.value
+                words.value += of.height
+                for finished in builder.branch(last):
+                    for row in builder.range(end, top):
+                        for _ in builder.range(lines):
+                            for p in range(group):
+                                (ahead.value + p * series.w).prefetch()
+                            ahead.value += CACHE_LINE // of.w.itemsize
+                        carried = scratch + (row - top) * wide.width
+                        totals = [builder.variable(zero) for _ in range(wide.vectors)]
+                        with builder.when(d > 0):
+                            for j, total in enumerate(totals):
+                                total.value = (carried + j * tile.lanes).load()
+                        line = x + offset_at(of.rows, row)
+                        _add_terms(builder, tile, line, bits[row], weights, totals)
                         if not finished:
                             carried.store_all([total.value for total in totals])
                             continue

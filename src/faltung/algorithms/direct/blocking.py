@@ -18,7 +18,12 @@ from faltung.algorithms.costs import (
     add_weights,
     copy_kind,
 )
-from faltung.algorithms.direct.skipping import can_skip, expected_pace, skipping_for
+from faltung.algorithms.direct.skipping import (
+    can_skip,
+    expected_pace,
+    in_whole_segments,
+    skipping_for,
+)
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -182,7 +187,7 @@ class DirectSchedule(Schedule):
     @lazy
     def _layout(self) -> tuple[Shape, int]:
         size, pixels, depth = self.nest.dtype.itemsize, prod(self.block), prod(self.reduction.piece)
-        from_registers, tile = self._stores_from_registers, self.tile
+        from_registers, tile, how = self._stores_from_registers, self.tile, self.skipping
         one_sum = from_registers and self.reduction.piece == self.reduction.extents
         return lay_out(
             8 * depth,
@@ -192,7 +197,8 @@ class DirectSchedule(Schedule):
             size * pixels * self.chunk * (not one_sum),
             size * pixels * self.chunk * bool(self._round_length),
             size * depth * self.chunk * self.raw_weights,
-            size * tile.width * panels_at_once(tile) * self.skipping.rows if self.skipping else 0,
+            size * tile.width * panels_at_once(tile) * how.rows if how else 0,
+            8 * prod(self.reduction.counts) * how.record_words(pixels, depth) if how else 0,
             size * self._window.size,
         )
 
@@ -294,6 +300,8 @@ def direct_families(
         stagings = ["tap"]
 
     usual, skips = tile, can_skip(nest, request, tile, reduction)
+    if skips:
+        reduction = in_whole_segments(reduction, LONGEST_SUM)
     # A depthwise tile's width decides how x is read, and a batch must find every arithmetic.
     others = {} if depthwise or request.deterministic else other_tiles(nest, request.target, tile)
 
@@ -306,7 +314,7 @@ def direct_families(
         if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
             return None
         schedule = DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
-        if skips and (how := skipping_for(request, tile, reduction, block, chunk)):
+        if skips and (how := skipping_for(nest, request, tile, reduction, block, chunk)):
             schedule = changed(schedule, skipping=how, pace=expected_pace(request))
         # A packed 1 x 1 that reads in place promises to book nothing.
         promised = staging == "none" and prod(nest.kernel) == 1 and request.promises_no_workspace

@@ -6,15 +6,18 @@ from math import prod
 
 from faltung.algorithms.base import Request
 from faltung.algorithms.shapes import even_part
-from faltung.jit.integers import Const
+from faltung.jit.integers import Const, round_up
 from faltung.kernels.panels import Reduction
 from faltung.kernels.skipping import LONGEST_SEGMENT, Skipping, panels_at_once
 from faltung.kernels.tile import Tile
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.nest import Nest, Shape
+from faltung.problem.values import changed
 
 _FEWEST_INPUTS, _FEWEST_ROWS, _MOST_ROWS = 32, 8, 128
-_PAYING_DENSITY = 65  # percent; the two forms are level there on Zen 3, and at 75 on Zen 5
+# In percent. The two forms are level there on Zen 3, and later on Zen 5. It is lower where the
+# search for zeros serves only one pass over the block.
+_PAYING_DENSITY, _PAYING_AT_ONE_PASS = 70, 64
 # Of the dense tile's time: after a ReLU, and where nothing is known of x.
 _RECTIFIED_PACE, _UNKNOWN_PACE = 0.72, 0.97
 
@@ -35,7 +38,7 @@ def can_skip(nest: Nest, request: Request, tile: Tile, reduction: Reduction) -> 
 
 
 def skipping_for(
-    request: Request, tile: Tile, reduction: Reduction, block: Shape, chunk: int
+    nest: Nest, request: Request, tile: Tile, reduction: Reduction, block: Shape, chunk: int
 ) -> Skipping | None:
     width = panels_at_once(tile) * tile.width
     if chunk < width or prod(block) < _FEWEST_ROWS:
@@ -44,7 +47,16 @@ def skipping_for(
     fitting = 3 * request.target.l1_bytes // 4 // (width * FLOAT32.itemsize)
     segment = max(tile.lanes, min(LONGEST_SEGMENT, fitting // tile.lanes * tile.lanes))
     rows = even_part(prod(block), _MOST_ROWS)
-    return Skipping(reduction.piece[0], Const(segment), rows, _PAYING_DENSITY)
+    density = _PAYING_DENSITY if nest.outputs >= 2 * width else _PAYING_AT_ONE_PASS
+    return Skipping(reduction.piece[0], Const(segment), rows, density)
+
+
+def in_whole_segments(reduction: Reduction, longest: int) -> Reduction:
+    """A short segment costs almost as much to begin as a whole one."""
+    channels = round_up(reduction.piece[0], LONGEST_SEGMENT)
+    if channels > longest or reduction.piece[0] == reduction.extents[0]:
+        return reduction
+    return changed(reduction, piece=(channels, *reduction.piece[1:]))
 
 
 def expected_pace(request: Request) -> float:
