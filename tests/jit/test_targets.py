@@ -112,7 +112,7 @@ def test_the_tiles_of_dot_products(cpu, terms):
     product = Product(words, 0, Const(1), 0, 0, words, words, 0, 0, zero=zero)
     for tile in tiles_for(cpu.target, cpu.lanes, terms=name):
         assert_in_registers(cpu, tile, product)
-        if terms == "pairs":  # whose products take the last register
+        if cpu.target.x86:
             assert_in_registers(cpu, tile, replace(product, rows=TABLE, steps=TABLE))
 
 

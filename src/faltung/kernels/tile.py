@@ -200,8 +200,8 @@ def accumulate(
     """The sums of the rows that begin at `starts`, row by row."""
     totals = [builder.variable(builder.zero(w.dtype)) for _ in range(len(starts) * tile.vectors)]
     bundled = tile.group[1] > 1
-    # LLVM would reorder sums of integers, and for Arm hoist loads, until it spills.
-    pinned = bundled or w.dtype.kind == "i" or not builder.target.x86
+    # LLVM would reorder sums of integers, and hoist the loads of dot products or on Arm, and spill.
+    pinned = bundled or tile.terms or w.dtype.kind == "i" or not builder.target.x86
 
     def advance(first: int, count: int) -> None:
         values = [total.value for total in totals]
