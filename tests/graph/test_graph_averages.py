@@ -161,3 +161,12 @@ def test_a_layer_norm_holds_on_any_row():
     (y,) = run_guarded(compile_graph(lambda g, x: g.layer_norm(x), x.shape), [x])
     np.testing.assert_allclose(y, Reference().layer_norm(tensor(x)), 1e-6, 1e-6)
     assert not y[2:4].any()
+
+
+@pytest.mark.parametrize(("length", "deterministic"), [(7, True), (70_000, False)])
+def test_statistics_in_stages_stay_in_float64(length, deterministic):
+    def build(g, x):
+        return g.softmax(x, 1), g.group_norm(g.transpose(x, (0, 2, 1)), 1)
+
+    with faltung.options(deterministic=deterministic):
+        check(build, (1, length, 2), layouts=["contiguous"], dtype="float64")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from faltung.pickles import stored
@@ -49,6 +50,19 @@ def operand(index: int) -> Ref:
 
 def result(index: int) -> Ref:
     return Ref("term", index)
+
+
+def extend(terms: list[Term], formula: Formula, operands: Sequence[Ref]) -> Ref:
+    """Append a formula of these operands. Returns its value."""
+    first = len(terms)
+
+    def moved(ref: Ref) -> Ref:
+        return operands[ref.index] if ref.kind == "operand" else result(first + ref.index)
+
+    for term in formula:
+        arguments = (moved(a) if type(a) is Ref else a for a in term.arguments)
+        terms.append(Term(term.function, tuple(arguments)))
+    return result(len(terms) - 1)
 
 
 def is_typed(formula: Formula) -> bool:

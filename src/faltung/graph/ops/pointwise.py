@@ -19,9 +19,9 @@ from faltung.graph.sizes import Extents, broadcast
 from faltung.pickles import stored
 from faltung.problem.derivation import derived
 from faltung.problem.dtypes import FLOAT32
-from faltung.problem.formula import COPY, Formula, Ref
+from faltung.problem.formula import COPY, Formula, Ref, Term, extend, operand
 from faltung.problem.frozen import dataclass
-from faltung.problem.nest import Shape
+from faltung.problem.nest import Shape, dot
 
 _NUMPY: dict[object, Callable[..., Any]] = {
     "add": np.add,
@@ -36,6 +36,11 @@ _NUMPY: dict[object, Callable[..., Any]] = {
     "dequantize": dequantize_array,
 }
 _FEW_RESULTS, _MANY_TERMS = 256, 1 << 20
+_MOST_OPERANDS, _SHORT_FORMULA = 8, 3  # of a reduction that is unrolled
+_JOINING = {
+    kind: Term(function, (operand(0), operand(1)))
+    for kind, function in {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}.items()
+}
 _PIECE = 1 << 14  # of a long axis: it bounds a task's time
 
 
@@ -91,7 +96,9 @@ class Reduce(Op):
         shape = operands[0].shape
         divisor = prod(shape[axis] for axis in self.axes) if self.kind == "mean" else 1
         op = replace(self, kind="sum" if self.kind == "mean" else self.kind)
-        if site.options.deterministic:
+        if op._is_short(shape, operands):
+            op._unrolled(site, operands, y, divisor)
+        elif site.options.deterministic:
             op._through_rows(site, operands, y, divisor)
         else:
             op._in_stages(site, operands, y, divisor)
@@ -100,6 +107,28 @@ class Reduce(Op):
         """From partial sums of so many terms in all, and their low parts."""
         divisor = terms if self.kind == "mean" else 1
         replace(self, kind="sum")._at_once(site, [sums], y, divisor, paired=False)
+
+    def _is_short(self, shape: Shape, operands: list[Placed]) -> bool:
+        """Such terms are added in pairs anyway."""
+        terms = prod(shape[axis] for axis in self.axes)
+        is_small = terms * len(operands) <= _MOST_OPERANDS and len(self.formula) <= _SHORT_FORMULA
+        return terms in (2, 4) and is_small and all(x.dtype.kind in "fV" for x in operands)
+
+    def _unrolled(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
+        """As a map, with operands for each term."""
+        terms, slices, totals = list[Term](), list[Placed](), list[Ref]()
+        for index in np.ndindex(*(operands[0].shape[axis] for axis in self.axes)):
+            refs = [operand(len(slices) + i) for i in range(len(operands))]
+            totals.append(extend(terms, self.formula, refs))
+            for x in operands:
+                offset = x.offset + dot(index, [x.strides[axis] for axis in self.axes])
+                slices.append(x._replace(shape=y.shape, offset=offset))
+        while len(totals) > 1:
+            totals = [*totals[2:], extend(terms, (_JOINING[self.kind],), totals[:2])]
+        if divisor > 1:
+            totals = [extend(terms, (Term("mul", (operand(0), 1 / divisor)),), totals)]
+        extend(terms, self.after, totals)
+        site.map(tuple(terms), slices, y)
 
     def _through_rows(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
         """With each result's terms copied into a row, neither strides nor batch order the sum."""
@@ -187,7 +216,8 @@ class Reduce(Op):
             site.sweep(step, [y, *operands], prod(shape))
 
     def _temporary(self, site: Site, shape: Shape, order: Shape) -> Placed:
-        return site.temporary(shape, order, None if self.after == COPY else FLOAT32)
+        is_quantized = self.after != COPY and site.dtype.kind != "f"
+        return site.temporary(shape, order, FLOAT32 if is_quantized else None)
 
     def _reduced(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
