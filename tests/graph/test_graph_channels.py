@@ -68,6 +68,21 @@ def test_a_split_layer_writes_its_half_into_a_concatenation():
     assert "copy" not in plans(check(build, (2, 8, 5, 6)))
 
 
+@pytest.mark.parametrize("other", [(2, 12, 5, 6), (2, 1, 5, 6), (6,)])
+def test_an_epilogue_after_a_concatenation_goes_into_its_layers(other):
+    def build(g, x, r):
+        y = g.concat([pointwise(g, x, 8), pointwise(g, x, 4, 2)])
+        return g.relu(r + g.batch_norm(y, *np.exp(normal((4, 12)))))
+
+    assert "generated" not in plans(check(build, (2, 4, 5, 6), other))
+
+
+@pytest.mark.parametrize(("name", "axes"), [("sum", 1), ("mean", (1, 3)), ("max", 3)])
+def test_a_reduction_of_few_terms(name, axes):
+    shapes = (3, 2, 19, 2), (3, 2, 19, 1)
+    check(lambda g, x, y: getattr(g, name)(x * y, axes), *shapes, layouts=BOTH)
+
+
 def test_slices_of_everything_and_divisions_by_one_vanish():
     def build(g, x):
         return g.relu(g.slice(g.concat([pointwise(g, x, 6)]), 1, 0, 6) / 1)

@@ -170,11 +170,44 @@ class Draw(Random):
             ]
         )
 
+    def block(self, shape):
+        """What a rule needs several nodes for."""
+        first, second, norm = self.conv(shape), self.conv(shape), self.norm(shape)
+        activation, after = (
+            self.activation(shape),
+            self.choice([self.binary, self.activation])(shape),
+        )
+        ones = [1] * (len(shape) - 2)
+        wide, narrow = self.array(40, shape[1], *ones), self.array(shape[1], 40, *ones, terms=40)
+        bias, dead = self.array(40), self.sample(range(40), 30)
+        wide[dead[: self.randint(0, 30)]], narrow[:, dead[self.randint(0, 30) :]] = 0, 0
+
+        def split(g, x, y):
+            a, b = g.split(g.conv(x, wide, bias), 2)
+            return g.concat([a, b, g.relu(b)][:: 1 if dead[0] % 2 else -2])
+
+        def shuffle(g, x, y):
+            both = g.concat([x, y])
+            pairs = g.reshape(both, (both.shape[0], 2, x.shape[1], *both.shape[2:]))
+            return g.reshape(g.transpose(pairs, (0, 2, 1, *range(3, x.ndim + 1))), both.shape)
+
+        return self.choice(
+            [
+                lambda g, x, y: after(g, g.concat([first(g, x, y), second(g, x, y)]), y),
+                lambda g, x, y: first(g, g.relu(norm(g, x, y)), y),
+                lambda g, x, y: first(g, x * g.max(y, (*range(2, y.ndim),), True), y),
+                lambda g, x, y: g.conv(activation(g, g.conv(x, wide, bias), y), narrow),
+                lambda g, x, y: activation(g, first(g, x, y), y) + y,
+                split,
+                shuffle,
+            ]
+        )
+
     def step(self, shape):
         often = [self.conv, self.conv, self.activation, self.binary, self.with_constant] * 2
         others = [self.transposed, self.gradient, self.linear, self.formula, self.reduction]
         rest = [self.norm, self.window, self.pad, self.view, self.view, self.concat, self.concat]
-        return self.choice(often + others + rest)(shape)
+        return self.choice(often + others + rest + [self.block] * 2)(shape)
 
 
 def random_graph(draw):

@@ -32,6 +32,7 @@ from faltung.graph.passes.convolutions import (
 )
 from faltung.graph.passes.copies import (
     convolve_slices_apart,
+    fuse_through_concat,
     nest_concats,
     recognise_shuffle,
     rejoin_slices,
@@ -75,7 +76,7 @@ _PASSES = (
     (recognise_instance_norm,),
     (weigh_statistics,),
     (recognise_activation, recognise_layer_norm, recognise_softmax, fuse_zeroing),
-    (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views),
+    (expand_power, fuse_padding, fuse_byte_epilogue, fuse_through_views, fuse_through_concat),
     (resize_last, shuffle_last, pool_first),
     (drop_dead_channels,),
     (rejoin_slices, nest_concats),

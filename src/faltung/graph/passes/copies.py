@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, cast
 
@@ -11,7 +11,8 @@ from faltung.graph.node import Node
 from faltung.graph.ops.channels import Interleave
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.views import Concat, Reshape, Slice, Transpose
-from faltung.graph.passes.rewriter import Rewriter, applied, joined
+from faltung.graph.passes.convolutions import fuse_epilogue
+from faltung.graph.passes.rewriter import Rewriter, Use, applied, applying, joined
 from faltung.graph.sizes import are_known
 
 _MOST_INTERLEAVED = 8
@@ -77,6 +78,29 @@ def convolve_slices_apart(rewriter: Rewriter, node: Node) -> Node | None:
     return joined(op, (conv.inputs[0], *parts), conv, node)
 
 
+def fuse_through_concat(rewriter: Rewriter, node: Node) -> Node | None:
+    """An epilogue after a concatenation of convolutions goes into each of them."""
+    function, arguments = applied(node)
+    for source in filter(rewriter.is_private, node.inputs) if function else ():
+        whole = rewriter.nodes[source]
+        widths: Any = [rewriter.nodes[part].shape[1:2] for part in whole.inputs]
+        if whole.op != Concat(1) or whole.shape != node.shape or not are_known(*widths):
+            continue
+        others = (rewriter.nodes[i].shape[1 - len(node.shape) :][:1] for i in node.inputs)
+        if not (_are_own_convolutions(rewriter, whole.inputs) and are_known(*others)):
+            continue
+        parts, ends = [], accumulate((width for (width,) in widths), initial=0)
+        for part, taken in zip(whole.inputs, pairwise(ends), strict=True):
+            own = {i: _channels(rewriter, i, node, taken) for i in node.inputs if i != source}
+            moved = (Use(own.get(a, part)) if type(a) is Use else a for a in arguments)
+            early = replace(applying(node, function, *moved), shape=rewriter.nodes[part].shape)
+            parts.append(fuse_epilogue(rewriter, early))
+        if all(parts):
+            inputs = tuple(map(rewriter.add_private, filter(None, parts)))
+            return replace(whole, inputs=inputs, half=node.half)
+    return None
+
+
 def recognise_shuffle(rewriter: Rewriter, node: Node) -> Node | None:
     """The channels, split into groups and transposed. Each group may be a part of a concat."""
     swapped = rewriter.nodes[node.inputs[0]]
@@ -100,6 +124,26 @@ def recognise_shuffle(rewriter: Rewriter, node: Node) -> Node | None:
     slices = (Slice(1, (i * size, (i + 1) * size, None)) for i in range(groups))
     parts = [rewriter.add(replace(part, op=op)) for op in slices]
     return joined(Interleave(), parts, split, swapped, node)
+
+
+def _are_own_convolutions(rewriter: Rewriter, parts: tuple[int, ...]) -> bool:
+    """Whether each is a different layer that nothing else reads, with its channels on axis 1."""
+    ops = [rewriter.nodes[part].op for part in set(parts) if rewriter.is_private(part)]
+    layers = [op for op in ops if isinstance(op, Convolution) and op.kind == "forward"]
+    return sum(not op.bytes for op in layers) == len(parts)
+
+
+def _channels(rewriter: Rewriter, index: int, reader: Node, taken: tuple[int, int]) -> int:
+    """What a node has for some of its reader's channels."""
+    node = rewriter.nodes[index]
+    axis = len(node.shape) - len(reader.shape) + 1
+    if axis < 0 or node.shape[axis] == 1:
+        return index
+    op, shape = Slice(axis, (*taken, None)), list(node.shape)
+    if node.value is not None:
+        return rewriter.constant(op.fold(node.value), node)
+    shape[axis] = taken[1] - taken[0]
+    return rewriter.add(replace(node, op=op, inputs=(index,), shape=(*shape,), kinds=("slice",)))
 
 
 def _is_identity(rewriter: Rewriter, node: Node) -> bool:
