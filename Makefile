@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
-.PHONY: demo test soak giants isa-check applications gpu-check gpu-sweep lint format example clean
+.PHONY: demo test soak giants scipy-check isa-check applications gpu-check gpu-sweep lint format example clean
 
 demo: .venv/runtime.stamp
 	$(BIN)/faltung bench resnet18 --verify --no-peers
@@ -19,6 +19,11 @@ soak: .venv/dev.stamp
 
 giants: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m soak.giants
+
+# SciPy's own tests of the functions that we share with it, and random calls of both.
+scipy-check: .venv/dev.stamp
+	PYTHONPATH=tests $(BIN)/python -m support.scipy_suite
+	PYTHONPATH=tests $(BIN)/python -m support.scipy_calls 2000
 
 # Tries, tests and times the special instructions of this CPU, and writes isa-check.md.
 isa-check: .venv/dev.stamp

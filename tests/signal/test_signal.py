@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import scipy.signal
 from scipy import ndimage
+from support.scipy_calls import check_signal
 
 import faltung
 from faltung import signal
-from faltung.signal import _floats
+from faltung.api import filter_calls
 
 MODES = ["full", "same", "valid"]
 BOUNDARIES = ["constant", "reflect", "mirror", "nearest", "wrap"]
@@ -22,6 +23,8 @@ SHAPES = [
     ((6, 7), (2, 3)),
     ((3, 2), (8, 9)),
     ((4, 5, 6), (2, 3, 4)),
+    ((4, 3, 5, 6), (2, 1, 3, 4)),
+    ((9, 1), (4, 1)),
 ]
 
 
@@ -58,12 +61,12 @@ def algorithms(monkeypatch):
     """The one that each call of `conv` runs."""
     seen = []
 
-    def conv(x, w, **settings):
+    def conv(x, w, out, **settings):
         problem = faltung.Problem(x.shape, w.shape, dtype=x.dtype, **settings)
         seen.append(faltung.plan(problem).algorithm)
-        return faltung.conv(x, w, **settings)
+        return faltung.conv(x, w, out=out, **settings)
 
-    monkeypatch.setattr(_floats, "conv", conv)
+    monkeypatch.setattr(filter_calls, "conv", conv)
     return seen
 
 
@@ -81,6 +84,7 @@ def test_neither_input_is_larger_on_every_axis(name, mode):
 
 def test_scalars_lists_and_views(name):
     check(name, 3, 4)
+    assert getattr(signal, name)(np.ones((0, 3)), np.ones((2, 2)), "same").shape == (0, 3)
     check(name, 2 + 1j, 1 - 3j)
     check(name, [1, 2, 3], (0, 1, 0.5))
     check(name, draw((20,)).astype(">f8"), np.broadcast_to(2.0, 3))
@@ -133,7 +137,7 @@ def test_methods(algorithms):
     a, b = draw((9000,)), draw((4096,))
     for method in "auto", "fft", "direct":
         check("convolve", a, b, "same", method)
-    assert [algorithm == "fft" for algorithm in algorithms] == [True, True, False]
+    assert algorithms == ["fft", "fft"]
     check("convolve", draw((9,)), draw((1,)), method="fft")
 
 
@@ -156,6 +160,67 @@ def test_boundaries_of_integers_in_each_mode(mode, boundary, theirs):
     a, b = draw((6, 7), "int64"), draw((2, 3), "int64")
     result = signal.convolve(a, b, mode, boundary=boundary, cval=-7)
     np.testing.assert_array_equal(result, scipy.signal.convolve2d(a, b, mode, theirs, -7))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("boundary", ["fill", "symm", "wrap"])
+def test_the_functions_for_two_axes(name, mode, boundary):
+    for first, second in ((6, 7), (2, 4)), ((3, 2), (8, 9)), ((1, 5), (3, 6)):
+        arguments = draw(first, complex), draw(second, complex), mode, boundary, [2 - 1j]
+        expected = getattr(scipy.signal, f"{name}2d")(*arguments)
+        result = getattr(signal, f"{name}2d")(*arguments)
+        np.testing.assert_allclose(result, expected, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ([[1, 2], [3, 4]], [[1, 2]], "full", "fill", 1.7),
+        ([[1.0, 2], [3, 4]], [[np.inf, 2]]),
+        (np.ones((0, 3)), np.ones((2, 2)), "full", "fill", 2),
+        (np.ones((2, 2)), np.ones((0, 1)), "same"),
+    ],
+)
+def test_corners_of_convolve2d(arguments):
+    expected = scipy.signal.convolve2d(*arguments)
+    np.testing.assert_array_equal(signal.convolve2d(*arguments), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"in1": [1]}, "must have two axes"),
+        ({"boundary": "mirror"}, "boundary must be one of 'fill'"),
+        ({"fillvalue": [1, 2]}, "array with one number"),
+        ({"fillvalue": 1j}, "could not cast `fillvalue`"),
+    ],
+)
+def test_errors_for_two_axes(changes, message):
+    with pytest.raises(ValueError, match=message):
+        signal.convolve2d(**{"in1": [[1]], "in2": [[1, 2]]} | changes)
+
+
+def test_long_doubles_keep_their_digits_and_their_range(name):
+    third = np.longdouble(1) / 3
+    a, b = draw((40,)) * third * np.finfo(np.longdouble).max ** 0.5, draw((9,)) * third
+    a[3] = np.inf
+    expected = getattr(scipy.signal, name)(a, b, method="direct")
+    tolerance = 20 * np.finfo(np.longdouble).eps * abs(a[4:]).max()
+    result = getattr(signal, name)(a, b)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
+
+
+def test_a_large_kernel_of_four_axes_keeps_a_nan_in_place():
+    a, b = draw((7, 8, 7, 20)), draw((6, 6, 6, 5))
+    check("convolve", a, b, "valid")
+    a[0, 0, 0, 19] = np.nan
+    check("convolve", a, b, "valid")
+
+
+@pytest.mark.parametrize("function", signal.__all__)
+def test_random_calls(function):
+    for seed in range(3):
+        check_signal(f"{function} {seed}", [function])
 
 
 def test_complex_cval():
@@ -217,9 +282,9 @@ def test_fftconvolve_gives_floats(dtypes):
 @pytest.mark.parametrize(
     ("axes", "message"),
     [
-        ((), "at least one"),
-        (2, "out of bounds"),
-        ((0, 0), "repeated"),
+        ((), "cannot be empty"),
+        (2, "exceeds dimensionality"),
+        ((0, 0), "unique"),
         (0.5, "integer"),
         (0, "equal or 1"),
     ],
@@ -256,15 +321,14 @@ def test_nan_stays_in_place_through_the_fft():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"mode": "circular"}, ValueError, "mode must be one of 'full'"),
+        ({"mode": "circular"}, ValueError, "acceptable mode flags are"),
         ({"method": "winograd"}, ValueError, "method must be one of 'auto'"),
         ({"boundary": "edge"}, ValueError, "boundary must be one of 'constant'"),
         ({"boundary": "symm"}, ValueError, "is boundary='reflect' here"),
         ({"mode": "wrap"}, ValueError, "is mode='same', boundary='wrap' here"),
-        ({"in2": [[1]]}, ValueError, "same number of axes"),
+        ({"in2": [[1]]}, ValueError, "same dimensionality"),
         ({"in1": []}, ValueError, "in1 must not be empty"),
         ({"in1": [[1], [1, 2]]}, ValueError, "in1 is not an array"),
-        ({"in2": np.ones((1, 1, 1, 1))}, ValueError, "in2 must have at most three axes"),
         ({"in2": ["a"]}, TypeError, "in2 must hold"),
         ({"in1": [2**70]}, TypeError, "got dtype object"),
         ({"in1": [[1, 2]], "in2": [[1], [2]], "mode": "valid"}, ValueError, "at least as large"),
@@ -279,9 +343,10 @@ def test_errors(name, changes, error, message):
         getattr(signal, name)(**{"in1": [1, 2, 3], "in2": [1, 1]} | changes)
 
 
-def test_scipys_other_names_lead_to_ours():
-    with pytest.raises(AttributeError, match="'convolve2d'; use convolve"):
-        signal.convolve2d([[1]], [[1]])
+@pytest.mark.parametrize("module", [signal, faltung.ndimage])
+def test_scipys_other_names_lead_to_ours(module):
+    with pytest.raises(AttributeError, match=r"'median_filter'; it has.* convolve, "):
+        module.median_filter([1])
 
 
 def test_front_ends_load_on_first_use_and_without_scipy():
@@ -289,6 +354,7 @@ def test_front_ends_load_on_first_use_and_without_scipy():
 import sys, faltung
 assert not {"faltung.signal", "faltung.onnx", "faltung.torch", "llvmlite"} & set(sys.modules)
 assert faltung.signal.convolve([1, 2], [1, 1]).tolist() == [1, 3, 2]
+assert faltung.ndimage.convolve([1, 2], [1, 1]).tolist() == [3, 4]
 assert not {"scipy", "onnx", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -303,10 +369,7 @@ def test_other_front_ends_are_attributes(module):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", ["float64", "int16"])
 @pytest.mark.parametrize("shapes", [((400, 2), (170, 1)), ((20, 23, 3), (13, 14, 2))])
-def test_thin_axes_of_a_long_kernel_go_first(name, shapes, dtype, mode, monkeypatch):
-    kernels, conv = [], _floats.conv
-    monkeypatch.setattr(_floats, "conv", lambda x, w, **k: kernels.append(w) or conv(x, w, **k))
+def test_long_kernels_with_a_thin_last_axis(name, shapes, dtype, mode):
     a, b = (draw(shape, dtype) for shape in shapes)
     check(name, a, b, mode)
-    assert {w.shape[2] for w in kernels} == {b.shape[-1]}
     assert getattr(signal, name)(a, b, mode).flags.c_contiguous

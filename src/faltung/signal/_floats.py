@@ -1,4 +1,4 @@
-"""Real and complex cross-correlation of stacks, through `conv`."""
+"""Cross-correlation in floating point, from real sums in float32 or float64."""
 
 from contextlib import suppress
 from functools import partial
@@ -7,89 +7,131 @@ from typing import Any
 
 import numpy as np
 
-from faltung.api.arrays import Array
-from faltung.api.functional import conv
+from faltung.api.arrays import Array, readable
+from faltung.api.filters import Filter, Pass, new_result
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import options
-from faltung.signal._edges import Edges
+from faltung.signal._geometry import Slide, surrounded
+from faltung.signal._stacks import MOST_AXES, stacked_sums
 
 METHODS = ("auto", "direct", "fft")
-_THIN, _FEWEST_TAPS_TO_TRANSPOSE = 4, 160
+FLOAT64 = np.dtype(np.float64)
+QUICK_BITS = 47  # An FFT sums whole numbers exactly up to 53 bits, but is slower for the last few.
+_FEWEST_TAPS_TO_JOIN = 1000
 
 
-def float_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
-    return (_complex_sums if dtype.kind == "c" else _real_sums)(x, w, edges, method, dtype)
+def float_sums(x: Array, w: Array, slide: Slide, fill: Array | None, dtype: np.dtype[Any]) -> Array:
+    """`fill` is the value around x, or None for zeros that are in no sum."""
+    if fill is not None:
+        if dtype.char in "fd":
+            return engine_sums(x, w, slide, dtype, float(fill))
+        x, slide = surrounded(x, w, slide, fill)
+    return (_complex_sums if dtype.kind == "c" else _real_sums)(x, w, slide, dtype)
 
 
-def _real_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
-    working = np.promote_types(dtype, np.float32)
-    x, w = x.astype(working, copy=False), np.ascontiguousarray(w, working)
-    if edges.mode == "zeros" and not np.isfinite(w).all():
-        y = _with_non_finite_taps(x, w, edges, method)
-    else:
-        y = run_conv(x, w, edges, method)
-    return y.astype(dtype, copy=False)
+def _real_sums(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any]) -> Array:
+    if dtype.char == "e":
+        return _real_sums(x, w, slide, np.dtype(np.float32)).astype(dtype)
+    if dtype.char == "g":
+        return _long_double_sums(x.astype(dtype), w.astype(dtype), slide)
+    if slide.edges == "zeros" and w.dtype.kind == "f" and not np.isfinite(w).all():
+        return _with_non_finite_taps(x, w, slide, dtype)
+    return engine_sums(x, w, slide, dtype)
 
 
-def _complex_sums(x: Array, w: Array, edges: Edges, method: str, dtype: np.dtype[Any]) -> Array:
+def _complex_sums(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any]) -> Array:
     """Four real products, or two if an operand is real. Three would cancel digits."""
-    y = np.empty(edges.result_shape(x, w), dtype)
-    sums = partial(_real_sums, edges=edges, method=method, dtype=y.real.dtype)
-    if w.dtype.kind != "c":
-        y.real, y.imag = sums(x.real.copy(), w), sums(x.imag.copy(), w)
-    elif x.dtype.kind != "c":
-        y.real, y.imag = sums(x, w.real), sums(x, w.imag)
-    else:
-        real, imaginary = x.real.copy(), x.imag.copy()
+    real = np.finfo(dtype).dtype
+    if x.dtype.kind != "c":
+        y = new_result(None, slide.shape, dtype)
+        y.real, y.imag = _real_sums(x, w.real, slide, real), _real_sums(x, w.imag, slide, real)
+        return y
+    # The two parts of x are channels.
+    x, slide = x[..., None].view(x.real.dtype), slide._replace(shape=(*slide.shape, 2))
+    y = _real_sums(x, w.real[..., None], slide, real)
+    if w.dtype.kind == "c":
+        turned = _real_sums(x, w.imag[..., None], slide, real)
         with np.errstate(invalid="ignore"):
-            y.real = sums(real, w.real) - sums(imaginary, w.imag)
-            y.imag = sums(real, w.imag) + sums(imaginary, w.real)
+            y[..., 0] -= turned[..., 1]
+            y[..., 1] += turned[..., 0]
+    return y.view(dtype)[..., 0]
+
+
+def engine_sums(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any], fill: float = 0) -> Array:
+    """By the slide's method, in a dtype that the engine stores."""
+    if slide.method == "direct":
+        with options(numerics="strict", algorithm=None):
+            return _sums(x, w, slide, dtype, fill)
+    if slide.method == "fft":
+        # SciPy's FFT takes any operands, so where ours does not the planner chooses.
+        with suppress(UnsupportedError), options(algorithm="fft"):
+            return _sums(x, w, slide, dtype, fill)
+    return _sums(x, w, slide, dtype, fill)
+
+
+def _sums(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any], fill: float) -> Array:
+    taps = [w.shape[axis] for axis in slide.axes]
+    is_stack = prod(taps) < w.size
+    if len(taps) > MOST_AXES:  # They would be joined, and then a NaN would spread along its row.
+        is_large = prod(taps) >= _FEWEST_TAPS_TO_JOIN and slide.method != "direct"
+        can_join = slide.edges == "zeros" and not fill and dtype.kind == "f"
+        is_stack = is_large and can_join and bool(np.isfinite(x).all() and np.isfinite(w).all())
+    if is_stack:
+        return stacked_sums(x.astype(dtype, copy=False), w.astype(dtype, copy=False), slide)
+
+    y = new_result(None, slide.shape, dtype)
+    x = readable("x", x.astype(np.float32) if x.dtype.char == "e" else x)
+    x = x.view(np.uint8) if x.dtype.kind == "b" else x
+
+    def run(x: Array, w: Array, y: Array) -> None:
+        Filter([[Pass(w.reshape(taps), slide.axes, slide.before, slide.edges)]], fill)(x, y)
+
+    if prod(taps) == w.size:
+        run(x, w, y)
+        return y
+    kernels = [1 if axis in slide.axes else size for axis, size in enumerate(w.shape)]
+    for position in np.ndindex(*kernels):
+        run(*(_part(array, position, kernels) for array in (x, w, y)))
     return y
 
 
-def run_conv(x: Array, w: Array, edges: Edges, method: str) -> Array:
-    """`x` and `w` have one dtype, float32 or float64."""
-    order = _thin_axes_first(w.shape[2:])
-    if method != "direct" and order != sorted(order):
-        axes = [0, 1, *(2 + axis for axis in order)]
-        x, w = x.transpose(axes), w.transpose(axes)
-        edges = edges._replace(padding=tuple(edges.padding[axis] for axis in order))
-        y = run_conv(x, w, edges, method)
-        return np.ascontiguousarray(y.transpose(0, 1, 2, *(3 + np.argsort(order))))
-
-    def run() -> Array:
-        kernels = w.reshape(-1, 1, *w.shape[2:])
-        y: Array = conv(
-            x.swapaxes(0, 1), kernels, padding=edges.padding, groups=len(x), padding_mode=edges.mode
-        )
-        return y.reshape(len(y), *w.shape[:2], *y.shape[2:]).swapaxes(0, 1)
-
-    if method == "direct":
-        with options(numerics="strict", algorithm=None):
-            return run()
-    if method == "fft":
-        # SciPy's FFT takes any operands, so where ours does not the planner chooses.
-        with suppress(UnsupportedError), options(algorithm="fft"):
-            return run()
-    return run()
+def _part(array: Array, position: tuple[int, ...], counts: list[int]) -> Array:
+    """What belongs to the kernel at one position in a stack."""
+    axes = zip(position, counts, array.shape, strict=True)
+    return array[tuple(slice(i, i + 1) if n == size > 1 else slice(None) for i, n, size in axes)]
 
 
-def _thin_axes_first(kernel: tuple[int, ...]) -> list[int]:
-    """The FFT needs a long last axis, which stereo sound and colour images do not have."""
-    axes = range(len(kernel))
-    is_long = prod(kernel) >= _FEWEST_TAPS_TO_TRANSPOSE
-    return sorted(axes, key=lambda axis: is_long and kernel[axis] > _THIN)
-
-
-def _with_non_finite_taps(x: Array, w: Array, edges: Edges, method: str) -> Array:
-    """`conv` may multiply such a tap by padding, so the terms that it is really in are counted."""
+def _with_non_finite_taps(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any]) -> Array:
+    """The engine multiplies such a tap by padding, so the terms that it is truly in are counted."""
     # An infinite tap leaves its sign behind: a zero would turn an infinite pixel into NaN.
-    y = run_conv(x, np.nan_to_num(w, nan=0, posinf=1, neginf=-1), edges, method)
-    terms = run_conv(np.ones(x.shape), np.where(np.isfinite(w), 0.0, 1.0), edges, method)
+    y = engine_sums(x, np.nan_to_num(w, nan=0, posinf=1, neginf=-1), slide, dtype)
+    terms = engine_sums(np.ones(x.shape), np.where(np.isfinite(w), 0.0, 1.0), slide, FLOAT64)
     signs = np.zeros_like(terms)
     if np.isinf(w).any():
         pixels, taps = np.nan_to_num(np.sign(x, dtype=float)), np.where(np.isinf(w), np.sign(w), 0)
-        signs = run_conv(pixels, taps.astype(float), edges, method)
+        signs = engine_sums(pixels, taps, slide, FLOAT64)
     with np.errstate(invalid="ignore"):
         y += np.where(terms > 0, np.where(abs(signs) == terms, signs * np.inf, np.nan), 0)
     return y
+
+
+def _long_double_sums(x: Array, w: Array, slide: Slide) -> Array:
+    """The operands' leading bits are summed exactly, and the rest needs no more than float64."""
+    bits = (QUICK_BITS - slide.taps(w).bit_length()) // 2
+    (x_whole, x_rest, x_scale), (w_whole, w_rest, w_scale) = _cut(x, bits), _cut(w, bits)
+    sums = partial(_real_sums, slide=slide, dtype=FLOAT64)
+    y = sums(x_whole, w_whole).astype(x.dtype)
+    y += sums(x_whole, w_rest).astype(x.dtype) + sums(x_rest, w_whole + w_rest)
+    np.ldexp(y, x_scale + w_scale, out=y)
+    if not (np.isfinite(x).all() and np.isfinite(w).all()):
+        special = sums(*(np.where(np.isfinite(a), np.sign(a), a).astype(float) for a in (x, w)))
+        np.copyto(y, special, where=~np.isfinite(special))
+    return y
+
+
+def _cut(array: Array, bits: int) -> tuple[Array, Array, int]:
+    """The finite values as (whole + rest) 2^scale, with whole numbers of at most so many bits."""
+    finite = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
+    scale = int(np.frexp(abs(finite).max())[1]) - bits
+    rest, whole = np.modf(np.ldexp(finite, -scale))
+    return whole.astype(float), rest.astype(float), scale
