@@ -15,7 +15,7 @@ from support.cases import (
     small_signals,
     with_every_channel_count,
 )
-from support.harness import GRADIENTS, LAYOUTS, Case, assert_close, case_for
+from support.harness import GRADIENTS, LAYOUTS, Case, assert_close, case_for, normal
 
 import faltung
 from faltung.api.reference import reference_conv
@@ -160,3 +160,12 @@ def test_a_forced_algorithm_says_why_it_does_not_apply(algorithm):
         refusal = pytest.raises(faltung.UnsupportedError, match=rf"{algorithm}.+\w+ \w+")
         with faltung.options(algorithm=algorithm), refusal:
             faltung.conv(**case.values, **case.geometry)
+
+
+def test_a_lone_row_has_the_bits_that_it_has_in_a_batch():
+    x, w, bias = normal((2, 700, 1), 1), normal((333, 700, 1), 2), normal((333,), 3)
+    with faltung.options(algorithm="pointwise", deterministic=True):
+        layer = faltung.Conv(w, bias, activation="relu")
+        both, alone = layer(x), layer(x[:1])
+    np.testing.assert_array_equal(alone, both[:1])
+    np.testing.assert_allclose(alone[0, :, 0], (w[..., 0] @ x[0, :, 0] + bias).clip(0), atol=1e-3)

@@ -13,6 +13,7 @@ from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import add_round
 from faltung.kernels.epilogue import Output, store_block
+from faltung.kernels.lone_row import multiply_row
 from faltung.kernels.matrix import Bands, form_bands, multiply_bands
 from faltung.kernels.operands import Operand, block_at, input_zero
 from faltung.kernels.panels import RawWeights, Reduction
@@ -76,6 +77,7 @@ class DirectBlocks:
     unsplit: Unsplit | None = None
     skipping: Skipping | None = None
     ragged: bool = False  # the outputs end within a panel
+    lone_row: bool = False
 
     def grid(self, nest: Nest) -> Shape:
         blocks = map(ceil_div, nest.pixels, self.block)
@@ -249,6 +251,8 @@ class DirectTask:
                     builder, tile, product, series, store, how, record, carried
                 )
             series = replace(series, first=done.value)
+        if self.blocks.lone_row:
+            series = replace(series, first=multiply_row(builder, tile, product, series, store))
         multiply(builder, tile, product, series, store)
 
     def pieces(self, part: Nest) -> Iterator[tuple[int, Product, Series]]:

@@ -33,12 +33,12 @@ from faltung.algorithms.shapes import (
     pixel_block,
     thriftiest_tile,
 )
-from faltung.jit.integers import ceil_div
+from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.direct import DirectBlocks, Scratch, direct_kernel
-from faltung.kernels.operands import specialise_images
+from faltung.kernels.operands import input_zero, specialise_images
 from faltung.kernels.panels import (
     Reduction,
     is_channel_major,
@@ -156,12 +156,18 @@ class DirectSchedule(Schedule):
             round_length=self._round_length,
             skipping=self.skipping,
             ragged=nest.outputs % self.tile.width != 0,
+            lone_row=self._is_lone_row,
         )
         return changed(specialise_images(nest), w=w), blocks
 
     @property
     def _stores_from_registers(self) -> bool:
         return self.specialised and self.nest.y.channel == 1 and not self._round_length
+
+    @property
+    def _is_lone_row(self) -> bool:
+        is_wide = self.chunk >= panels_at_once(self.tile) * self.tile.width
+        return self.specialised and _has_lone_row(self.nest, self.tile) and is_wide
 
     @lazy
     def _round_length(self) -> int | None:
@@ -209,8 +215,9 @@ class DirectSchedule(Schedule):
         chunks, panels = (ceil_div(nest.outputs, n) for n in (self.chunk, tile.width))
         depth, pieces = prod(nest.reduction), prod(self.reduction.counts)
         tiles = blocks * panels * ceil_div(pixels, tile.rows)
+        step = tile.vectors / 2 if self._is_lone_row else tile.cycles(pixels)
         counts: Counts = {
-            "fma_cycle": blocks * panels * depth * tile.cycles(pixels) * self.pace,
+            "fma_cycle": blocks * panels * depth * step * self.pace,
             "tile": tiles * pieces,
             "product": blocks * chunks * pieces,
             "task": blocks * chunks,
@@ -259,6 +266,12 @@ class DirectSchedule(Schedule):
         # Nothing fetches the planes of a large image ahead of their stores.
         stored = results * target.vector_bytes * (nest.y.channel != 1)
         add_traffic(counts, target, 2 * stored, stored)
+
+
+def _has_lone_row(nest: Nest, tile: Tile) -> bool:
+    is_plain = not (tile.depthwise or tile.squares or nest.matrix) and input_zero(nest) is None
+    is_wide = nest.outputs >= 2 * panels_at_once(tile) * tile.width
+    return prod(nest.pixels) == 1 and is_plain and is_wide
 
 
 def _packing_passes(nest: Nest) -> int:
@@ -311,6 +324,11 @@ def direct_families(
         tile = others.get(vectors, usual)
         block = pixel_block(nest, tile, tile.rows * tiles)
         chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
+        if (skips or _has_lone_row(nest, tile)) and panels >= panels_at_once(tile):
+            at_once = even_chunk(
+                nest.outputs, panels_at_once(tile) * tile.width, tile.width * panels
+            )
+            chunk = min(at_once, round_up(nest.outputs, tile.width))
         if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
             return None
         schedule = DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
@@ -327,8 +345,10 @@ def direct_families(
     knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
     # Each chunk of outputs unfolds anew.
     shapes = [(10, 16, "ahead")] if unfold else _likely_shapes(nest, tile, modes)
-    if skips:
-        enough = 2 if panels_at_once(tile) == 2 else 4
+    enough = 2 if panels_at_once(tile) == 2 else 4
+    if _has_lone_row(nest, tile) and not raw_weights:
+        shapes = [(4, enough, "ahead"), (4, 16, "ahead")]
+    elif skips:
         shapes += [(tiles, enough, mode) for tiles, panels, mode in shapes if panels < enough]
     likely = [(tiles, panels, stagings[0], packing, USUAL) for tiles, panels, packing in shapes]
     floor = fma_cycles(nest, tile, prod(nest.pixels) * prod(nest.kernel))
