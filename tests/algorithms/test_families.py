@@ -38,6 +38,13 @@ def test_repairs_and_the_fallback_on_the_same_packing(name):
         check_mask(case, plan, seed)
 
 
+@pytest.mark.parametrize("padding", [0, (1, 40), ((0, 2), (3, 0))], ids=str)
+def test_rows_read_the_middle_of_wide_planes_in_place(padding):
+    case = Case((2, 4, 40, 600), (4, 2, 2, 4), {"padding": padding, "groups": 2})
+    case = case.but(layout="contiguous", bias=True, activation="relu")
+    case.check([plan_for("rows", case, seed=seed) for seed in range(3)])
+
+
 @pytest.mark.parametrize("name", ["fft", "interleaved", "sliding"])
 def test_weight_gradients(name):
     case = LAYERS[name].going("wgrad")

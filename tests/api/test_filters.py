@@ -93,6 +93,16 @@ def test_fortran_order_into_c_order(shape, small_blocks):
     assert_close(out, ndimage.gaussian_filter(x, 1, mode="constant"))
 
 
+@pytest.mark.parametrize("shape", [(5000,), (40, 777), (13, 300, 3), (6, 1, 530)], ids=str)
+def test_short_sums_read_the_middle_of_an_image_in_place(shape, small_blocks):
+    generator = np.random.default_rng(shape)
+    x, axes = normal(shape), range(len(shape) - (shape[-1] == 3))
+    for _ in range(4):
+        each = random_pass(axes, "footprint", False, generator, longest=3)
+        check([[each]], x, "float32", generator, cval=2, dense=True)
+    check([lines([1, 1, 1], axes, kind="mean")], x, "float32", generator, dense=True)
+
+
 def test_every_grey_level_is_truncated_as_ndimage_does():
     x = np.arange(256, dtype=np.uint8).repeat(11)[None].repeat(5, 0)
     for chain in (lines(bell(4, 1), [0, 1]), [centred(np.full((3, 3), 1 / 9))]):

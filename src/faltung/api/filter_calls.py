@@ -10,6 +10,7 @@ import numpy as np
 from faltung.algorithms.filters.arithmetic import is_whole, peak, suits_float32
 from faltung.algorithms.filters.plans import (
     FilterPlan,
+    condensed,
     factors_of,
     is_ordinary,
     numbered,
@@ -57,17 +58,18 @@ def apply(recipe: Recipe, x: Array, out: Array) -> None:
 def _plan(recipe: Recipe, layouts: Any, options: Options) -> FilterPlan:
     """Ordinary weights share the plan of their shape, so that new ones cost little."""
 
-    def afresh(recipe: Recipe) -> FilterPlan:
+    def afresh(form: Recipe) -> FilterPlan:
         x, y = map(Layout._make, layouts)
         _check(recipe, x, y)
-        return plan_filter(recipe, x, y, options, host_target())
+        return plan_filter(form, x, y, options, host_target())
 
     def make() -> FilterPlan:
-        if not is_ordinary(recipe, layouts[1][2]):
-            return afresh(recipe)
-        key = recipe.shape, layouts, options
-        model = plan_cache.get(key) or plan_cache.build(key, lambda: afresh(numbered(recipe)))
-        return model.weighted(recipe)
+        short = condensed(recipe, result := layouts[1][2])
+        if not is_ordinary(short, result):
+            return afresh(short)
+        key = short.shape, layouts, options
+        model = plan_cache.get(key) or plan_cache.build(key, lambda: afresh(numbered(short)))
+        return model.weighted(short)
 
     return plan_cache.build((recipe.key, layouts, options), make)
 

@@ -14,7 +14,7 @@ from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.filters.layers import RowBlocks, rows_kernel
-from faltung.kernels.filters.sums import MOST_SETS, Form, form_for
+from faltung.kernels.filters.sums import MOST_SETS, Form, form_for, pays_in_place
 from faltung.kernels.filters.windows import Cut
 from faltung.kernels.operands import along_axis
 from faltung.kernels.tile import Tile
@@ -94,6 +94,7 @@ class RowsSchedule(PanelSchedule):
             PADDING_MODES.index(nest.padding_mode),
             (together[0], together[1]),
             self._staged,
+            self._in_place,
             self._layout[0],
         )
         by_rows = changed(nest, x=x, w=w, y=y, residual=residual, padding_mode="zeros")
@@ -171,6 +172,12 @@ class RowsSchedule(PanelSchedule):
         nest, width = self.nest, self._runs[0].columns * self.tile.lanes
         return nest.y.axes[3] != 1 or nest.residual is not None or nest.pixels[3] < width
 
+    @lazy
+    def _in_place(self) -> bool:
+        nest, rows = self.nest, self.nest.inputs * prod(self.nest.kernel[:3])
+        as_it_is = nest.x.axes[3] == 1 and nest.x.dtype is None and not self._is_staged
+        return as_it_is and pays_in_place(self._runs[0], rows, nest.pixels[3] // self.tile.lanes)
+
     @property
     def _staged(self) -> int | None:
         rows = self._runs[0].rows * self._pitches[2]
@@ -200,7 +207,7 @@ class RowsSchedule(PanelSchedule):
         return lay_out(
             16 * depth,
             size * (channels * depth + self.tile.lanes),
-            8 * sum(self._extents()),
             size * channels * (self._staged or 0),
+            8 * sum(self._extents()),
             size * (self._groups * nest.inputs * plane + MOST_SETS * pitch),
         )

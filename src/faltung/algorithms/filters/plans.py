@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from faltung.problem.options import Options
 from faltung.runtime.program import Program
 
 _SHORT_HALO = 8  # three passes with no more always gain from meeting
+_MOST_CONDENSED = 9  # taps
 _MOST_NUMBERED = 1 << 20  # taps, whose numbers float32 holds
 _BYTES_A_PLAN = 4 << 10
 
@@ -68,6 +70,22 @@ def plan_filter(
     stages = [steps.Stage([trip.step(tables)], trip.blocking.threads) for trip in trips]
     program = steps.compile_program(stages, target)
     return FilterPlan(program, arithmetic, tables.words, np.array(tables.weights))
+
+
+def condensed(recipe: Recipe, result: np.dtype[Any]) -> Recipe:
+    """Two very short passes that give floats as one, which can read x in place."""
+    if len(recipe.chains) > 1 or len(recipe.passes) != 2 or result.kind != "f":
+        return recipe
+    first, second = sorted(recipe.passes, key=attrgetter("axes"))
+    alike = (
+        first[3:] == second[3:] and first.kind != "footprint" and first.axes[-1] < second.axes[0]
+    )
+    repads = first.mode == "zeros" and recipe.cval != 0
+    if not alike or repads or first.weights.size * second.weights.size > _MOST_CONDENSED:
+        return recipe
+    weights = np.multiply.outer(first.weights, second.weights, dtype=float)
+    both = Pass(weights, first.axes + second.axes, first.before + second.before, *first[3:])
+    return replace(recipe, chains=((both,),))
 
 
 def is_ordinary(recipe: Recipe, result: np.dtype[Any]) -> bool:

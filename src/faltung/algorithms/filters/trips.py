@@ -17,9 +17,16 @@ from faltung.algorithms.filters.sweeps import Arranged, Tables, arranged
 from faltung.jit.integers import Const, round_up
 from faltung.jit.steps import Step, workspace_bytes
 from faltung.jit.target import Target
-from faltung.kernels.filters.chains import Chain, FilterBlocks, Recheck, Sweep, filter_kernel
+from faltung.kernels.filters.chains import (
+    Chain,
+    FilterBlocks,
+    Listing,
+    Recheck,
+    Sweep,
+    filter_kernel,
+)
 from faltung.kernels.filters.endings import Ending
-from faltung.kernels.filters.sums import WIDE
+from faltung.kernels.filters.sums import WIDE, pays_in_place
 from faltung.kernels.filters.windows import Line
 from faltung.kernels.operands import storage_of
 from faltung.problem.filters import Layout, Recipe
@@ -71,7 +78,9 @@ class Trip:
     def step(self, tables: Tables) -> Step:
         cuts, dtype, cval = self.blocking.cuts, self.terms.arithmetic.dtype, self.terms.recipe.cval
         scratch, fill = self._scratch(self.blocking), cval if dtype.kind == "f" else int(cval)
-        blocks = FilterBlocks(dtype, *self._views, cuts, scratch.pitches, scratch.places, fill)
+        blocks = FilterBlocks(
+            dtype, *self._views, cuts, scratch.pitches, scratch.places, fill, self._in_place(tables)
+        )
         chains = tuple(
             Chain(tuple(self._lines(chain)), tuple(self._sweeps(number, scratch, tables)))
             for number, chain in enumerate(self.chains)
@@ -166,8 +175,7 @@ class Trip:
 
     def _sweeps(self, number: int, scratch: _Scratch, tables: Tables) -> Iterator[Sweep]:
         chain, loops, dtype = self.chains[number], self._loops, self.terms.arithmetic.dtype
-        pitches = {o.axis: pitch * o.unit for o, pitch in zip(loops, scratch.pitches, strict=True)}
-        steps = [scratch.buffer, *(pitches.get(axis, 0) for axis in range(len(self.y.shape)))]
+        steps = [scratch.buffer, *self._on_axes(scratch.pitches)]
         for stage in chain:
             for each in stage.sums:
                 plan, recheck = self._arranged[each], None
@@ -190,6 +198,23 @@ class Trip:
                     ending,
                     self._changed_padding(stage, chain) if repads else None,
                 )
+
+    def _on_axes(self, strides: Shape) -> list[int]:
+        """From the elements of loops to the pixels of axes."""
+        steps = {loop.axis: n * loop.unit for loop, n in zip(self._loops, strides, strict=True)}
+        return [steps.get(axis, 0) for axis in range(len(self.y.shape))]
+
+    def _in_place(self, tables: Tables) -> Listing | None:
+        """For a single short sum, which takes little longer than gathering its inputs."""
+        (plan, *others), (x, y) = self._arranged.values(), self._views
+        *reach, _ = on_loops(plan.sum.halo, self._loops)
+        rows = prod(n + 1 for n in reach)
+        dense = x.axes[-1] == y.axes[-1] == 1 and x.dtype is None and self.x is not None
+        if others or plan.sum.literal or not dense:
+            return None
+        if not pays_in_place(plan.form, rows, self._loops[-1].outputs // self._lanes):
+            return None
+        return plan.listing([0, *self._on_axes(x.axes)], self.terms.arithmetic.dtype, tables)
 
     def _destination(
         self, number: int, stage: Stage, each: Sum, buffer: int

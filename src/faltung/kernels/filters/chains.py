@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from operator import add
+from operator import add, sub
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,18 @@ from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.filters.endings import Ending
 from faltung.kernels.filters.sums import WIDE, Doubts, Form, Rows, Taps, Walk, sum_rows
-from faltung.kernels.filters.windows import Cut, Line, Window, block_of, gather, restore_padding
+from faltung.kernels.filters.windows import (
+    Cut,
+    Line,
+    Window,
+    block_of,
+    gather,
+    parts_of,
+    restore_padding,
+)
 from faltung.kernels.operands import Operand
 from faltung.problem.frozen import dataclass
-from faltung.problem.nest import Shape, Slot, View, dot
+from faltung.problem.nest import Box, Shape, Slot, View
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,10 @@ class Chain:
 
 @dataclass(frozen=True)
 class FilterBlocks:
-    """Scratch holds the window and, so many bytes on, its `places`."""
+    """Scratch holds the window and, so many bytes on, its `places`.
+
+    A single sweep may have taps with which to read x `in_place`, where it meets no padding.
+    """
 
     dtype: np.dtype[Any]
     x: View
@@ -80,36 +91,65 @@ class FilterBlocks:
     pitches: Shape
     places: int
     fill: float
+    in_place: Listing | None
 
 
 def filter_kernel(
     builder: Builder, worker: Worker, blocks: FilterBlocks, chains: tuple[Chain, ...]
 ) -> None:
-    dtype, scratch = blocks.dtype, worker.scratch(builder)
-    places = (scratch + blocks.places).cast(WORDS)
-    window = Window(scratch.cast(dtype), blocks.pitches, places, blocks.fill)
+    x = Operand.bind(builder, worker, blocks.x, blocks.dtype)
+    (lines, first) = chains[0].lines, chains[0].sweeps[0]
     for task in worker.tasks(builder):
-        block, following = block_of(blocks.cuts, task), block_of(blocks.cuts, task + 1)
-        x, y = (Operand.bind(builder, worker, view, dtype) for view in (blocks.x, blocks.y))
-        y, ahead = (
-            replace(y, start=y.at(0, block.start)),
-            replace(x, start=x.at(0, following.start)),
-        )
-        for chain in chains:
-            gather(builder, x.start, chain.lines, block.start, block.extents, window)
-            extents = tuple(map(add, block.extents, (line.halo for line in chain.lines)))
-            for sweep in chain.sweeps:
-                if sweep.padded:
-                    axes = zip(chain.lines, block.start, extents, sweep.padded, strict=True)
-                    insides = [line.inside(at, n) if pads else (0, n) for line, at, n, pads in axes]
-                    restore_padding(builder, window, extents, insides)
-                extents = tuple(map(add, block.extents, sweep.halo))
-                fetched = [ahead] if sweep is chains[-1].sweeps[-1] else []
-                _run_sweep(builder, worker, blocks, sweep, extents, y, fetched)
-        if chains[-1].sweeps[-1].target is not None:
-            for index in builder.grid(block.extents[:-1]):
-                row = window.start + dot(index, blocks.pitches[:-1])
-                _scatter(builder, row, block.extents[-1], y.at(0, (*index, 0)), y.axes[-1])
+        block = block_of(blocks.cuts, task)
+        if blocks.in_place is None:
+            following = _moved(x, block_of(blocks.cuts, task + 1).start)
+            _filter_block(builder, worker, blocks, chains, block, [following])
+            continue
+        for part, unpadded in parts_of(builder, block, lines, first.form.columns * x.start.lanes):
+            for in_place in builder.branch(unpadded):
+                if in_place:
+                    source = _moved(x, tuple(map(sub, part.start, (line.before for line in lines))))
+                    sweep = replace(first, taps=blocks.in_place)
+                    _run_sweep(builder, worker, blocks, sweep, part, source, [])
+                else:
+                    _filter_block(builder, worker, blocks, chains, part, [])
+
+
+def _moved(image: Operand, corner: Shape) -> Operand:
+    return replace(image, start=image.at(0, corner))
+
+
+def _filter_block(
+    builder: Builder,
+    worker: Worker,
+    blocks: FilterBlocks,
+    chains: tuple[Chain, ...],
+    block: Box,
+    ahead: list[Operand],
+) -> None:
+    scratch, last = worker.scratch(builder), chains[-1].sweeps[-1]
+    source = Operand(scratch.cast(blocks.dtype), 0, blocks.pitches)
+    window = Window(
+        source.start, blocks.pitches, (scratch + blocks.places).cast(WORDS), blocks.fill
+    )
+    x, y = (Operand.bind(builder, worker, view, blocks.dtype) for view in (blocks.x, blocks.y))
+    for chain in chains:
+        gather(builder, x.start, chain.lines, block.start, block.extents, window)
+        halo = tuple(line.halo for line in chain.lines)
+        for sweep in chain.sweeps:
+            if sweep.padded:
+                extents = tuple(map(add, block.extents, halo))
+                axes = zip(chain.lines, block.start, extents, sweep.padded, strict=True)
+                insides = [line.inside(at, n) if pads else (0, n) for line, at, n, pads in axes]
+                restore_padding(builder, window, extents, insides)
+            _run_sweep(
+                builder, worker, blocks, sweep, block, source, ahead if sweep is last else []
+            )
+            halo = sweep.halo
+    if last.target is not None:
+        for index in builder.grid(block.extents[:-1]):
+            row, target = (each.at(0, (*index, 0)) for each in (source, _moved(y, block.start)))
+            _scatter(builder, row, block.extents[-1], target, y.axes[-1])
 
 
 def _run_sweep(
@@ -117,25 +157,23 @@ def _run_sweep(
     worker: Worker,
     blocks: FilterBlocks,
     sweep: Sweep,
-    extents: Shape,
-    y: Operand,
+    block: Box,
+    inputs: Operand,
     ahead: list[Operand],
 ) -> None:
     taps, doubts = sweep.taps.bind(builder, worker, blocks.dtype), None
     if check := sweep.recheck:
         doubts = Doubts(check.form, check.taps.bind(builder, worker, WIDE), check.parts)
-    window, along = (
-        Operand(worker.scratch(builder).cast(blocks.dtype), 0, blocks.pitches),
-        sweep.along,
-    )
-    result = y if sweep.target is None else replace(window, start=window.start + sweep.target)
-    for index in builder.grid([1 if axis == along else n for axis, n in enumerate(extents[:-1])]):
+    if sweep.target is None:
+        result = _moved(Operand.bind(builder, worker, blocks.y, blocks.dtype), block.start)
+    else:
+        result = replace(inputs, start=inputs.start + sweep.target)
+    (*outer, length), along = map(add, block.extents, sweep.halo), sweep.along
+    for index in builder.grid([1 if axis == along else n for axis, n in enumerate(outer)]):
         source, target, *fetched = (
-            Rows(each.at(0, (*index, 0)), each.axes[along]) for each in (window, result, *ahead)
+            Rows(each.at(0, (*index, 0)), each.axes[along]) for each in (inputs, result, *ahead)
         )
-        walk = Walk(
-            extents[along], extents[-1], sweep.target is None, sweep.downwards, tuple(fetched)
-        )
+        walk = Walk(outer[along], length, sweep.target is None, sweep.downwards, tuple(fetched))
         sum_rows(builder, sweep.form, taps, source, sweep.ending, target, walk, doubts)
 
 

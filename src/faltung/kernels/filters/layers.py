@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
-from operator import mul
+from operator import mul, sub
 from typing import Any
 
 from faltung.jit.builder import Builder
@@ -16,7 +16,7 @@ from faltung.kernels.copies import interleaved
 from faltung.kernels.epilogue import Output
 from faltung.kernels.filters.endings import Ending
 from faltung.kernels.filters.sums import Form, Rows, Taps, Walk, sum_rows
-from faltung.kernels.filters.windows import Cut, Line, Window, block_of, gather
+from faltung.kernels.filters.windows import Cut, Line, Window, block_of, gather, parts_of
 from faltung.kernels.operands import Operand
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, dense_strides, dot
@@ -28,7 +28,8 @@ class RowBlocks:
 
     Taps that lie a `period` apart on the last axis, or else all down a column, form runs.
     Where x or y has several channels `side_by_side`, a task has all groups. Sums go straight to
-    y, unless they are `staged` at this distance between channels.
+    y, unless they are `staged` at this distance between channels. x may be read `in_place`, where
+    the taps meet no padding.
     """
 
     form: Form
@@ -39,89 +40,118 @@ class RowBlocks:
     mode: int
     side_by_side: tuple[int, int]
     staged: int | None
+    in_place: bool
     offsets: Shape
 
 
 def rows_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: RowBlocks) -> None:
-    table, weights, places, stage, start = (
-        (worker.scratch(builder) + at).cast(nest.dtype) for at in blocks.offsets
+    places, start = ((worker.scratch(builder) + at).cast(nest.dtype) for at in blocks.offsets[3:])
+    window = Window(
+        start, blocks.pitches, places.cast(WORDS), 0.0, blocks.side_by_side[0], blocks.plane
     )
-    table, depth, planes = table.cast(WORDS), prod(nest.reduction), blocks.side_by_side[0]
-    window = Window(start, blocks.pitches, places.cast(WORDS), 0.0, planes, blocks.plane)
-    for task in worker.tasks(builder):
-        block, following = block_of(blocks.cuts, task), block_of(blocks.cuts, task + 1).start
-        (first, sample, plane, top, left), (groups, _, depths, rows, length) = (
-            block.start,
-            block.extents,
-        )
-        _gather(builder, worker, nest, blocks, block, window)
-        runs = builder.variable(0)
-        for g, k in builder.grid((groups, nest.outputs)):
-            w = Operand.bind(builder, worker, nest.w.moved(first + g), nest.dtype).start + k
-            own = weights + (g * nest.outputs + k) * depth
-            runs.value = _list_taps(builder, nest, blocks, w, table, own)
-        x = Operand.bind(builder, worker, nest.x.moved(following[0], 0, following[1:]), nest.dtype)
-        height = rows if blocks.staged is None else blocks.form.rows
-        for z, number in builder.grid((depths, ceil_div(rows, height))):
-            row = number * height
-            band = Box(
-                (sample, plane + z, top + row, left), (1, 1, minimum(height, rows - row), length)
-            )
-            for g, k in builder.grid((groups, nest.outputs)):
-                channel, at = g * nest.outputs + k, dot((z, row), blocks.pitches[:2])
-                source = Rows(start + (g * nest.inputs * blocks.plane + at), blocks.pitches[1])
-                taps = Taps(table, weights + channel * depth, runs.value, 0)
-                output = Output.bind(builder, worker, nest.crop(first + g, k, 1, band))
-                ahead = Rows(x.at(0, (0, z, row, 0)) + channel % planes * length, x.axes[2])
-                _sum_band(builder, blocks, taps, source, band, channel, output, stage, ahead)
-            if blocks.staged is not None:
-                _store_band(builder, worker, nest, blocks, first, groups, band, stage)
-
-
-def _sum_band(
-    builder: Builder,
-    blocks: RowBlocks,
-    taps: Taps,
-    source: Rows,
-    band: Box,
-    channel: int,
-    output: Output,
-    stage: Pointer,
-    ahead: Rows,
-) -> None:
-    """Channels that lie side by side each fetch their share of the rows."""
-    (*_, rows, length), y = band.extents, output.y
-    if blocks.staged is None:
-        bias: Any = output.bias and output.bias.start.broadcast().first()
-        ending, target = Ending(bias=bias, activation=output.activation), Rows(y.start, y.axes[2])
-        walk = Walk(rows, length, True, False, (ahead,))
-    else:
-        ending, target = Ending(), Rows(stage + channel * blocks.staged, source.pitch)
-        share = Rows(y.start + channel % blocks.side_by_side[1] * length, y.axes[2])
-        walk = Walk(rows, length, False, False, (ahead, share))
-    sum_rows(builder, blocks.form, taps, source, ending, target, walk, None)
-
-
-def _gather(
-    builder: Builder, worker: Worker, nest: Nest, blocks: RowBlocks, block: Box, window: Window
-) -> None:
+    planes = Operand(start, blocks.plane, (nest.inputs * blocks.plane, *blocks.pitches))
     lines = tuple(
         Line(axis.size, stride, 1, axis.before, axis.span(1, axis.taps) - 1, blocks.mode)
         for axis, stride in zip(nest.axes[1:], nest.x.axes[1:], strict=True)
     )
-    group, sample, *_ = block.start
-    for g, c in builder.grid((block.extents[0], nest.inputs) if window.planes == 1 else (1, 1)):
-        x = Operand.bind(builder, worker, nest.x.moved(group + g, c, (sample, 0, 0, 0)), nest.dtype)
-        planes = replace(window, start=window.start + (g * nest.inputs + c) * blocks.plane)
-        gather(builder, x.start, lines, block.start[2:], block.extents[2:], planes)
+
+    def image(group: int, *pixel: int) -> Operand:
+        """With the groups in place of the batch."""
+        x = Operand.bind(builder, worker, nest.x.moved(group, 0, pixel), nest.dtype)
+        return replace(x, axes=(nest.x.group, *x.axes[1:]))
+
+    def gather_planes(block: Box) -> None:
+        x = image(*block.start[:2], 0, 0, 0)
+        for g, c in builder.grid((block.extents[0], nest.inputs) if window.planes == 1 else (1, 1)):
+            there = replace(window, start=planes.at(c, (g, 0, 0, 0)))
+            gather(builder, x.at(c, (g, 0, 0, 0)), lines, block.start[2:], block.extents[2:], there)
+
+    for task in worker.tasks(builder):
+        block = block_of(blocks.cuts, task)
+        if not blocks.in_place:
+            gather_planes(block)
+            following = image(*block_of(blocks.cuts, task + 1).start)
+            _sum_block(builder, worker, nest, blocks, block, planes, following)
+            continue
+        for part, unpadded in parts_of(builder, block, lines, blocks.form.columns * start.lanes):
+            for in_place in builder.branch(unpadded):
+                if not in_place:
+                    gather_planes(part)
+                corner = map(sub, part.start, (0, *(axis.before for axis in nest.axes)))
+                _sum_block(
+                    builder,
+                    worker,
+                    nest,
+                    blocks,
+                    part,
+                    image(*corner) if in_place else planes,
+                    None,
+                )
+
+
+def _sum_block(
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    blocks: RowBlocks,
+    block: Box,
+    inputs: Operand,
+    following: Operand | None,
+) -> None:
+    table, weights, stage = (
+        (worker.scratch(builder) + at).cast(nest.dtype) for at in blocks.offsets[:3]
+    )
+    (first, sample, plane, top, left), (groups, _, depths, rows, length) = (
+        block.start,
+        block.extents,
+    )
+    table, depth, runs = table.cast(WORDS), prod(nest.reduction), builder.variable(0)
+    for g, k in builder.grid((groups, nest.outputs)):
+        w = Operand.bind(builder, worker, nest.w.moved(first + g), nest.dtype).start + k
+        own = weights + (g * nest.outputs + k) * depth
+        runs.value = _list_taps(builder, nest, blocks, inputs, w, table, own)
+    height = rows if blocks.staged is None else blocks.form.rows
+    for z, number in builder.grid((depths, ceil_div(rows, height))):
+        row = number * height
+        band = Box(
+            (sample, plane + z, top + row, left), (1, 1, minimum(height, rows - row), length)
+        )
+        for g, k in builder.grid((groups, nest.outputs)):
+            channel, source = (
+                g * nest.outputs + k,
+                Rows(inputs.at(0, (g, z, row, 0)), inputs.axes[2]),
+            )
+            taps = Taps(table, weights + channel * depth, runs.value, 0)
+            output = Output.bind(builder, worker, nest.crop(first + g, k, 1, band))
+            # Channels that lie side by side each fetch their share of the rows.
+            x_share, y_share = (channel % n * length for n in blocks.side_by_side)
+            y, ahead = Rows(output.y.start, output.y.axes[2]), []
+            if following:
+                ahead.append(Rows(following.at(0, (0, z, row, 0)) + x_share, following.axes[2]))
+            if blocks.staged is None:
+                bias: Any = output.bias and output.bias.start.broadcast().first()
+                ending, target = Ending(bias=bias, activation=nest.activation), y
+            else:
+                ending, target = Ending(), Rows(stage + channel * blocks.staged, source.pitch)
+                ahead.append(Rows(y.start + y_share, y.pitch))
+            walk = Walk(band.extents[2], length, blocks.staged is None, False, tuple(ahead))
+            sum_rows(builder, blocks.form, taps, source, ending, target, walk, None)
+        if blocks.staged is not None:
+            _store_band(builder, worker, nest, blocks, first, groups, band, stage)
 
 
 def _list_taps(
-    builder: Builder, nest: Nest, blocks: RowBlocks, w: Pointer, table: Pointer, weights: Pointer
+    builder: Builder,
+    nest: Nest,
+    blocks: RowBlocks,
+    inputs: Operand,
+    w: Pointer,
+    table: Pointer,
+    weights: Pointer,
 ) -> int:
     """One output's, from its panel. Returns the number of runs."""
     axis, period = (2, 1) if blocks.period is None else (3, blocks.period)
-    steps = (blocks.plane, *map(mul, blocks.pitches, (a.dilation for a in nest.axes[1:])))
+    steps = (inputs.channel, *map(mul, inputs.axes[1:], (a.dilation for a in nest.axes[1:])))
     strides = dense_strides((*nest.kernel[1:], nest.inputs), w.lanes)
     strides, starts = (strides[3], *strides[:3]), list(nest.reduction)
     starts[axis] = minimum(starts[axis], period)

@@ -21,6 +21,7 @@ from faltung.problem.dtypes import INT32
 from faltung.problem.frozen import dataclass
 from faltung.system.caches import CACHE_LINE
 
+_MOST_ROWS_IN_PLACE, _FEWEST_TILES_IN_PLACE = 5, 8
 WIDE = np.dtype(np.float64)
 MOST_SETS = 3  # with their weights and an input, they fill 16 registers
 
@@ -50,6 +51,14 @@ class Form(Static):
     def columns(self) -> int:
         """In vectors."""
         return self.sets * self.vectors // self.rows
+
+
+def pays_in_place(form: Form, rows: int, vectors: int) -> bool:
+    """Rather than in a window, for outputs that read so many rows, which are so long.
+
+    Rows of x may all fall into one set of the cache, and their ends are gathered anyway.
+    """
+    return rows <= _MOST_ROWS_IN_PLACE and vectors >= _FEWEST_TILES_IN_PLACE * form.columns
 
 
 def form_for(shortest_run: int, abreast: bool) -> Form:

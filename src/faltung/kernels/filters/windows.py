@@ -5,12 +5,23 @@ It is done through tables, which give the offset in x of each position on each a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import add, sub
+from typing import Any
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select, unravel
+from faltung.jit.integers import (
+    Const,
+    ceil_div,
+    is_known,
+    maximum,
+    minimum,
+    round_up,
+    select,
+    unravel,
+)
 from faltung.jit.pointers import Pointer
 from faltung.kernels.copies import copy_rows, deinterleaved
 from faltung.kernels.filters.sums import Rows
@@ -82,6 +93,29 @@ class Window:
     fill: float
     planes: int = ONE_CHANNEL
     distance: int = 0
+
+
+def parts_of(
+    builder: Builder, block: Box, lines: tuple[Line, ...], width: int
+) -> Iterator[tuple[Box, Any]]:
+    """Loop over the middle of a block's rows and then their ends, and say of each part whether it
+    reads no padding. None is narrower than `width`. The lines are those of the last axes."""
+    *outer, (row, start, length) = zip(
+        lines, block.start[-len(lines) :], block.extents[-len(lines) :], strict=True
+    )
+    first, end = row.inside(start, length + row.halo)
+    left = round_up(first, width)
+    right = select(end == length + row.halo, length, minimum(end - row.halo, length - width))
+    unpadded: Any = right - left >= width
+    for line, at, count in outer:
+        unpadded &= (at >= line.before) & (at + count + line.halo <= line.before + line.size)
+    left, right = select(unpadded, left, 0), select(unpadded, right, length)
+    for part in builder.range(3):
+        low = select(part == 0, left, select(part == 1, 0, right))
+        high = select(part == 0, right, select(part == 1, left, length))
+        with builder.when(low < high):
+            box = Box((*block.start[:-1], start + low), (*block.extents[:-1], high - low))
+            yield box, unpadded & (part == 0)
 
 
 def gather(
