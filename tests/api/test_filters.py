@@ -2,6 +2,7 @@
 
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -180,15 +181,21 @@ def test_new_weights_of_one_shape_are_not_stale():
         check([chain], x, "float32", np.random.default_rng(0), dense=True)
 
 
+def only_copies(plan, recipe, *rest):
+    assert recipe.passes[0].weights.size == 1
+    return plan(recipe, *rest)
+
+
 @pytest.mark.parametrize(
     ("source", "result", "mode", "cval"),
     [("f4", "f4", "symmetric", 0), ("u1", "f4", "zeros", 2), ("u1", "i4", "circular", 0)],
 )
 def test_many_taps_go_to_conv(source, result, mode, cval, monkeypatch):
     monkeypatch.setattr(filter_calls, "_SLAB", 2000)
+    monkeypatch.setattr(filter_calls, "_plan", partial(only_copies, filter_calls._plan))
     generator = np.random.default_rng(0)
-    each = Pass(generator.integers(1, 9, (29, 30)).astype(float), (0, 1), (5, 9), mode, "footprint")
-    check([[each]], image((200, 30, 2), source, generator), result, generator, cval, dense=True)
+    each = Pass(generator.integers(1, 9, (39, 40)).astype(float), (0, 1), (5, 9), mode, "footprint")
+    check([[each]], image((200, 41, 2), source, generator), result, generator, cval, dense=True)
 
 
 def test_the_result_may_overlap_the_input():

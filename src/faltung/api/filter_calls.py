@@ -82,20 +82,28 @@ def _dtype_for_conv(
     most = _MOST_DIRECT_TAPS.get(len(each.axes))
     if others or recipe.magnitude or each.kind == "mean" or not most or each.weights.size <= most:
         return None
-    if options.numerics == "strict":
+    is_free = options.algorithm is None
+    if options.numerics == "strict" or (is_free and _is_quicker_directly(each, out, options)):
         return None
-    if options.algorithm is None:
-        factors = factors_of(each, y, False)
-        taps = sum(map(np.count_nonzero, factors))
-        most *= len(factors) * (1 if y.kind == "f" else 4)  # integers take transforms in float64
-        if taps <= most or (taps * out.size < _FEW_PRODUCTS and taps < 8 * most):
-            return None
     if y.kind == "f":
         return FLOAT32 if suits_float32(recipe, x, y) else np.dtype(np.float64)
     if x.kind == "f" or not (is_whole(each.weights) and recipe.cval.is_integer()):
         return None
     bound = np.abs(each.weights, dtype=float).sum() * max(peak(x), abs(recipe.cval))
     return np.dtype(np.float64) if bound < 2**53 else None
+
+
+def _is_quicker_directly(each: Pass, out: Array, options: Options) -> bool:
+    """Transforms gain less on short lines, on scattered ones, and in float64 for integers."""
+    pixels, strides = prod(layout.pick(out.shape, each.axes)), layout.pick(out.strides, each.axes)
+    most = _MOST_DIRECT_TAPS[len(each.axes)] * (6 if pixels < 256 else 2 if pixels < 2048 else 1)
+    most *= 1 if out.dtype.kind == "f" else 4
+    if not options.deterministic:  # which lets neither the strides nor the batch decide
+        most *= 2 if min(map(abs, strides)) > 4 * out.itemsize else 1
+        most = max(most, min(_FEW_PRODUCTS // out.size, 8 * most))
+    hopeless = sum(each.weights.shape) > most * len(each.axes)
+    factors = factors_of(each, out.dtype, hopeless)
+    return sum(map(np.count_nonzero, factors)) <= most * len(factors)
 
 
 def _is_finite(x: Array, cval: float) -> bool:
