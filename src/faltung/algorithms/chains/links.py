@@ -36,6 +36,7 @@ def as_depthwise(schedule: Schedule) -> Depthwise | None:
         nest.groups == nest.y.channel == 1
         and nest.padding_mode == "zeros"
         and not (nest.residual or nest.input_activation)
+        and not nest.quantized  # bytes are too small to gain
         and depth == Axis(1, 1)
         and all(map(_reads_densely, (height, width)))
         and (width.dilation == 1 or (width.stride == 1 and width.dilation <= _MOST_GAP))
