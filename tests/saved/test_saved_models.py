@@ -49,6 +49,25 @@ def test_a_saved_size_needs_no_compiler_and_writes_nothing(path, tmp_path):
     assert not (tmp_path / "home").exists()
 
 
+def test_no_step_keeps_an_address_of_the_process_that_saved_it(tmp_path):
+    """A block of a mobile network, with tables, views and a constant that is read in place."""
+    g, x = faltung.Graph(), values(1, 8, 24, 24)
+    y = g.conv(g.input("x", x.shape), values(32, 8, 1, 1), activation="relu")
+    y = g.conv(y, values(32, 1, 3, 3), padding=1, groups=32, activation="relu")
+    y = g.conv(y, values(8, 32, 1, 1), BIAS)
+    graph = g.compile(g.resize(g.slice(y, 1, 2), (5, 7), mode="linear") * values(6, 5, 9)[..., 1:8])
+    graph.save(tmp_path / "m")
+    np.savez(tmp_path / "io.npz", x=x, y=graph(x))
+    script = f"""
+    import sys
+    import numpy as np
+    import faltung
+    x, y = np.load({str(tmp_path / "io.npz")!r}).values()
+    print(np.array_equal(faltung.load({str(tmp_path / "m")!r})(x), y), "llvmlite" in sys.modules)
+    """
+    assert run_python(script) == "True False"
+
+
 def test_it_has_the_interface_of_a_session(path):
     model, session = faltung.load(path), saved.session()
     for method in "get_inputs", "get_outputs", "get_modelmeta", "get_providers":
@@ -215,7 +234,7 @@ def test_special_instructions_stay_on_the_cpu_that_they_were_tried_on(monkeypatc
     monkeypatch.setattr(trials, "verdicts", {"matrix bfloat16": trials.TRUSTED})
     for module in saving, builds:
         monkeypatch.setattr(module, "cpu_features", lambda: frozenset(names))
-    needs = saving._needs("native", target)
+    needs = saving.needs_of("native", target)
     for is_granted, objection in (True, None), (False, "needs AMX, which the system refuses"):
         monkeypatch.setattr(builds, "request_tile_state", lambda answer=is_granted: answer)
         assert needs.objection() == objection
