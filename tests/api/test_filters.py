@@ -12,6 +12,7 @@ from support.harness import assert_close, normal
 
 import faltung
 from faltung.algorithms.filters import blocks
+from faltung.algorithms.filters.arithmetic import suits_float32
 from faltung.algorithms.filters.factors import factors
 from faltung.api import filter_calls
 from faltung.api.filters import Filter, Pass, new_result
@@ -162,6 +163,12 @@ def test_only_true_outer_products_are_split():
     for corner in (0, cube[0, 0, 0] * 1.001, np.nan):
         cube[0, 0, 0] = corner
         assert len(factors(cube, FLOAT32)) == 1
+
+
+@pytest.mark.parametrize(("kind", "narrow"), [("footprint", True), ("dense", False)])
+def test_only_faint_weights_that_count_need_float64(kind, narrow):
+    recipe = Filter([[centred(np.array([1e-60, 1, 2]), kind=kind)]])._recipe
+    assert suits_float32(recipe, FLOAT32, FLOAT32) == narrow
 
 
 def test_a_whole_kernel_of_rank_one_is_exact():

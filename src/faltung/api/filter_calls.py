@@ -16,7 +16,6 @@ from faltung.algorithms.filters.plans import (
     numbered,
     plan_filter,
 )
-from faltung.algorithms.filters.sums import counted_weights
 from faltung.api.arrays import Array, address
 from faltung.api.functional import conv
 from faltung.jit.target import host_target
@@ -44,7 +43,7 @@ def apply(recipe: Recipe, x: Array, out: Array) -> None:
     if plan is None:
         if (dtype := _dtype_for_conv(recipe, x.dtype, out, options)) is not None:
             _check(recipe, *map(Layout._make, layouts))
-            weights = counted_weights(first).astype(dtype, order="C", copy=False)
+            weights = first.counted_weights().astype(dtype, order="C", copy=False)
             if first.kind != "footprint" or weights.all() or _is_finite(x, recipe.cval):
                 _by_conv(first._replace(weights=weights), recipe.cval, x, out)
                 return

@@ -34,6 +34,12 @@ class Pass(NamedTuple):
     mode: str = "zeros"
     kind: str = "dense"
 
+    def counted_weights(self) -> Weights:
+        """With zeros for those that are skipped."""
+        if self.kind != "footprint":
+            return self.weights
+        return np.where(np.abs(self.weights) > NEGLIGIBLE, self.weights, 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Recipe:

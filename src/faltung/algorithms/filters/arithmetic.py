@@ -78,7 +78,7 @@ def _is_seldom_whole(each: Pass, peak: float) -> bool:
 
 def suits_float32(recipe: Recipe, x: np.dtype[Any], y: np.dtype[Any]) -> bool:
     """Whether it holds the input and the result, and the weights to its full precision."""
-    wide = [each.weights.ravel() for each in recipe.passes if each.weights.dtype != FLOAT32]
+    wide = [p.counted_weights().ravel() for p in recipe.passes if p.weights.dtype != FLOAT32]
     sizes = np.abs(np.concatenate([[recipe.cval], *wide]))
     extreme = (sizes > _LARGEST) | (sizes < _SMALLEST) & (sizes > 0)
     return y == FLOAT32 and np.can_cast(x, y) and not extreme.any()

@@ -11,7 +11,7 @@ import numpy as np
 
 from faltung.algorithms.filters.arithmetic import Arithmetic, arithmetic_for
 from faltung.algorithms.filters.factors import factors
-from faltung.algorithms.filters.sums import Stage, counted_weights, merged, stage_of
+from faltung.algorithms.filters.sums import Stage, merged, stage_of
 from faltung.algorithms.filters.sweeps import Tables
 from faltung.algorithms.filters.trips import Terms, Trip
 from faltung.jit import steps
@@ -59,7 +59,7 @@ def plan_filter(
     arithmetic = arithmetic_for(recipe, x.dtype, y.dtype, longest, plain)
 
     def stage(each: Pass) -> Stage:
-        found = [counted_weights(each)] if arithmetic.literal else parts[id(each)]
+        found = [each.counted_weights()] if arithmetic.literal else parts[id(each)]
         return stage_of(each, found, len(x.shape), arithmetic, plain)
 
     chains = tuple(tuple(map(stage, chain)) for chain in recipe.chains)
@@ -113,7 +113,7 @@ def numbered(recipe: Recipe) -> Recipe:
 
 
 def factors_of(each: Pass, result: np.dtype[Any], plain: bool) -> list[Weights]:
-    weights = counted_weights(each)
+    weights = each.counted_weights()
     return [weights] if plain else factors(weights, result)
 
 

@@ -52,13 +52,6 @@ class Stage:
     edges: dict[int, tuple[int, str]]  # for each of its axes: what comes before, and the mode
 
 
-def counted_weights(each: Pass) -> Weights:
-    """With zeros for those that are skipped."""
-    if each.kind != "footprint":
-        return each.weights
-    return np.where(np.abs(each.weights) > NEGLIGIBLE, each.weights, 0)
-
-
 def stage_of(
     each: Pass, factors: Sequence[Weights], rank: int, arithmetic: Arithmetic, plain: bool
 ) -> Stage:
