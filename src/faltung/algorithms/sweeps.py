@@ -142,6 +142,7 @@ def stencil_step(
         Const(len(plain)),
         channels.extent,
         (y_step, x_step),
+        isinstance(method, Pooling) and method.reads_once,
     )
     return Step(stencil_kernel, (stencil,), prod(stencil.grid))
 

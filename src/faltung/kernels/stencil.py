@@ -29,6 +29,7 @@ from faltung.problem.nest import Shape, dot
 
 Load = Callable[[Pointer], list[Vector]]  # neighbouring vectors of one input
 LOWEST_PLACE = -2  # further out, every tap reads the first input
+_AHEAD = 16  # inputs along the last axis, which a pool fetches
 
 
 class StencilSpan(NamedTuple):
@@ -107,6 +108,11 @@ class Pooling:
     @property
     def taps(self) -> int:
         return prod(axis.taps for axis in self.axes)
+
+    @property
+    def reads_once(self) -> bool:
+        """Otherwise its time goes to inputs that are in cache already."""
+        return all(isinstance(a, PoolWindow) and a.taps <= a.stride for a in self.axes)
 
     def locate(self, builder: Builder, _: object, axis: int, output: int, step: int) -> StencilSpan:
         return self.axes[axis].locate(builder, output, step)
@@ -219,6 +225,7 @@ class Stencil:
     plain: int
     channels: int
     channel_strides: tuple[int, int]  # of y and of x
+    prefetches: bool
 
     @property
     def grid(self) -> Shape:
@@ -246,6 +253,8 @@ def stencil_kernel(builder: Builder, worker: Worker, stencil: Stencil) -> None:
         count: int | None,
     ) -> None:
         def load(place: Pointer) -> list[Vector]:
+            for j in range(0, vectors * stencil.prefetches, 2):
+                (place + (j * lanes + _AHEAD * stencil.x_strides[-1])).prefetch()
             values = ((place + j * lanes * x_step).load(count, x_step) for j in range(vectors))
             return [evaluate(stencil.before, [value], zero) for value in values]
 
