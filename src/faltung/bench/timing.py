@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from time import perf_counter, sleep
 
+from faltung.system import background
+
 Runnable = Callable[[], object]
 
 PAUSE_SECONDS = 0.04  # The previous engine's idle workers spin for about this long.
@@ -22,6 +24,7 @@ def time_interleaved(
     entries: list[tuple[str, Runnable, list[float]]] = [
         (engine, call, []) for engine, ways in engines.items() for call in ways
     ]
+    background.wait()
     slices = 1 if pause or len(entries) == 1 else SLICES_A_TURN
     for _ in range(rounds * slices):
         for _, call, samples in entries:

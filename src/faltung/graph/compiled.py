@@ -23,6 +23,7 @@ from faltung.problem.layout import strides_in_order
 from faltung.problem.nest import Shape
 from faltung.problem.options import Options
 from faltung.runtime.thread_limit import on_pytorchs_team
+from faltung.system import background
 
 _MOST_INSTANCES, _MOST_BYTES = 64, 64 << 20
 
@@ -62,6 +63,7 @@ class CompiledGraph:
         outputs = [allocator.empty() for allocator in instance.allocators]
         addresses = [address(array) for array in (*inputs, *outputs)]
         instance.run(*addresses)
+        background.wait()  # what follows a first call would take the cores and the GIL
         calls = [instance.time(*addresses) for _ in range(integer("repeats", repeats, minimum=1))]
         return profile(self._network, instance, np.median(calls, axis=0).tolist())
 
