@@ -91,6 +91,15 @@ def test_slices_of_everything_and_divisions_by_one_vanish():
     check(lambda g, x: g.slice(x, 1, step=-1) * 1 + x * (x / 1), (2, 4, 5, 6))
 
 
+@pytest.mark.parametrize(("middle", "left"), [((24, 5, 2), 1), ((5, 24, 2), 2)])
+def test_reshapes_between_transposes_copy_once_if_their_axes_nest(middle, left):
+    def build(g, x):
+        patches = g.transpose(g.reshape(x, (12, 2, 5, 2)), (1, 0, 2, 3))
+        return g.relu(g.reshape(g.transpose(g.reshape(patches, middle), (2, 1, 0)), (1, 10, 24)))
+
+    assert fused(check(build, (1, 6, 4, 10))).count("transpose") == left
+
+
 def shuffled(g, x, groups):
     batch, channels, *sizes = x.shape
     split = g.reshape(x, (batch, groups, channels // groups, *sizes))

@@ -59,6 +59,7 @@ from faltung.graph.passes.reordering import (
     shuffle_last,
 )
 from faltung.graph.passes.rewriter import Rewriter
+from faltung.graph.passes.views import compose_views
 
 # The rules of a pass are tried on each node in turn, from the inputs on.
 _FOR_BYTES = (
@@ -85,6 +86,7 @@ _PASSES = (
     (fuse_formulas,),
     (fuse_scores, fuse_into_norm),
     (fuse_attention,),
+    (compose_views,),
     (fuse_input_activation,),
     (fuse_prologue,),
     (fuse_late_residual,),

@@ -29,7 +29,7 @@ def fuse_through_views(rewriter: Rewriter, node: Node) -> Node | None:
     """An epilogue that comes after views of a convolution's result goes before them."""
     function, arguments = applied(node)
     for source in dict.fromkeys(node.inputs) if function else ():
-        views = _private_views(rewriter, source)
+        views = private_views(rewriter, source)
         if not views or views[0].shape != node.shape:
             continue
         conv = views[-1].inputs[0]
@@ -140,12 +140,12 @@ def shuffle_last(rewriter: Rewriter, node: Node) -> Node | None:
     split, channel = (batch, *kernel[kept:], outputs, *sizes), 1 + len(moved)
     pairs = (axis for i in range(len(moved)) for axis in (channel + 1 + kept + i, 1 + i))
     order = (0, channel, *range(channel + 1, channel + 1 + kept), *pairs)
-    y = _view(rewriter, y, Reshape(split), split)
-    y = _view(rewriter, y, Transpose(order), [split[axis] for axis in order])
-    return _view(rewriter, y, Reshape(node.shape), node.shape)
+    y = view_of(rewriter, y, Reshape(split), split)
+    y = view_of(rewriter, y, Transpose(order), [split[axis] for axis in order])
+    return view_of(rewriter, y, Reshape(node.shape), node.shape)
 
 
-def _private_views(rewriter: Rewriter, index: int) -> list[Node]:
+def private_views(rewriter: Rewriter, index: int) -> list[Node]:
     """Those that lead to this node and keep every element, from the last one back."""
     views = []
     while isinstance((node := rewriter.nodes[index]).op, Transpose | Reshape):
@@ -170,9 +170,9 @@ def _undone(rewriter: Rewriter, index: int, transposes: list[Node]) -> int:
     if node.value is not None:
         return rewriter.constant(node.value.reshape(padded).transpose(axes), node)
     if len(node.shape) < rank:
-        index = rewriter.add(_viewing(node, index, Reshape(padded), padded))
+        index = rewriter.add(viewing(node, index, Reshape(padded), padded))
     order = tuple(axes.tolist())
-    return rewriter.add(_viewing(node, index, Transpose(order), [padded[a] for a in order]))
+    return rewriter.add(viewing(node, index, Transpose(order), [padded[a] for a in order]))
 
 
 def _is_pointwise(op: Convolution, w_shape: Shape) -> bool:
@@ -219,10 +219,10 @@ def _applying(rewriter: Rewriter, function: Any, *operands: Node) -> Node:
     return replace(node, kinds=(function if isinstance(function, str) else function.kind,))
 
 
-def _view(rewriter: Rewriter, node: Node, op: Op, shape: Any) -> Node:
-    return _viewing(node, rewriter.add_private(node), op, shape)
+def view_of(rewriter: Rewriter, node: Node, op: Op, shape: Any) -> Node:
+    return viewing(node, rewriter.add_private(node), op, shape)
 
 
-def _viewing(node: Node, index: int, op: Op, shape: Any) -> Node:
+def viewing(node: Node, index: int, op: Op, shape: Any) -> Node:
     kinds = (type(op).__name__.lower(),)
     return replace(node, op=op, inputs=(index,), shape=tuple(shape), kinds=kinds)
