@@ -14,9 +14,7 @@ import faltung
 from faltung.onnx import InferenceSession, SessionOptions
 from faltung.runtime.code_cache import code_cache
 from faltung.system import background
-from faltung.system.executable import LOADS_ELF
 
-pytestmark = pytest.mark.skipif(not LOADS_ELF, reason="code is loaded by LLVM here")
 X = np.random.default_rng(1).standard_normal((1, 16, 8, 8), np.float32)
 
 

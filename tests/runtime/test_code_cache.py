@@ -24,7 +24,6 @@ from faltung.kernels.tile import Tile
 from faltung.runtime import code_cache as module
 from faltung.runtime.code_cache import CodeCache, Routine
 from faltung.system import source
-from faltung.system.executable import LOADS_ELF
 
 ROUTINE = Routine(b"\x7fELF\n code", ("a" * 64, "b" * 64))
 CONVOLVE = """
@@ -73,7 +72,6 @@ def test_a_second_process_generates_nothing(warm):
     assert convolve(warm, NO_GENERATING) == (False, 0)
 
 
-@pytest.mark.skipif(not LOADS_ELF, reason="LLVM is the linker here")
 def test_a_second_process_does_not_load_llvm_unless_the_cpu_is_another(warm):
     script = CONVOLVE + "print('llvmlite.binding' in sys.modules)"
     another = "from faltung.system import features; features.cpu_signature = lambda: 'another'"

@@ -1,7 +1,6 @@
 """Machine code, linked and loaded without LLVM."""
 
 import ctypes
-import platform
 import struct
 
 import llvmlite.binding as llvm
@@ -9,10 +8,11 @@ import numpy as np
 import pytest
 
 from faltung.jit.compiler import callback, compile_function, routine
+from faltung.jit.system_calls import yield_core
 from faltung.jit.target import host_target
 from faltung.runtime.elf import relocatable
 from faltung.runtime.loader import bundle, load_image
-from faltung.system.features import UNUSED_FEATURES, cpu_features
+from faltung.system.features import MACHINE, UNUSED_FEATURES, cpu_features
 
 PRIMES = np.array([2, 3, 5, 7, 11])
 SOURCE = """
@@ -26,7 +26,7 @@ define i64 @routine() nounwind {
 
 
 def prime(builder, index):
-    builder.call_c("sched_yield")
+    yield_core(builder)
     return builder.constants(PRIMES)[index]
 
 
@@ -67,7 +67,7 @@ def test_aarch64_finds_its_constants_and_its_imports():
     assert 4 * (stub + (words[stub] >> 5 & 0x7FFFF)) == code.slots[0]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM's list is complete only there")
+@pytest.mark.skipif(MACHINE != "x86_64", reason="LLVM's list is complete only there")
 def test_the_cpu_has_the_features_that_llvm_finds():
     theirs = {name for name, is_on in llvm.get_host_cpu_features().items() if is_on}
     assert {"sse2", "64bit"} <= cpu_features() <= theirs

@@ -165,8 +165,7 @@ def test_a_graph_keeps_its_calling_convention(tmp_path):
     [
         (faltung, "__version__", "99", "from release"),
         (builds, "cpu_features", frozenset, "code needs"),
-        (builds, "architecture", lambda: "darwin-arm64", "is for linux-"),
-        (builds, "LOADS_ELF", False, "is for linux-"),
+        (builds, "architecture", lambda: "plan9-mips", f"is for {builds.architecture()}"),
     ],
 )
 def test_elsewhere_the_portable_graph_runs(path, monkeypatch, caplog, owner, name, value, reason):

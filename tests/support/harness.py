@@ -35,7 +35,8 @@ LAYOUTS = ["contiguous", "channels_last", "fortran", "reversed", "stepped", "cro
 # numbers: a transform that meets a NaN is redone directly, which would hide a stray read.
 POISON = {"end": 0xFF, "start": 0x55}
 
-_libc = ctypes.CDLL(None, use_errno=True)
+WINDOWS = sys.platform == "win32"
+_system = ctypes.CDLL("kernel32" if WINDOWS else None)
 
 
 def normal(shape, seed=0, dtype="float32"):
@@ -62,10 +63,16 @@ def guarded_bytes(size, edge):
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
     memory[:] = POISON[edge]
     for offset in (0, mmap.PAGESIZE + inner):
-        page = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert _libc.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE))
     start = mmap.PAGESIZE + (inner - size if edge == "end" else 0)
     return memory[start : start + size]
+
+
+def _forbid(*pages):
+    if WINDOWS:
+        assert _system.VirtualProtect(*pages, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert _system.mprotect(*pages, 0) == 0
 
 
 def strides_for(shape, layout):

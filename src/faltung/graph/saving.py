@@ -32,7 +32,6 @@ from faltung.saved.container import Writer
 from faltung.saved.model import release
 from faltung.saved.objects import write_object
 from faltung.saved.routes import Action, Choice, Expect, GraphCall
-from faltung.system.executable import LOADS_ELF
 from faltung.system.features import UNUSED_FEATURES, architecture, cpu_features, cpu_signature
 from faltung.system.mapped_files import replacing
 
@@ -131,17 +130,17 @@ class Recording:
 
 
 def targets(isa: str | Sequence[str]) -> dict[str, Target]:
-    """By name. There are none where machine code cannot be loaded."""
+    """By name. All are for this operating system."""
     words = isa.split(",") if isinstance(isa, str) else isa
     names = [str(word).strip().lower() for word in words]
     if not names or not set(names) <= {NATIVE, *_ISAS}:
         raise ValueError(f"isa must name some of {NATIVE}, {', '.join(_ISAS)}, got {isa!r}")
+    system = detected_target().triple.partition("-")[2]
     return {
         name: detected_target()
         if name == NATIVE
-        else named_target(name, f"{_ISAS[name][0]}-unknown-linux-gnu")
+        else named_target(name, f"{_ISAS[name][0]}-{system}")
         for name in names
-        if LOADS_ELF
     }
 
 
@@ -266,7 +265,7 @@ def needs_of(name: str, target: Target) -> Needs:
     """
     if name != NATIVE or not target.features:
         machine, features = _ISAS[target.isa]
-        return Needs(target.isa, target.isa, f"linux-{machine}", features.split(), None)
+        return Needs(target.isa, target.isa, f"{target.system}-{machine}", features.split(), None)
     used = {each[1:] for each in target.features.split(",") if each[:1] == "+"} - UNUSED_FEATURES
     is_special = trials.TRUSTED in trials.verdicts.values() and (
         target.native_dots or target.has_matrix_unit

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faltung.runtime.code_cache import Routine, code_cache
-from faltung.system.executable import LOADS_ELF
 from faltung.system.features import UNUSED_FEATURES, architecture, cpu_features, cpu_signature
 from faltung.system.fork import no_fork
 
@@ -23,7 +22,7 @@ class Host(NamedTuple):
 
 @cache
 def described_host() -> Host:
-    if LOADS_ELF and (kept := code_cache.load(_key())):
+    if kept := code_cache.load(_key()):
         return Host(*json.loads(kept.code))
     with no_fork:  # a child would inherit llvmlite's lock, held
         import llvmlite
@@ -39,7 +38,7 @@ def keep_description() -> None:
     """Unless the CPU has a feature that only LLVM can detect, and so is not in the key."""
     host = described_host()
     used = {name for name, is_on in host.features.items() if is_on} - UNUSED_FEATURES
-    if LOADS_ELF and (used <= cpu_features() or host.triple.startswith("aarch64")):
+    if used <= cpu_features() or not host.triple.startswith("x86_64"):
         code_cache.store(_key(), Routine(json.dumps(host).encode(), ()))
 
 
@@ -47,7 +46,7 @@ def _key() -> str:
     """Builds of one llvmlite may hold different releases of LLVM."""
     import llvmlite  # not at the top, since the command line runs saved models without it
 
-    libraries = Path(llvmlite.__file__).with_name("binding").glob("libllvmlite*")
+    libraries = Path(llvmlite.__file__).with_name("binding").glob("*llvmlite*")
     build = llvmlite.__version__, sorted(each.stat().st_size for each in libraries)
     facts = Host._fields, build, architecture(), cpu_signature(), sorted(cpu_features())
     return hashlib.sha256(repr(facts).encode()).hexdigest()

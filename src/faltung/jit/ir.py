@@ -149,7 +149,8 @@ def _comparison(
 class Function:
     """A module's one function, which returns a word. Instructions go to the end of `block`."""
 
-    def __init__(self) -> None:
+    def __init__(self, attributes: str = "") -> None:
+        self._attributes = attributes
         self._parameters: list[Value] = []
         self._globals: dict[str, str] = {}
         self._blocks: list[Block] = []
@@ -158,7 +159,7 @@ class Function:
 
     def __str__(self) -> str:
         parameters = ", ".join(each.typed for each in self._parameters)
-        head = f"define i64 @{SYMBOL}({parameters}) nounwind {{"
+        head = f"define i64 @{SYMBOL}({parameters}) nounwind {self._attributes} {{"
         body = [str(line) for block in self._blocks[1:] for line in block]
         likelihood = '!0 = !{!"branch_weights", i32 1, i32 99}'
         lines = head, *self._entry, "br label %b1", *body, "}", *self._globals.values(), likelihood

@@ -6,10 +6,9 @@ This module loads LLVM, so only those who must compile import it.
 from __future__ import annotations
 
 import ctypes
-import itertools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, cast
@@ -17,7 +16,7 @@ from typing import Any, cast
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from faltung.jit.ir import SYMBOL
+from faltung.jit.conventions import conventions
 from faltung.jit.target import Target
 from faltung.problem.options import current_options
 from faltung.system.cores import unbound
@@ -33,7 +32,6 @@ _emitted: deque[Emission] = deque()
 _idle_contexts: list[llvm.ContextRef] = []
 _helpers: list[threading.Thread] = []
 _idle_machines: defaultdict[tuple[Target, bool], list[llvm.TargetMachine]] = defaultdict(list)
-_library_numbers = itertools.count()
 
 
 class Emission:
@@ -93,15 +91,6 @@ def assembly_of(source: str, target: Target) -> str:
         return cast(str, machine.emit_assembly(_prepared(source, None, target, False)))
 
 
-def link(code: bytes, callees: Mapping[str, int]) -> int:
-    """By LLVM's own linker, for objects that `runtime/elf.py` does not read."""
-    linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name, address in callees.items():
-        linker.import_symbol(name, address)
-    library = linker.export_symbol(SYMBOL).link(_jit(), f"faltung{next(_library_numbers)}")
-    return cast(int, _immortal(library)[SYMBOL])
-
-
 def _call_for_help(wanted: int) -> None:
     """Helpers end when nothing waits. Without any, the thread that needs the code emits it."""
     _helpers[:] = [helper for helper in _helpers if helper.is_alive()]
@@ -134,7 +123,7 @@ def _prepared(
 ) -> llvm.ModuleRef:
     """Only move variables to registers: generators emit the code that they want."""
     module = llvm.parse_assembly(source, context)
-    module.triple, module.data_layout = target.triple, _data_layout(target)
+    module.triple, module.data_layout = conventions(target).triple, _data_layout(target)
     if not draft:
         module.verify()
         passes = llvm.create_new_module_pass_manager()
@@ -158,9 +147,11 @@ def _machine(target: Target, draft: bool) -> Iterator[llvm.TargetMachine]:
         machine = idle.pop()
     except IndexError:
         _initialize(target.triple)
+        triple, reserved, _ = conventions(target)
         # Unless told that it is fast, LLVM splits this instruction in two, and then spills.
-        features = target.features + ",+fast-dpwssd" * ("int16" in target.native_dots)
-        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        fast = "+fast-dpwssd" * ("int16" in target.native_dots)
+        features = ",".join(filter(None, [target.features, reserved, fast]))
+        machine = llvm.Target.from_triple(triple).create_target_machine(
             cpu=target.cpu, features=features, opt=0 if draft else 2, reloc="pic", codemodel="small"
         )
     yield machine
@@ -177,14 +168,7 @@ def _initialize(triple: str) -> None:
         llvm.initialize_all_asmprinters()
 
 
-@cache
-def _jit() -> llvm.LLJIT:
-    _initialize(llvm.get_process_triple())
-    # The older linker maps code and constants apart, at times beyond the reach of 32-bit offsets.
-    return _immortal(llvm.create_lljit_compiler(use_jit_link=True))
-
-
 def _immortal(resource: Any) -> Any:
-    """Outlive all that it holds: modules, and code that workers run as Python exits."""
+    """Outlive the modules that it holds."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource

@@ -18,7 +18,6 @@ from faltung.runtime.code_cache import Routine, code_cache
 from faltung.runtime.elf import relocatable
 from faltung.runtime.loader import load
 from faltung.system import background
-from faltung.system.executable import LOADS_ELF
 from faltung.system.fork import no_fork
 from faltung.system.source import source_is_unchanged
 
@@ -159,8 +158,4 @@ def callee_name(position: int) -> str:
 
 def _link(code: bytes, callees: Sequence[int]) -> int:
     named = {callee_name(position): address for position, address in enumerate(callees)}
-    if LOADS_ELF:
-        return load(relocatable(code), named)
-    from faltung.jit.llvm import link
-
-    return link(code, named)
+    return load(relocatable(code), named)

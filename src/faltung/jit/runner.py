@@ -7,9 +7,7 @@ of the others. No thread is ever waited for unless it holds a task.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from faltung.jit.compiler import callback, routine
 from faltung.jit.integers import minimum, select
 from faltung.jit.matrix_unit import MatrixUnit
 from faltung.jit.pointers import BYTES, Pointer
+from faltung.jit.system_calls import in_parallel, locked, now, sleep, wake, yield_core
 from faltung.problem.frozen import dataclass
 from faltung.runtime.records import (
     LINE_WORDS,
@@ -90,7 +89,7 @@ def run(
         job[JobField.STEP] = job[JobField.TASKS_DONE] = 0
         _deal(builder, job, 0)
     job[JobField.PAUSED] = 0
-    job[JobField.DEADLINE] = _now(builder) + _PAUSE_NANOSECONDS
+    job[JobField.DEADLINE] = now(builder) + _PAUSE_NANOSECONDS
     limit = builder.pointer(team[TeamField.LIMIT]).atomic_load()
     job[JobField.THREADS] = minimum(program[ProgramField.THREADS], limit)
     has_team = builder.variable(0)
@@ -113,15 +112,14 @@ def serve(builder: Builder, team: Pointer) -> None:
     calls, asleep = seat + SeatField.CALLS, seat + SeatField.ASLEEP
     seen = builder.variable(0)
     with builder.loop():
-        bedtime = _now(builder) + _SPIN_NANOSECONDS
+        bedtime = now(builder) + _SPIN_NANOSECONDS
         with builder.loop() as leave_if:
             leave_if(calls.atomic_load() != seen.value)
             builder.relax()
-            with builder.when(_now(builder) > bedtime), _locked(builder, seat):
+            with builder.when(now(builder) > bedtime), locked(builder, seat + SeatField.MUTEX):
                 asleep.atomic_store(1)
                 with builder.when(calls.atomic_load() == seen.value):
-                    condition, mutex = seat + SeatField.CONDITION, seat + SeatField.MUTEX
-                    builder.call_c("pthread_cond_wait", condition.address, mutex.address)
+                    sleep(builder, seat + SeatField.CONDITION, seat + SeatField.MUTEX)
                 asleep.atomic_store(0)
         seen.value = calls.atomic_load()
         inside.atomic_add(1)
@@ -136,8 +134,9 @@ def _run_on_workers(builder: Builder, team: Pointer, job: Pointer) -> None:
     for thread in builder.range(job[JobField.THREADS], start=1):
         seat = _seat(team, thread)
         (seat + SeatField.CALLS).atomic_add(1)
-        with builder.when((seat + SeatField.ASLEEP).atomic_load() != 0), _locked(builder, seat):
-            builder.call_c("pthread_cond_signal", (seat + SeatField.CONDITION).address)
+        is_asleep = (seat + SeatField.ASLEEP).atomic_load() != 0
+        with builder.when(is_asleep), locked(builder, seat + SeatField.MUTEX):
+            wake(builder, seat + SeatField.CONDITION)
     _work(builder, job, 0)
     (team + TeamField.JOB).atomic_store(0)
     for leave_if in _waiting(builder):
@@ -146,9 +145,8 @@ def _run_on_workers(builder: Builder, team: Pointer, job: Pointer) -> None:
 
 def _run_on_openmp(builder: Builder, team: Pointer, job: Pointer) -> None:
     job[JobField.THREAD_NUMBER] = team[TeamField.OPENMP_THREAD_NUMBER]
-    # A smaller team than the host's would make libgomp end threads, only to start them again.
-    member, hosts_size = callback(builder, _openmp_member, job), 0
-    builder.call_address(team[TeamField.OPENMP_PARALLEL], member, job.address, hosts_size, 0)
+    member = callback(builder, _openmp_member, job)
+    in_parallel(builder, team[TeamField.OPENMP_PARALLEL], member, job.address)
 
 
 def _openmp_member(builder: Builder, job: Pointer) -> None:
@@ -229,7 +227,7 @@ def _is_paused(builder: Builder, worker: Pointer) -> object:
     """The calling thread keeps the time."""
     job = builder.pointer(worker[WorkerField.JOB])
     paused, first = job + JobField.PAUSED, worker[WorkerField.THREAD] == 0
-    with builder.when(first), builder.when(_now(builder) > job[JobField.DEADLINE]):
+    with builder.when(first), builder.when(now(builder) > job[JobField.DEADLINE]):
         paused.atomic_store(1)
     return paused.atomic_load() != 0
 
@@ -246,12 +244,6 @@ def _seat(team: Pointer, thread: int) -> Pointer:
     return team + (TeamField.SEATS + thread * SeatField.END)
 
 
-def _now(builder: Builder) -> int:
-    timespec = builder.stack(2)
-    builder.call_c("clock_gettime", time.CLOCK_MONOTONIC, timespec.address)
-    return timespec[0] * 1_000_000_000 + timespec[1]
-
-
 def _waiting(builder: Builder) -> Iterator[Any]:
     """A spinning loop that comes to yield its core, which the awaited thread may be sharing."""
     spins = builder.variable(0)
@@ -260,12 +252,4 @@ def _waiting(builder: Builder) -> Iterator[Any]:
         builder.relax()
         spins.value += 1
         with builder.when(spins.value > _SPINS_BEFORE_YIELD):
-            builder.call_c("sched_yield")
-
-
-@contextmanager
-def _locked(builder: Builder, seat: Pointer) -> Iterator[None]:
-    mutex = (seat + SeatField.MUTEX).address
-    builder.call_c("pthread_mutex_lock", mutex)
-    yield
-    builder.call_c("pthread_mutex_unlock", mutex)
+            yield_core(builder)

@@ -17,7 +17,8 @@ from faltung.jit.integers import round_up
 from faltung.jit.matrix_unit import configured
 from faltung.jit.native import Batch, NativeFunction, batched
 from faltung.jit.pointers import WORDS, Pointer
-from faltung.jit.target import Target, detected_target
+from faltung.jit.self_check import checked_target
+from faltung.jit.target import Target
 from faltung.jit.vectors import Real
 from faltung.problem.frozen import dataclass
 from faltung.runtime.program import CompiledStep, NativeRunner, Program
@@ -59,7 +60,7 @@ class Stage:
 
 def compile_program(stages: Sequence[Stage], target: Target) -> Program:
     with batched():
-        native = native_runner(detected_target())
+        native = native_runner(checked_target())
         steps = [_compile(step, stage, target) for stage in stages for step in stage.steps]
     return Program(steps, max((stage.workspace_bytes for stage in stages), default=0), native)
 

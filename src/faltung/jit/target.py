@@ -59,6 +59,12 @@ class Target:
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @lazy
+    def system(self) -> str:
+        if "-apple-" in self.triple:
+            return "darwin"
+        return "windows" if "-windows" in self.triple else "linux"
+
     @property
     def register_bytes(self) -> int:
         """`vector_bytes` may be set higher, to run a wider target's kernels on this one."""
@@ -150,5 +156,5 @@ def detected_target() -> Target:
     ):
         features = features | {name: False for name in features if name.startswith("amx-")}
     listed = ",".join("-+"[is_on] + name for name, is_on in sorted(features.items()))
-    usable = (best == "neon" and arm_features()) or listed
-    return replace(named_target(best, triple, **caches), cpu=cpu, features=usable)
+    plain = named_target(best, triple, **caches)
+    return replace(plain, cpu=cpu, features=listed if plain.x86 else arm_features(plain.system))

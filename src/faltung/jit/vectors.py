@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from faltung.jit import ir
+from faltung.jit.conventions import conventions
 from faltung.jit.integers import Int, lift
 from faltung.jit.ir import FLAG, INT32, WORD
 from faltung.jit.target import Target
@@ -21,7 +22,7 @@ class Code(ir.Function):
     """The instruction stream of one function, and the target that it is meant for."""
 
     def __init__(self, target: Target) -> None:
-        super().__init__()
+        super().__init__(conventions(target).attributes)
         self.target = target
 
 

@@ -30,7 +30,6 @@ from faltung.saved.builds import Build, LoadedGraph, Needs
 from faltung.saved.compiled import base_of
 from faltung.system.caches import cache_sizes
 from faltung.system.environment import parse_flag, read_variable
-from faltung.system.executable import LOADS_ELF
 from faltung.system.features import cpu_features, cpu_signature
 from faltung.system.folders import TUNING_FILE, cache_folder
 from faltung.system.source import source_digest
@@ -83,7 +82,7 @@ class Shelf:
         is_plain = type(settings) is SessionOptions and vars(settings).keys() <= _PLAIN_SETTINGS
         if not (is_plain and isinstance(files.source, str) and Path(files.source).is_file()):
             return None
-        is_wanted = LOADS_ELF and read_variable("FALTUNG_RECIPES", parse_flag, True)
+        is_wanted = read_variable("FALTUNG_RECIPES", parse_flag, True)
         if settings._tensors or settings._libraries or not (is_wanted and source_digest()):
             return None
         return cls(files, settings, options)

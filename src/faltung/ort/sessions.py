@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from inspect import unwrap
@@ -15,7 +14,7 @@ import numpy as np
 from faltung.ort.library import onnxruntime
 from faltung.ort.values import as_array, as_ort_value
 from faltung.problem.values import lazy
-from faltung.system.fork import delaying_forks
+from faltung.system.fork import delaying_forks, in_each_child
 
 _STOP_SPINNING = "session.force_spinning_stop"
 _sessions = WeakSet["Session"]()
@@ -155,4 +154,4 @@ def _after_fork() -> None:
         session._forked()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+in_each_child(_after_fork)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from faltung.pickles import stored
 from faltung.planner.shortages import shortages
 from faltung.system.environment import read_variable
+from faltung.system.fork import in_each_child
 from faltung.system.pool import result_pool, scratch_pool
 
 T = TypeVar("T")
@@ -155,7 +155,7 @@ class PlanCache:
 
 
 plan_cache = PlanCache(read_variable("FALTUNG_PLAN_CACHE_LIMIT", int, 10_000))
-os.register_at_fork(after_in_child=plan_cache.after_fork)
+in_each_child(plan_cache.after_fork)
 
 
 def cache_info() -> CacheInfo:

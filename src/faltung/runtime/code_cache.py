@@ -16,7 +16,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faltung.system.folders import NOWHERE, cache_folder, report_trouble
-from faltung.system.private_files import private_folder, read_private, why_unwritable, write_private
+from faltung.system.private_files import (
+    Folder,
+    private_folder,
+    read_private,
+    why_unwritable,
+    write_private,
+)
 
 MOST_BYTES = 64 << 20
 MOST_FILES = 8192
@@ -80,7 +86,7 @@ class CodeCache:
     def usage(self) -> tuple[int, int]:
         """The number of files, and their bytes."""
         try:
-            sizes = [status.st_size for _, status in _files(self.folder)]
+            sizes = [status.st_size for _, status in _files(Folder(self.folder))]
         except OSError:
             return 0, 0
         return len(sizes), sum(sizes)
@@ -89,7 +95,7 @@ class CodeCache:
         """Remove the files, or raise OSError. Code that is loaded stays so."""
         try:
             with suppress(FileNotFoundError):
-                for name, _ in _files(self.folder):
+                for name, _ in _files(Folder(self.folder)):
                     (self.folder / name).unlink(missing_ok=True)
         except OSError as error:
             raise OSError(f"cannot clear {self.folder}: {error.strerror}") from error
@@ -116,17 +122,16 @@ def _checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def _files(folder: int | Path) -> list[tuple[str, os.stat_result]]:
+def _files(folder: Folder) -> list[tuple[str, os.stat_result]]:
     files = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if _OUR_FILE.fullmatch(entry.name) and not entry.is_dir(follow_symlinks=False):
-                with suppress(FileNotFoundError):
-                    files.append((entry.name, entry.stat(follow_symlinks=False)))
+    for entry in folder.entries():
+        if _OUR_FILE.fullmatch(entry.name) and not entry.is_dir(follow_symlinks=False):
+            with suppress(FileNotFoundError):
+                files.append((entry.name, entry.stat(follow_symlinks=False)))
     return files
 
 
-def _trim(folder: int) -> None:
+def _trim(folder: Folder) -> None:
     """Drop the least recently used files, and what killed writers left."""
     held = 0
     newest_first = sorted(_files(folder), key=lambda file: -file[1].st_mtime_ns)
@@ -134,8 +139,7 @@ def _trim(folder: int) -> None:
         held += status.st_size
         abandoned = name.endswith(".tmp") and status.st_mtime < time.time() - _HOUR
         if abandoned or count > MOST_FILES or held > MOST_BYTES:
-            with suppress(FileNotFoundError):
-                os.unlink(name, dir_fd=folder)
+            folder.remove(name)
 
 
 code_cache = CodeCache()

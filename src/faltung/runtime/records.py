@@ -56,7 +56,7 @@ class WorkerField(IntEnum):
 
 class TeamField(IntEnum):
     BUSY = 0
-    OPENMP_PARALLEL = 1  # GOMP_parallel, or 0 for our own workers
+    OPENMP_PARALLEL = 1  # what starts OpenMP's team, or 0 for our own workers
     OPENMP_THREAD_NUMBER = 2
     LIMIT = 3  # the address of the most threads that may work on a job
     JOB = LINE_WORDS

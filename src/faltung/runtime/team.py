@@ -7,7 +7,6 @@ Other work leaves them alone: libgomp starts a pool for each calling thread, and
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 
 import numpy as np
@@ -16,7 +15,7 @@ from faltung.problem.options import MAX_THREADS
 from faltung.runtime.records import SeatField, TeamField
 from faltung.runtime.thread_limit import openmp_host, thread_limit
 from faltung.system.cores import unbound
-from faltung.system.fork import is_forked_child
+from faltung.system.fork import in_each_child, is_forked_child
 from faltung.system.memory import AlignedBuffer
 from faltung.system.threads import openmp_functions, start_thread
 
@@ -73,4 +72,4 @@ def _openmp_record(host: str) -> AlignedBuffer | None:
 
 
 team = Team()
-os.register_at_fork(after_in_child=lambda: team._start_afresh(forked=True))
+in_each_child(lambda: team._start_afresh(forked=True))

@@ -13,7 +13,6 @@ from faltung.problem.layout import significant
 from faltung.problem.options import Options
 from faltung.runtime.loader import Image
 from faltung.runtime.program import CompiledStep, NativeRunner, Program, with_threads
-from faltung.system.executable import LOADS_ELF
 from faltung.system.features import ISA_RANK, architecture, cpu_features, cpu_signature, widest_isa
 from faltung.system.matrix_state import request_tile_state
 from faltung.system.pool import scratch_pool
@@ -37,7 +36,7 @@ class Needs(NamedTuple):
 
     def objection(self) -> str | None:
         """Why it cannot run here."""
-        if not LOADS_ELF or self.architecture != architecture():
+        if self.architecture != architecture():
             return f"is for {self.architecture}"
         if missing := sorted(set(self.features) - cpu_features()):
             named = ", ".join(missing[:_MOST_NAMED]) + " and more" * (len(missing) > _MOST_NAMED)

@@ -14,7 +14,7 @@ import numpy as np
 
 from faltung.problem.options import current_options
 from faltung.system.caches import CACHE_LINE
-from faltung.system.mapped_files import MappedFile
+from faltung.system.mapped_files import CopiedFile, MappedFile
 from faltung.system.memory import AlignedBuffer, Memory
 from faltung.system.threads import together
 
@@ -60,28 +60,12 @@ class Writer:
         file.write(np.array(sums, "<u4").tobytes())
 
 
-class _Content:
-    """It stands in for a `MappedFile`."""
-
-    def __init__(self, content: bytes | bytearray | memoryview) -> None:
-        given = np.frombuffer(content, np.uint8)
-        self.memory = AlignedBuffer(given.size, "the saved model").array
-        self.memory[:] = given
-        self.memory.flags.writeable = False
-
-    def read(self, start: int, buffer: Memory) -> Memory:
-        return self.memory[start : start + buffer.size]
-
-    def stamp(self) -> None:
-        return None
-
-
 class Container:
     """From a path or the content. All of it has been checked before anything is taken out."""
 
     def __init__(self, source: str | bytes | bytearray | memoryview) -> None:
         self.name = source if isinstance(source, str) else "the saved model"
-        self._file = MappedFile(source) if isinstance(source, str) else _Content(source)
+        self._file = MappedFile(source) if isinstance(source, str) else CopiedFile(source)
         self.memory, self._stamp = self._file.memory, self._file.stamp()
         header = self._read(0, _HEADER.size)
         if not header.startswith(MAGIC):

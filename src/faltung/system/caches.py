@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -9,11 +10,20 @@ from typing import Any
 
 import numpy as np
 
+if sys.platform == "win32":
+    from faltung.system import windows
+elif sys.platform == "darwin":
+    from faltung.system import macos
+
 CACHE_LINE = 64
 
 
 def cache_sizes() -> dict[int, int]:
-    """The bytes of each level that holds data, as far as Linux reports them."""
+    """The bytes of each level that holds data, as far as the system reports them."""
+    if sys.platform == "win32":
+        return windows.cache_sizes()
+    if sys.platform == "darwin":
+        return macos.cache_sizes()
     sizes = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):

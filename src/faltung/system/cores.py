@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from threadpoolctl import ThreadpoolController
@@ -14,16 +15,24 @@ from threadpoolctl import ThreadpoolController
 from faltung.system.cgroups import cpu_quotas
 from faltung.system.environment import read_variable
 
+if sys.platform == "win32":
+    from faltung.system import windows
+elif sys.platform == "darwin":
+    from faltung.system import macos
+
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 
 def cpu_model() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    with suppress(OSError):
+        if sys.platform == "win32":
+            return windows.cpu_model()
+        if sys.platform == "darwin":
+            return macos.cpu_model()
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def usable_cores() -> int:
@@ -33,16 +42,18 @@ def usable_cores() -> int:
 
 
 def allowed_cores() -> int:
-    """The least of the CPU affinity and the CPU quota."""
-    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
-    cores = len(_cores_before_binding() or affinity(0)) if affinity else os.cpu_count() or 1
-    return min([cores, *cpu_quotas()])
+    """The least of the CPU affinity and the CPU quota. A Mac has neither, but has slow cores."""
+    if sys.platform == "win32":
+        return windows.affinity_count() or os.cpu_count() or 1
+    if sys.platform == "darwin":
+        return macos.fast_cores() or os.cpu_count() or 1
+    return min([len(_cores_before_binding() or os.sched_getaffinity(0)), *cpu_quotas()])
 
 
 @contextmanager
 def unbound() -> Iterator[None]:
     """Threads that start in this block do not inherit the place that OpenMP gave the caller."""
-    if not (cores := _cores_before_binding()):
+    if sys.platform != "linux" or not (cores := _cores_before_binding()):
         yield
         return
     place = os.sched_getaffinity(0)
@@ -55,7 +66,7 @@ def unbound() -> Iterator[None]:
 
 def _cores_before_binding() -> set[int] | None:
     """Those of all OpenMP's places, if it has bound this thread to one, as libgomp does on load."""
-    if not any(map(os.environ.get, _BINDING_VARIABLES)):
+    if sys.platform != "linux" or not any(map(os.environ.get, _BINDING_VARIABLES)):
         return None
     for runtime in ThreadpoolController().select(user_api="openmp").lib_controllers:
         places = list(_places(runtime.dynlib))

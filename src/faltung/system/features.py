@@ -7,24 +7,32 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from faltung.system import macos
 from faltung.system.arm import arm_features
 from faltung.system.environment import read_variable
 from faltung.system.executable import map_code
 
+if sys.platform == "win32":  # Python's own machine, which Windows may be emulating
+    SYSTEM, MACHINE = "windows", "x86_64" if "AMD64" in sys.version else "aarch64"
+else:
+    SYSTEM, MACHINE = sys.platform, os.uname().machine.replace("arm64", "aarch64")
 # Narrowest first. NEON stands beside SSE, so that no cap leaves Arm without a vector unit.
 ISA_RANK = {"sse": 0, "neon": 0, "avx2": 1, "avx512": 2, "amx": 3}
 _EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x80000000
 _HAS_XGETBV = 27  # a bit of leaf 1's ecx
-# void cpuid(leaf, subleaf, uint32 *registers), and at _XGETBV, uint32 xgetbv(void).
+# uint32 xgetbv(void), and at _CPUID, void cpuid(uint32 *registers), which reads eax and ecx there.
+_ARGUMENT_TO_R8 = "4989c8" if SYSTEM == "windows" else "4989f8"
 _QUERIES = bytes.fromhex(
-    "53 4989d0 89f8 89f1 0fa2 418900 41895804 41894808 4189500c 5b c3  31c9 0f01d0 c3"
+    f"31c9 0f01d0 c3  53 {_ARGUMENT_TO_R8} 418b00 418b4808 0fa2"
+    "418900 41895804 41894808 4189500c 5b c3"
 )
-_XGETBV = 27
+_CPUID = 6
 # Those that LLVM can choose instructions from: by leaf, subleaf and register, the bit of each.
 _BITS = {
     (1, 0, _ECX): "sse3:0 pclmul:1 ssse3:9 fma:12 cx16:13 sse4.1:19 sse4.2:20 crc32:20 movbe:22 "
@@ -59,16 +67,16 @@ def widest_isa() -> str:
 
 def architecture() -> str:
     """As in "linux-x86_64". Machine code runs nowhere else."""
-    return f"{os.uname().sysname.lower()}-{os.uname().machine}"
+    return f"{SYSTEM}-{MACHINE}"
 
 
 @cache
 def cpu_features() -> frozenset[str]:
     """It needs `map_code`. AMX needs `request_tile_state` as well."""
-    if os.uname().machine != "x86_64":
-        return frozenset(each[1:] for each in (arm_features() or "").split(",") if each[:1] == "+")
+    if MACHINE != "x86_64":
+        return frozenset(each[1:] for each in arm_features(SYSTEM).split(",") if each[:1] == "+")
     has_state = _cpuid(1, 0)[_ECX] >> _HAS_XGETBV & 1
-    state = ctypes.CFUNCTYPE(ctypes.c_uint32)(_queries() + _XGETBV)() if has_state else 0
+    state = ctypes.CFUNCTYPE(ctypes.c_uint32)(_queries())() if has_state else 0
     lacking = tuple(start for start, bits in _STATES.items() if bits & ~state)
     return frozenset(
         name
@@ -82,8 +90,10 @@ def cpu_features() -> frozenset[str]:
 @cache
 def cpu_signature() -> str:
     """The maker's numbers for this model of processor, whatever its stepping."""
-    if os.uname().machine == "x86_64":
+    if MACHINE == "x86_64":
         return f"{_cpuid(0, 0)[_EBX]:x}-{_cpuid(1, 0)[_EAX] >> 4:x}"
+    if SYSTEM == "darwin":
+        return f"{macos.number('hw.cpufamily'):x}"
     with suppress(OSError):
         return Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1").read_text()[:-2]
     return "unknown"
@@ -100,8 +110,8 @@ def _cpuid(leaf: int, subleaf: int) -> tuple[int, ...]:
     """Zeros for a leaf that the processor lacks."""
     if (first := leaf & _EXTENDED) != leaf and leaf > _cpuid(first, 0)[_EAX]:
         return 0, 0, 0, 0
-    registers, word = (ctypes.c_uint32 * 4)(), ctypes.c_uint32
-    ctypes.CFUNCTYPE(None, word, word, ctypes.c_void_p)(_queries())(leaf, subleaf, registers)
+    registers = (ctypes.c_uint32 * 4)(leaf, 0, subleaf)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_queries() + _CPUID)(registers)
     return tuple(registers)
 
 

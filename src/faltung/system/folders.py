@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -12,6 +12,11 @@ from functools import lru_cache
 from pathlib import Path
 
 from platformdirs import user_cache_dir
+
+if sys.platform == "win32":
+    from faltung.system import windows_files
+else:
+    import fcntl
 
 TUNING_FILE = "tuning.sqlite"
 NOWHERE = Path(os.devnull, "faltung")  # it can be neither found nor made
@@ -33,24 +38,30 @@ def report_trouble(folder: Path, message: str) -> None:
 @contextmanager
 def locked(folder: Path, patience_seconds: float) -> Iterator[None]:
     """Keep other processes out of such a block."""
-    descriptor = os.open(folder, os.O_RDONLY)
     deadline = time.monotonic() + patience_seconds
+    while (descriptor := _try_lock(folder)) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"another process has locked {folder}")
+        time.sleep(0.01)
     try:
-        while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"another process has locked {folder}")
-            time.sleep(0.01)
         yield
     finally:
         os.close(descriptor)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(folder: Path) -> int | None:
+    """A descriptor, which holds the lock."""
+    if sys.platform == "win32":
+        return windows_files.try_lock(folder / "lock")
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # some network file systems have no such lock
-        return not isinstance(error, BlockingIOError)
-    return True
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError:  # some network file systems have no such lock
+        pass
+    return descriptor
 
 
 @lru_cache(maxsize=1)

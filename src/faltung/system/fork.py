@@ -8,8 +8,9 @@ loaded would be missed by a fork that is already waiting for it.
 from __future__ import annotations
 
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,8 +36,13 @@ def delaying_forks() -> Iterator[None]:
             _inside.pop(thread, None)
 
 
+def in_each_child(action: Callable[[], object]) -> None:
+    if sys.platform != "win32":  # which has no fork
+        os.register_at_fork(after_in_child=action)
+
+
 def is_forked_child() -> bool:
-    """True also in a child that first imports faltung after the fork."""
+    """On Linux, true also in a child that first imports faltung after the fork."""
     try:
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
     except OSError:
@@ -51,11 +57,12 @@ def _wait_for_those_inside() -> None:
             pass
 
 
-os.register_at_fork(
-    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
-)
-os.register_at_fork(  # It runs first, since those inside may yet need `no_fork`.
-    before=_wait_for_those_inside,
-    after_in_parent=_entrance.release,
-    after_in_child=_entrance.release,
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
+    )
+    os.register_at_fork(  # It runs first, since those inside may yet need `no_fork`.
+        before=_wait_for_those_inside,
+        after_in_parent=_entrance.release,
+        after_in_child=_entrance.release,
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,9 +16,13 @@ import numpy as np
 from faltung.system.caches import CACHE_LINE
 from faltung.system.cgroups import memory_quotas
 
+if sys.platform == "win32":
+    from faltung.system import windows
+
 Memory = np.ndarray[Any, np.dtype[np.uint8]]
 
 _ALWAYS_TRIED = 128 << 20  # bytes
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY  # to this process
 
 
 class AlignedBuffer:
@@ -48,6 +53,8 @@ def check_memory(size: int, what: str) -> None:
 
 def usable_memory() -> int:
     """The machine's memory or the container's share of it, and the swap space, in bytes."""
+    if sys.platform == "win32":
+        return windows.memory_bytes()
     memory, swap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0
     with suppress(OSError, IndexError, ValueError):
         swap = int(Path("/proc/meminfo").read_text().split("SwapTotal:")[1].split()[0]) << 10
@@ -57,11 +64,11 @@ def usable_memory() -> int:
 def mapped(size: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """Not from the heap, which may keep what is freed."""
     try:
-        memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE or mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE or mmap.PAGESIZE, access=_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot map {size} bytes: {error}") from error
-    if hasattr(mmap, "MADV_HUGEPAGE") and size >= 4 << 20:  # as NumPy asks for its own arrays
-        with suppress(OSError):
+    if sys.platform == "linux" and size >= 4 << 20:  # as NumPy asks for its own arrays
+        with suppress(OSError, AttributeError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype)
 

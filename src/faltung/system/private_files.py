@@ -4,58 +4,91 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+if sys.platform == "win32":
+    import shutil
+
+    from faltung.system import windows_files
 
 _HOUR = 3600
+# Another process has cleared the cache. On Windows, it may also be reading a file of that name.
+_OVERTAKEN = [FileNotFoundError, *[PermissionError] * (sys.platform == "win32")]
+
+
+class Folder(NamedTuple):
+    """A file in it is at `path / name`, which counts from the `descriptor` if there is one."""
+
+    path: Path
+    descriptor: int | None = None
+
+    def entries(self) -> list[os.DirEntry[str]]:
+        with os.scandir(self.path if self.descriptor is None else self.descriptor) as entries:
+            return list(entries)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path / name, dir_fd=self.descriptor)
 
 
 @contextmanager
-def private_folder(path: Path) -> Iterator[int]:
-    """A descriptor, so that the folder that was checked is the one that is used."""
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def private_folder(path: Path) -> Iterator[Folder]:
+    """It is held open, so that the folder that was checked is the one that is used."""
+    if sys.platform == "win32":
+        descriptor, folder = windows_files.open_folder(path), Folder(path)
+    else:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        folder = Folder(Path(), descriptor)
     try:
-        _require_private(os.fstat(folder), "the folder")
+        _require_private(descriptor, "the folder")
         yield folder
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
-def read_private(folder: int, name: str, most_bytes: int) -> bytes:
+def read_private(folder: Folder, name: str, most_bytes: int) -> bytes:
     """It also marks the file as used, at most once an hour."""
-    # Without O_NONBLOCK, a pipe in the file's place would hang.
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    if sys.platform == "win32":
+        descriptor = windows_files.open_file(folder.path / name)
+    else:  # Without O_NONBLOCK, a pipe in the file's place would hang.
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        descriptor = os.open(name, flags, dir_fd=folder.descriptor)
     try:
-        status = os.fstat(descriptor)
-        _require_private(status, name)
-        if status.st_mtime < time.time() - _HOUR:
+        _require_private(descriptor, name)
+        if (status := os.fstat(descriptor)).st_mtime < time.time() - _HOUR:
             with suppress(OSError):  # a read-only cache still serves
-                os.utime(descriptor)
+                os.utime(folder.path / name, dir_fd=folder.descriptor)
         return os.read(descriptor, min(status.st_size, most_bytes))
     finally:
         os.close(descriptor)
 
 
-def write_private(folder: int, name: str, content: bytes) -> None:
+def write_private(folder: Folder, name: str, content: bytes) -> None:
     """All or nothing, but for a power cut: there is no fsync."""
-    temporary = f"{name}.{os.urandom(8).hex()}.tmp"
-    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    temporary, within = folder.path / f"{name}.{os.urandom(8).hex()}.tmp", folder.descriptor
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with open(temporary, "xb", opener=partial(os.open, mode=0o600, dir_fd=within)) as file:
             file.write(content)
-        with suppress(FileNotFoundError):  # another process has cleared the cache
-            os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-    except BaseException:
+        with suppress(*_OVERTAKEN):
+            os.replace(temporary, folder.path / name, src_dir_fd=within, dst_dir_fd=within)
+    finally:
         with suppress(OSError):
-            os.unlink(temporary, dir_fd=folder)
-        raise
+            folder.remove(temporary.name)
 
 
 def why_unwritable(path: Path) -> str | None:
     """What keeps this process from making a folder, or files in it, if anything."""
-    nearest = next(each for each in (path, *path.parents) if each.exists())
+    nearest = next(filter(Path.exists, (path, *path.parents)), None)
+    if nearest is None:
+        return f"there is no {path.anchor}"
+    if sys.platform == "win32":  # where only an attempt tells more
+        return None if shutil.disk_usage(nearest).free else f"the disk of {nearest} is full"
     disk = os.statvfs(nearest)
     if disk.f_flag & os.ST_RDONLY:
         return f"{nearest} is on a read-only file system"
@@ -64,8 +97,14 @@ def why_unwritable(path: Path) -> str | None:
     return f"the disk of {nearest} is full" if disk.f_blocks and not disk.f_bavail else None
 
 
-def _require_private(status: os.stat_result, what: str) -> None:
-    if status.st_uid != os.geteuid():
+def _require_private(descriptor: int, what: str) -> None:
+    if sys.platform == "win32":
+        is_ours, is_open = windows_files.rights(descriptor)
+    else:
+        status = os.fstat(descriptor)
+        is_ours = status.st_uid == os.geteuid()
+        is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if not is_ours:
         raise OSError(f"{what} belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    if is_open:
         raise OSError(f"other users can write to {what}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from faltung.system import IMPORTED_AT
 
 _PACKAGE = Path(__file__).parents[1]
-_CLOCK_LAG_SECONDS = 0.01  # files are stamped by a coarser clock
+_CLOCK_LAG_SECONDS = 0.02 if sys.platform == "win32" else 0.01  # of the stamps on files
 
 
 @cache
@@ -39,7 +39,8 @@ def source_is_unchanged() -> bool:
 def _was_unchanged(modules: int) -> bool:
     """Only an import can bring changed source into the process, so one look serves until then."""
     try:
-        times = [os.stat(path).st_ctime for path in _sources()]  # noqa: PTH116
+        # On Windows the first is when the name was made, and an upgrade may keep that.
+        times = [t for each in map(os.stat, _sources()) for t in (each.st_ctime, each.st_mtime)]
     except OSError:
         return False
     now = time.time()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import time
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from faltung.bench.notations.descriptor import PAIR, epilogue, memory_format, parse_descriptor
 from faltung.bench.notations.reading import Reading, WorkloadError, limited, read_text, whole_number
+from faltung.system.alarm import time_limit
 
 _DIRECTIONS = {
     "FWD_B": "forward",
@@ -144,18 +144,16 @@ def _matches(word: str, state: _State) -> bool:
     if not (pattern := state.options.get("match")):
         return True
 
-    def give_up(*_: object) -> None:
+    def give_up() -> None:
         raise ValueError(f"--match={pattern} takes over {_MATCHING_SECONDS:g} s; simplify it")
 
     if state.matching_seconds >= _MATCHING_SECONDS:
         give_up()
-    previous, start = signal.signal(signal.SIGVTALRM, give_up), time.thread_time()
-    signal.setitimer(signal.ITIMER_VIRTUAL, _MATCHING_SECONDS)
+    start = time.thread_time()
     try:
-        return re.search(pattern, word) is not None
+        with time_limit(_MATCHING_SECONDS, give_up):
+            return re.search(pattern, word) is not None
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
         state.matching_seconds += time.thread_time() - start
 
 
