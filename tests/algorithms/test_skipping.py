@@ -23,7 +23,9 @@ CASES = {
     "groups": Case((1, 96, 20), (288, 48, 2), {"groups": 2}, layouts={"w": "channels_last"}),
     "planes": Case((1, 64, 5, 9), (144, 64, 1, 1), layout="contiguous"),
     "gradient": Case((1, 144, 5, 9), (64, 144, 1, 1), direction="dgrad"),
+    "weights' gradient": Case((2, 48, 9, 23), (272, 48, 1, 1), {"stride": 2}, direction="wgrad"),
 }
+RAW = "whole panels", "weights' gradient"
 
 
 def twins(case, target=HOST, packed=True):
@@ -47,7 +49,7 @@ def thinned(case, density):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_the_bits_are_the_dense_tiles(name, target):
-    for skipping, dense in twins(CASES[name], TARGETS[target], packed=name != "whole panels"):
+    for skipping, dense in twins(CASES[name], TARGETS[target], packed=name not in RAW):
         for density in (0, 0.05, 0.5, 0.66, 1):
             case = thinned(CASES[name], density)
             assert case.run(skipping).tobytes() == case.run(dense, "start").tobytes()
@@ -64,6 +66,15 @@ def test_no_zero_hides_what_is_not_finite(operand, value):
         skipping, dense = next(twins(case))
         np.testing.assert_array_equal(case.run(skipping), case.run(dense))
         assert np.array_equal(np.isfinite(case.run(skipping)), np.isfinite(case.expected()))
+
+
+@np.errstate(invalid="ignore")
+def test_no_zero_hides_a_gradient_that_is_not_finite():
+    case = thinned(CASES["weights' gradient"], 0.2)
+    case.values[case.dense.inputs[1]][-1, 5, 2, 3] = np.inf
+    skipping, dense = next(twins(case, packed=False))
+    np.testing.assert_array_equal(case.run(skipping), case.run(dense))
+    assert not np.isfinite(case.run(skipping)[5]).any()
 
 
 @pytest.mark.parametrize(

@@ -17,15 +17,16 @@ from operator import add
 
 from faltung.jit.builder import Builder, Variable
 from faltung.jit.compiler import routine
-from faltung.jit.integers import ceil_div, count_bits, lowest_bit, minimum, select
+from faltung.jit.integers import Const, ceil_div, count_bits, lowest_bit, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
 from faltung.kernels.tile import BUSY_SUMS, Product, Series, Store, Tile, finish_rows, offset_at
+from faltung.problem.dtypes import INT32
 from faltung.problem.frozen import dataclass
 from faltung.system.caches import CACHE_LINE
 
 LONGEST_SEGMENT = 64
-_SAMPLED_ROWS = 6
+_SAMPLED_ROWS, _SAMPLED_STEPS = 6, 3
 
 
 class Verdict(IntEnum):
@@ -49,6 +50,10 @@ class Skipping:
     segment: int
     rows: int
     density: int
+    stride: int = Const(1)  # from one step to the next, in x
+
+    def carried(self, tile: Tile) -> int:
+        return self.rows * panels_at_once(tile) * tile.width
 
     def record_words(self, rows: int, depth: int) -> int:
         """Of a product: its verdict, and then each segment's words for all rows."""
@@ -72,6 +77,33 @@ def survey(builder: Builder, of: Product, how: Skipping, record: Pointer) -> Non
         for d, length in _segments(builder, of.depth, how):
             word.value[0] = _nonzeros(builder, x + offset_at(of.steps, d), length, how.segment)
             word.value += of.height
+
+
+@routine
+def survey_across(builder: Builder, of: Product, how: Skipping, record: Pointer) -> None:
+    """The same where a vector of x holds neighbouring rows. Each lane gathers the bits of one.
+
+    The rows fill whole vectors.
+    """
+    lanes, halves = of.x.lanes, (record + 1).cast(INT32)
+    nonzeros, seen = builder.variable(0), builder.variable(0)
+    for d in builder.range(of.depth, step=_SAMPLED_STEPS):
+        row = d * lanes % of.height // lanes * lanes
+        x = (of.x + (offset_at(of.rows, row) + d * how.stride)).load()
+        nonzeros.value += count_bits((~x.equals(0)).bits())
+        seen.value += lanes
+    is_sparse = 100 * nonzeros.value < how.density * seen.value
+    record[0] = select(is_sparse, Verdict.SPARSE, Verdict.DENSE)
+    for row in builder.range(select(is_sparse, of.height, 0), step=lanes):
+        x, word = of.x + offset_at(of.rows, row), builder.variable(halves + 2 * row)
+        for d, length in _segments(builder, of.depth, how):
+            for half in (0, 1):
+                bits, end = builder.variable(builder.zero(INT32)), minimum(length, 32 * half + 32)
+                for back in builder.range(end - 32 * half):
+                    is_zero = (x + (d + end - 1 - back) * how.stride).load().equals(0)
+                    bits.value = bits.value + bits.value + bits.value.like(1).where(is_zero, 0)
+                (word.value + half).store(bits.value, None, 2)
+            word.value += 2 * of.height
 
 
 @routine
@@ -125,7 +157,7 @@ def multiply_nonzeros(
                             for j, total in enumerate(totals):
                                 total.value = (carried + j * tile.lanes).load()
                         line = x + offset_at(of.rows, row)
-                        _add_terms(builder, tile, line, bits[row], weights, totals)
+                        _add_terms(builder, tile, line, how.stride, bits[row], weights, totals)
                         if not finished:
                             carried.store_all([total.value for total in totals])
                             continue
@@ -141,6 +173,7 @@ def _add_terms(
     builder: Builder,
     tile: Tile,
     x: Pointer,
+    stride: int,
     bits: int,
     weights: list[Pointer],
     totals: list[Variable[Vector]],
@@ -149,7 +182,7 @@ def _add_terms(
     with builder.when(bits != 0), builder.loop() as leave_if:
         d = lowest_bit(left.value)
         left.value &= left.value - 1
-        value = (x + d).broadcast()
+        value = (x + d * stride).broadcast()
         for j, total in enumerate(totals):
             row = weights[j // tile.vectors] + d * tile.width
             total.value = value.fma((row + j % tile.vectors * tile.lanes).load(), total.value)

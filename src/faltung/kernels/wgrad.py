@@ -20,8 +20,9 @@ from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import Reduction
 from faltung.kernels.patches import Method, Patches, PatchShare
+from faltung.kernels.skipping import Skipping, Verdict, multiply_nonzeros, survey_across
 from faltung.kernels.streams import Lookahead
-from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
+from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply, offset_at
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, is_doubtful
 from faltung.kernels.window import InputRules, Span, TileInput, first_input, gather_window
 from faltung.problem.frozen import dataclass
@@ -30,7 +31,7 @@ from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, do
 
 @dataclass(frozen=True)
 class Summing:
-    """The direct method. The last four fields are offsets into scratch.
+    """The direct method. The last six fields are offsets into scratch.
 
     x is taken in slices of a panel's width, `slice_stride` apart: the tile reads a few channels of
     every pixel, so a gathered slice is one short stream that stays in L1.
@@ -41,10 +42,13 @@ class Summing:
     source: TileInput
     slice_stride: int
     lookahead: Lookahead
+    skipping: Skipping | None
     rows: int
     steps: int
     panels: int
     window: int
+    carried: int
+    record: int
 
     def sum_share(self, builder: Builder, worker: Worker, share: PatchShare) -> None:
         part, width = share.part, self.tile.width
@@ -70,7 +74,22 @@ class Summing:
             series = Series(
                 ceil_div(part.outputs, width), across, depth * width, width, panels, streams
             )
-            multiply(builder, self.tile, product, series, None)
+            done = self._skip_zeros(builder, product, series, share.scratch)
+            multiply(builder, self.tile, product, replace(series, first=done), None)
+
+    def _skip_zeros(self, builder: Builder, of: Product, series: Series, scratch: Pointer) -> int:
+        """Returns how many panels that has done. A block that is cut short may have gaps."""
+        if not (how := self.skipping):
+            return 0
+        record, done = (scratch + self.record).cast(WORDS), builder.variable(0)
+        carried, last = (scratch + self.carried).cast(of.w.dtype), of.depth - 1
+        with builder.when(offset_at(of.steps, last) == last * how.stride):
+            survey_across(builder, of, how, record)
+            with builder.when(record[0] == Verdict.SPARSE):
+                done.value = multiply_nonzeros(
+                    builder, self.tile, of, series, None, how, record, carried
+                )
+        return done.value
 
     def _fill_rows(self, builder: Builder, table: Pointer, part: Nest, order: Reduction) -> None:
         entry, width = builder.variable(table), self.tile.width

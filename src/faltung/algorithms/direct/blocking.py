@@ -203,7 +203,7 @@ class DirectSchedule(Schedule):
             size * pixels * self.chunk * (not one_sum),
             size * pixels * self.chunk * bool(self._round_length),
             size * depth * self.chunk * self.raw_weights,
-            size * tile.width * panels_at_once(tile) * how.rows if how else 0,
+            size * how.carried(tile) if how else 0,
             8 * prod(self.reduction.counts) * how.record_words(pixels, depth) if how else 0,
             size * self._window.size,
         )

@@ -23,16 +23,21 @@ _RECTIFIED_PACE, _UNKNOWN_PACE = 0.72, 0.97
 
 
 def can_skip(nest: Nest, request: Request, tile: Tile, reduction: Reduction) -> bool:
+    around = request.surroundings
+    may_have_zeros = around.rectified or not around.in_graph
+    return may_have_zeros and not reduction.channel_major and _allows(nest, request, tile)
+
+
+def _allows(nest: Nest, request: Request, tile: Tile) -> bool:
     """A sum that underflows to zero may get the other sign, which some options do not allow."""
-    target, around = request.target, request.surroundings
+    target = request.target
     return (
         nest.dtype == FLOAT32
-        and not (nest.terms or nest.quantized or tile.depthwise or reduction.channel_major)
+        and not (nest.terms or nest.quantized or tile.depthwise)
         and nest.inputs >= _FEWEST_INPUTS
         and nest.outputs > (panels_at_once(tile) - 1) * tile.width
         and target.x86
         and target.fma
-        and (around.rectified or not around.in_graph)
         and not (request.strict or request.deterministic)
     )
 
@@ -43,12 +48,29 @@ def skipping_for(
     width = panels_at_once(tile) * tile.width
     if chunk < width or prod(block) < _FEWEST_ROWS:
         return None
-    # A segment's weights leave a quarter of L1 to the rows that pass.
-    fitting = 3 * request.target.l1_bytes // 4 // (width * FLOAT32.itemsize)
-    segment = max(tile.lanes, min(LONGEST_SEGMENT, fitting // tile.lanes * tile.lanes))
     rows = even_part(prod(block), _MOST_ROWS)
     density = _PAYING_DENSITY if nest.outputs >= 2 * width else _PAYING_AT_ONE_PASS
-    return Skipping(reduction.piece[0], Const(segment), rows, density)
+    return Skipping(reduction.piece[0], _segment(request, tile), rows, density)
+
+
+def gradient_skipping(
+    nest: Nest, request: Request, tile: Tile, patch: tuple[int, int], pixels: int, pitch: int
+) -> Skipping | None:
+    """For a patch of a 1 x 1's inputs and outputs, whose steps are so many pixels of a window."""
+    inputs, outputs = patch
+    is_whole = nest.inputs % tile.lanes == inputs % tile.lanes == 0
+    is_large = inputs >= _FEWEST_INPUTS and outputs >= panels_at_once(tile) * tile.width
+    if not (prod(nest.kernel) == 1 and is_whole and is_large and _allows(nest, request, tile)):
+        return None
+    rows = even_part(inputs, _MOST_ROWS)
+    return Skipping(pixels, _segment(request, tile), rows, _PAYING_AT_ONE_PASS, Const(pitch))
+
+
+def _segment(request: Request, tile: Tile) -> int:
+    """Its weights leave a quarter of L1 to the rows that pass."""
+    step = panels_at_once(tile) * tile.width * FLOAT32.itemsize
+    fitting = 3 * request.target.l1_bytes // 4 // step
+    return Const(max(tile.lanes, min(LONGEST_SEGMENT, fitting // tile.lanes * tile.lanes)))
 
 
 def in_whole_segments(reduction: Reduction, longest: int) -> Reduction:

@@ -9,6 +9,7 @@ from typing import Any
 
 from faltung.algorithms.base import Family, Request, last_resort
 from faltung.algorithms.costs import Work, add, add_traffic, copy_kind
+from faltung.algorithms.direct.skipping import gradient_skipping
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -21,6 +22,7 @@ from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, e
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
 from faltung.kernels.panels import Reduction
+from faltung.kernels.skipping import Skipping
 from faltung.kernels.tile import Tile
 from faltung.kernels.wgrad import (
     Summing,
@@ -28,7 +30,7 @@ from faltung.kernels.wgrad import (
 from faltung.kernels.window import Staging
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
-from faltung.problem.values import lazy
+from faltung.problem.values import changed, lazy
 from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import lay_out, odd_lines
 
@@ -41,6 +43,7 @@ _NEAR_IMAGE = 256 << 10  # bytes that stay in L2
 class SummingSchedule(PatchSchedule):
     staging: Staging
     spare: int = 0  # in each share, to match the schedule that it repairs
+    skipping: Skipping | None = None
 
     @property
     def share_size(self) -> int:
@@ -52,6 +55,7 @@ class SummingSchedule(PatchSchedule):
         return (
             f"{self.tile.rows}x{self.tile.width} tile, {prod(self.piece)} rows by {self.chunk} "
             f"channels, {self.shares} shares in blocks of {prod(self.block)}, input {reading}"
+            f"{', skipping zeros' * bool(self.skipping)}"
         )
 
     @property
@@ -67,12 +71,23 @@ class SummingSchedule(PatchSchedule):
         ahead = patch_lookahead(self.nest, self.block, self._channels, self.chunk, _NEAR_IMAGE)
         offsets = self._layout[0][1:]
         return Summing(
-            self.tile, self.block, self._window.source, self._slice_stride, ahead, *offsets
+            self.tile,
+            self.block,
+            self._window.source,
+            self._slice_stride,
+            ahead,
+            self.skipping,
+            *offsets,
         )
 
     @property
     def method_bytes(self) -> int:
         return self._layout[1]
+
+    def looking_for_zeros(self, request: Request) -> SummingSchedule:
+        patch, pitch = (self.piece[0], self.chunk), self._window.source.strides[3]
+        how = gradient_skipping(self.nest, request, self.tile, patch, prod(self.block), pitch)
+        return changed(self, skipping=how) if how else self
 
     @lazy
     def _window(self) -> Window:
@@ -96,13 +111,15 @@ class SummingSchedule(PatchSchedule):
 
     @lazy
     def _layout(self) -> tuple[Shape, int]:
-        size, depth = self.nest.dtype.itemsize, prod(self.block)
+        size, depth, how = self.nest.dtype.itemsize, prod(self.block), self.skipping
         return lay_out(
             self.own_sums_bytes,
             8 * prod(self.piece),
             8 * depth,
             size * depth * self.chunk,
             size * self._slices * self._slice_stride,
+            size * how.carried(self.tile) if how else 0,
+            8 * how.record_words(self.piece[0], depth) if how else 0,
         )
 
     def work(self, target: Target) -> Work:
@@ -156,7 +173,8 @@ def summing_families(
         )
         if not can_share(nest, prod(map(ceil_div, nest.pixels, block)), shares):
             return None
-        return SummingSchedule(nest, tile, piece, chunk, block, shares, staging)
+        schedule = SummingSchedule(nest, tile, piece, chunk, block, shares, staging)
+        return schedule.looking_for_zeros(request) if staging == "block" else schedule
 
     knobs: dict[str, Sequence[Any]] = {
         "inputs": (16, 32, 96, 288),
