@@ -136,6 +136,13 @@ def test_a_long_mean_keeps_a_nan_in_place(size):
     np.testing.assert_allclose(result, expected, atol=1e-6)
 
 
+def test_means_of_bytes_are_divided_exactly():
+    generator = np.random.default_rng(0)
+    x = np.stack([np.arange(512) // 2, 255 - (generator.random(512) < 0.02)]).astype(np.uint8)
+    for size in (*range(1, 12), 64, 97, 127, 128, 129):
+        check([lines(np.ones(size), [1], kind="mean")], x, "uint8", generator, dense=True)
+
+
 def test_derivatives_of_flat_data_are_zero():
     x, sobel = np.full((9, 80), 0.1, np.float32), np.outer([1, 2, 1], [-1, 0, 1]) / 3
     assert not filtered(centred(sobel), x).any()

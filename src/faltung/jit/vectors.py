@@ -136,6 +136,13 @@ class Vector:
             return self * factor + addend
         return self._intrinsic("fma", factor, addend)
 
+    def high_product(self, factor: int) -> Vector:
+        """The upper halves of unsigned integers' products. LLVM has one instruction for 16 bits."""
+        code, bits = self.code, 8 * self.dtype.itemsize
+        wide = ir.vector(ir.integer(2 * bits), self.lanes)
+        product = code.mul(*(code.zext(each.value, wide) for each in (self, self.like(factor))))
+        return self.holding(code.trunc(code.ashr(product, wide.repeated(bits)), self.value.type))
+
     def where(self, mask: Mask, other: Vector | float) -> Vector:
         """This vector, with `other` in the lanes of the mask."""
         return self.holding(self.code.select(mask.value, self.like(other).value, self.value))

@@ -54,9 +54,16 @@ def arithmetic_for(
         for chain in recipe.chains
         for later, each in enumerate(chain)
     )
-    divides = any(each.kind == "mean" for each in recipe.passes)
-    if bound < 2**31 and max(x.itemsize, y.itemsize) <= 2 and not divides:
-        return Arithmetic(_INT16, False, True)  # wrapping commutes with sums and products
+    means = [each.weights.size for each in recipe.passes if each.kind == "mean"]
+    if means:  # only of bytes, whose sums neither wrap nor are negative
+        are_bytes = x == np.uint8 and y != np.int8 and 0 <= recipe.cval < 256
+        short = (
+            are_bytes and len(means) == len(recipe.passes) and 1 < min(means) <= max(means) <= 128
+        )
+    else:  # wrapping commutes with sums and products
+        short = bound < 2**31
+    if short and max(x.itemsize, y.itemsize) <= 2:
+        return Arithmetic(_INT16, False, True)
     return Arithmetic(FLOAT32 if bound < 2**24 else WIDE, bool(bound >= 2**53), True)
 
 

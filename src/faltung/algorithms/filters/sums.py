@@ -12,6 +12,7 @@ import numpy as np
 
 from faltung.algorithms.filters.arithmetic import Arithmetic, sure_parts
 from faltung.algorithms.filters.factors import PASS_TAPS
+from faltung.kernels.filters.endings import Reciprocal
 from faltung.problem.filters import NEGLIGIBLE, Pass, Weights
 from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Shape
@@ -34,7 +35,7 @@ class Sum:
     sign: int = 0
     in_order: bool = False
     fused: bool = True
-    divisor: float | None = None
+    divisor: float | Reciprocal | None = None
     to_spare: bool = False
     literal: Sum | None = None
     parts: int = 0
@@ -57,8 +58,9 @@ def stage_of(
 ) -> Stage:
     """If `plain`, each factor is one sum."""
     skips, sums = each.kind == "footprint" or arithmetic.finite, list[Sum]()
+    in_floats = arithmetic.dtype.kind == "f"
     # A power of two rounds nothing, and keeps the sum for a mean of huge values finite.
-    scale = 0.5 ** each.weights.size.bit_length() if each.kind == "mean" else 1.0
+    scale = 0.5 ** each.weights.size.bit_length() if each.kind == "mean" and in_floats else 1.0
     for factor in factors:
         shape = dict(zip(each.axes, factor.shape, strict=True))
         weights = factor.astype(np.float64).reshape([shape.get(axis, 1) for axis in range(rank)])
@@ -76,7 +78,8 @@ def stage_of(
         else:
             sums.append(_free_sum(weights, skips))
     if each.kind == "mean":
-        sums[-1] = replace(sums[-1], divisor=each.weights.size * scale)
+        size = each.weights.size
+        sums[-1] = replace(sums[-1], divisor=size * scale if in_floats else Reciprocal.of(size))
     edges = {axis: (at, each.mode) for axis, at in zip(each.axes, each.before, strict=True)}
     return Stage(tuple(sums), edges)
 

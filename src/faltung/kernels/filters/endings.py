@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from faltung.jit.integers import ceil_div
 from faltung.jit.pointers import Pointer
 from faltung.jit.storage import Storage
 from faltung.jit.vectors import Vector
@@ -16,10 +17,24 @@ _SIGNED = {"uint16": "int16", "uint32": "int64", "uint64": "int64"}
 
 
 @dataclass(frozen=True)
+class Reciprocal:
+    """Divides 16-bit integers that are not negative, exactly."""
+
+    factor: int
+    shift: int
+
+    @classmethod
+    def of(cls, divisor: int) -> Reciprocal:
+        """From 2 on."""
+        shift = (divisor - 1).bit_length() - 1
+        return cls(ceil_div(1 << 16 + shift, divisor), shift)
+
+
+@dataclass(frozen=True)
 class Ending:
     """With a `cast`, each step's result is an integer. A layer has only the last two."""
 
-    divisor: float | None = None
+    divisor: float | Reciprocal | None = None
     cast: Storage | None = None
     squares: bool = False
     totals: int | None = None  # of the earlier chains, to add: so many elements after the source
@@ -28,7 +43,9 @@ class Ending:
     activation: Activation | None = None
 
     def applied(self, total: Vector, source: Pointer) -> Vector:
-        if self.divisor is not None:
+        if isinstance(self.divisor, Reciprocal):
+            total = total.high_product(self.divisor.factor) >> self.divisor.shift
+        elif self.divisor is not None:
             total /= self.divisor
         if self.bias is not None:
             total += self.bias
