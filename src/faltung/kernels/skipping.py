@@ -89,8 +89,8 @@ def survey_across(builder: Builder, of: Product, how: Skipping, record: Pointer)
     nonzeros, seen = builder.variable(0), builder.variable(0)
     for d in builder.range(of.depth, step=_SAMPLED_STEPS):
         row = d * lanes % of.height // lanes * lanes
-        x = (of.x + (offset_at(of.rows, row) + d * how.stride)).load()
-        nonzeros.value += count_bits((~x.equals(0)).bits())
+        sample = (of.x + (offset_at(of.rows, row) + d * how.stride)).load()
+        nonzeros.value += count_bits((~sample.equals(0)).bits())
         seen.value += lanes
     is_sparse = 100 * nonzeros.value < how.density * seen.value
     record[0] = select(is_sparse, Verdict.SPARSE, Verdict.DENSE)
