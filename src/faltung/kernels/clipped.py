@@ -24,14 +24,14 @@ from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 class Clipping:
     """`piece` is the most channels in one sum, which are gathered into rows of `pitch`.
 
-    `offsets` place those, a table and the sums in scratch.
+    Without a pitch, x is read in place. `offsets` place the rows, the sums and two tables.
     """
 
     tile: Tile
     block: Shape
     chunk: int
     piece: int
-    pitch: int
+    pitch: int | None
     offsets: Shape
 
     def grid(self, nest: Nest) -> Shape:
@@ -48,10 +48,9 @@ def reached(axis: Axis, tap: int) -> tuple[int, int]:
 
 
 def clipped_kernel(builder: Builder, worker: Worker, nest: Nest, clipping: Clipping) -> None:
-    window, table, totals = (
-        (worker.scratch(builder) + at).cast(nest.dtype) for at in clipping.offsets
-    )
-    table, width = table.cast(WORDS), clipping.tile.width
+    places, width = [worker.scratch(builder) + at for at in clipping.offsets], clipping.tile.width
+    window, totals = (place.cast(nest.dtype) for place in places[:2])
+    table, x_rows = (place.cast(WORDS) for place in places[2:])
     for task in worker.tasks(builder):
         group, *position, chunk = unravel(task, clipping.grid(nest))
         box, first = block_at(position, clipping.block, nest.pixels), chunk * clipping.chunk
@@ -69,19 +68,21 @@ def clipped_kernel(builder: Builder, worker: Worker, nest: Nest, clipping: Clipp
             )
             with builder.when(prod(extents) > 0):
                 fill_offsets(builder, table, extents, strides)
-                sums, by_pixel = (
-                    totals + dot(start, strides),
-                    dense_strides(extents, clipping.pitch),
-                )
+                if clipping.pitch is None:
+                    steps = tuple(span.step * by for span, by in zip(spans, x.axes, strict=True))
+                    fill_offsets(builder, x_rows, extents, steps)
+                sums = totals + dot(start, strides)
                 for c in builder.range(part.inputs, step=clipping.piece):
                     depth, panel = minimum(clipping.piece, part.inputs - c), w.at(pixel=(c, *tap))
-                    source = x.from_channel(c)
-                    gather_window(
-                        builder, source, spans, depth, InputRules.of(part), window, by_pixel
-                    )
+                    if clipping.pitch is None:
+                        inputs = x.at(c, [span.origin for span in spans])
+                    else:
+                        inputs, by_pixel = window, dense_strides(extents, clipping.pitch)
+                        source, rules = x.from_channel(c), InputRules.of(part)
+                        gather_window(builder, source, spans, depth, rules, window, by_pixel)
                     product = Product(
-                        x=window,
-                        rows=clipping.pitch,
+                        x=inputs,
+                        rows=x_rows if clipping.pitch is None else clipping.pitch,
                         steps=Const(1),
                         height=prod(extents),
                         depth=depth,

@@ -101,10 +101,12 @@ class ClippedSchedule(PanelSchedule):
             "row": visits * chunks * pieces * 3 * prod(self.block[:3]),
             "task": blocks * chunks,
         }
-        add(counts, copy_kind(nest.x.channel, 0), rows * chunks * ceil_div(nest.inputs, tile.lanes))
+        copied = rows * chunks * ceil_div(nest.inputs, tile.lanes) if self._pitch else 0
+        add(counts, copy_kind(nest.x.channel, 0), copied)
         results = nest.groups * prod(nest.pixels) * ceil_div(nest.outputs, tile.lanes)
         add(counts, copy_kind(nest.y.channel, nest.y.axes[3]), 2 * results)
         inputs = prod(self.block) * nest.inputs * size
+        touched = prod(self.block) * (self._piece + self.chunk) * size
         add_weights(
             counts,
             target,
@@ -112,18 +114,21 @@ class ClippedSchedule(PanelSchedule):
             self.packed_bytes + inputs,
         )
         add_traffic(counts, target, rows * chunks * nest.inputs * size, inputs * prod(nest.kernel))
-        add_traffic(counts, target, rows * panels * nest.inputs * size, self.scratch_bytes)
+        add_traffic(counts, target, rows * panels * nest.inputs * size, touched)
         return Work(blocks * chunks, counts, blocks, weight_bytes=self.packed_bytes // nest.groups)
 
     @property
     def _layout(self) -> tuple[Shape, int]:
         pixels, size = prod(self.block), self.nest.dtype.itemsize
-        return lay_out(pixels * self._pitch * size, 8 * pixels, pixels * self.chunk * size)
+        window, sums = pixels * (self._pitch or 0) * size, pixels * self.chunk * size
+        return lay_out(window, sums, 8 * pixels, 8 * pixels)
 
     @property
     def _piece(self) -> int:
         return even_part(self.nest.inputs, LONGEST_SUM)
 
     @property
-    def _pitch(self) -> int:
-        return odd_lines(self._piece, self.nest.dtype)
+    def _pitch(self) -> int | None:
+        nest = self.nest
+        is_plain = nest.x.channel == 1 and not (nest.x.dtype or nest.terms or nest.changes_inputs)
+        return None if is_plain else odd_lines(self._piece, nest.dtype)
