@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from contextlib import nullcontext
 from random import Random
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from support.harness import LAYOUTS, normal
 
 import faltung
 from faltung.algorithms import sweeps
-from faltung.graph import site
+from faltung.graph import ranges, site
 from faltung.graph.ops import pointwise
 
 SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0:16").split(":")))
@@ -265,3 +266,27 @@ def test_random_graph(seed, monkeypatch):
             with vectors_of(draw.choice([16, 64])) if seed % 8 == 7 else nullcontext():
                 results = run_guarded(compiled, arrays, *memory)
             assert_matches(results, [output.expected[size] for output in outputs], steps=5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("seed", SEEDS if "GRAPH_SEEDS" in os.environ else SEEDS[:2])
+def test_replayed_sizes_of_a_random_graph(seed, monkeypatch):
+    """They give what lowering gives, and its errors."""
+    monkeypatch.setattr(ranges, "FEWEST_LAUNCHES", 1)
+    draw = Draw(seed)
+    graph, outputs, calls = random_graph(draw)
+    tracing, lowering = (graph.compile([output.tensor for output in outputs]) for _ in range(2))
+    tracing._ranges._credit, lowering._ranges._credit = math.inf, -math.inf
+    batch, channels, *image = calls[0][0].shape
+    for _ in range(8 * (len(calls) - 1)):
+        shape = batch, channels, *(n + draw.randint(0, 3) for n in image)
+        arrays = draw.array(*shape), draw.array(*shape)
+        try:
+            expected = lowering(*arrays)
+        except ValueError as error:
+            with pytest.raises(ValueError, match=re.escape(str(error))):
+                tracing(*arrays)
+        else:
+            for found, wanted in zip(tracing(*arrays), expected, strict=True):
+                size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+                np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4 * size)

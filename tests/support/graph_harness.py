@@ -206,8 +206,8 @@ def run_guarded(compiled, arrays, layout="contiguous", edge="end", channels_last
     inputs = [Placed(array, layout, edge).array for array in arrays]
     ranks = [len(compiled._network.nodes[index].shape) for index in compiled._network.outputs]
     orders = [(0, *range(2, n), 1) if channels_last and n > 1 else None for n in ranks]
-    made = compiled._instance(
-        [instance.Layout(x.shape, element_strides(x)) for x in inputs], orders
+    made = compiled._runnable(
+        [instance.Layout(x.shape, element_strides(x)) for x in inputs], tuple(orders)
     )
     outputs = [
         Placed(np.full_like(y, np.nan if y.dtype.kind == "f" else 99), kind, edge).array

@@ -151,7 +151,7 @@ def _phases_within(axis: Axis, stretch: _PaddedStretch) -> Iterator[_StridePhase
     for first_tap in first_taps:
         taps = ceil_div(axis.taps - first_tap, period)
         skipped = (first_tap * axis.dilation - stretch.first) % axis.stride
-        count = len(range(skipped, stretch.length, axis.stride))
+        count = max(0, ceil_div(stretch.length - skipped, axis.stride))
         origin = (stretch.first + skipped - first_tap * axis.dilation) // axis.stride
         if count:
             yield _StridePhase(

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import gcd, prod
+from operator import gt
 
 from faltung.algorithms.costs import Counts, add_traffic, copy_kind
 from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.target import Target
+from faltung.jit.tracing import unbranched
 from faltung.kernels.streams import Lookahead, Runs
 from faltung.kernels.tile import Tile, tiles_for
 from faltung.kernels.window import Staging, TileInput
 from faltung.problem.frozen import dataclass
-from faltung.problem.nest import Nest, Shape, View, dense_strides
+from faltung.problem.nest import Axis, Nest, Shape, View, dense_strides
 from faltung.problem.values import changed
 from faltung.system.caches import odd_lines
 
@@ -49,21 +51,25 @@ def pixel_block(nest: Nest, tile: Tile, pixels: int) -> Shape:
     """A box of at most so many output pixels. A cut row is a whole number of tiles if it can be."""
     halo = any(axis.taps >= 2 * axis.stride for axis in nest.axes[:3])
     limit = min(pixels, _WIDEST_WINDOW) if halo else pixels
-    width = even_part(nest.pixels[3], limit)
-    if width < nest.pixels[3] and round_up(width, tile.rows) <= limit:
-        width = round_up(width, tile.rows)
+    width = unbranched(_cut_row, nest.pixels[3], tile.rows, limit)
     return (*even_box(nest.pixels[:3], pixels // width), width)
+
+
+def _cut_row(length: int, multiple: int, limit: int) -> int:
+    width = even_part(length, limit)
+    whole = round_up(width, multiple)
+    return whole if width < length and whole <= limit else width
 
 
 def lookahead(nest: Nest, block: Shape) -> Lookahead:
     """For the large, dense, channels-last images, if blocks of pixels follow each other in them."""
-    if not _follow(nest, block):
-        return Lookahead()
+    follows = unbranched(_follow, nest.pixels, block)
 
     def runs(view: View, channels: int, stride: int) -> Runs:
-        large = prod(nest.pixels) * stride * channels * nest.itemsize(view) > CACHED_IMAGE
+        size = prod(nest.pixels) * stride * channels * nest.itemsize(view)
         dense = view.channel == 1 and view.axes[3] == channels
-        return Runs(prod(block) * stride * channels if large and dense else 0)
+        is_wanted = follows * dense * unbranched(gt, size, CACHED_IMAGE)
+        return Runs(prod(block) * stride * channels * is_wanted)
 
     every_input_is_read = all(axis.stride <= axis.taps for axis in nest.axes)
     stride = prod(axis.stride for axis in nest.axes) * every_input_is_read
@@ -81,7 +87,7 @@ def patch_lookahead(
     def runs(view: View, channels: int, pixels: int, step: int) -> Runs:
         pitch = view.axes[3] * step
         large = prod(nest.pixels) * pitch * nest.itemsize(view) > cached
-        if not (large and view.channel == 1 and _follow(nest, block)):
+        if not (large and view.channel == 1 and _follow(nest.pixels, block)):
             return Runs(0, 0, pitch=0)  # without a pitch, it would be another kernel
         if channels >= pitch:
             return Runs(pixels * pitch, 1, pitch)
@@ -93,10 +99,17 @@ def patch_lookahead(
     return Lookahead(runs(nest.x, inputs, spanned, step), runs(nest.w, outputs, prod(block), 1))
 
 
-def _follow(nest: Nest, block: Shape) -> bool:
+def _sampling(axis: Axis, pixels: int, taps: int) -> int:
+    """The distance between the inputs that so many outputs and taps read."""
+    if axis.stride == axis.dilation == 1 or (axis.dilation == 1 and taps > 1):
+        return 1
+    return gcd(axis.stride * (pixels > 1), axis.dilation * (taps > 1)) or 1
+
+
+def _follow(pixels: Shape, block: Shape) -> bool:
     """Whether each block is an interval of the pixels."""
     first_cut = next((axis for axis in range(4) if block[axis] > 1), 3)
-    return all(block[axis] >= nest.pixels[axis] for axis in range(first_cut + 1, 4))
+    return all(block[axis] >= pixels[axis] for axis in range(first_cut + 1, 4))
 
 
 def thriftiest_tile(nest: Nest, target: Target, depthwise: bool = False, rows: int = 0) -> Tile:
@@ -157,7 +170,7 @@ class Window:
             for i, (axis, pixels, count) in enumerate(
                 zip(nest.axes, block, (1, *taps), strict=True)
             ):
-                sampling[i] = gcd(axis.stride * (pixels > 1), axis.dilation * (count > 1)) or 1
+                sampling[i] = _sampling(axis, pixels, count)
                 extents[i] = ceil_div(axis.span(pixels, count), sampling[i])
             pitch = channels if channels < lanes else round_up(channels, lanes)
             if pitch * nest.dtype.itemsize % 256 == 0:

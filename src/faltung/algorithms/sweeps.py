@@ -12,6 +12,7 @@ from faltung.algorithms.shapes import even_part
 from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.steps import Step
 from faltung.jit.storage import Storage
+from faltung.jit.tracing import unbranched
 from faltung.kernels.formulas import specialise_formula
 from faltung.kernels.maps import MOST_TRANSPOSED, SQUARE, Sweep, map_kernel
 from faltung.kernels.reductions import Reduced, reduce_across_kernel, reduce_along_kernel
@@ -97,14 +98,14 @@ def reduce_step(
     kept, summed = _at_least(3, kept, arrays), _at_least(2, summed, arrays)
     columns = ceil_div(TASK_ELEMENTS, max(terms, 1))
     if not along:
-        columns = min(round_up(columns, _WIDEST_VECTOR), _MOST_TOTALS)
+        columns = unbranched(min, round_up(columns, _WIDEST_VECTOR), _MOST_TOTALS)
     elif columns > SHORT:
         columns = round_up(columns, _WIDEST_VECTOR)
     kept_strides = _strides(kept) if along else _vector_strides(kept)
     summed_strides = _vector_strides(summed) if along else _strides(summed)
     before, after = map(specialise_formula, formulas)
     sweep = Sweep(*_computing(dtypes), before, _extents(kept), (columns,), kept_strides)
-    high = float(sweep.dtype.type(divisor))
+    high = unbranched(_rounded, divisor, sweep.dtype)
     parts = high, divisor - high
     reduced = Reduced(kind, _extents(summed), summed_strides[1:], parts, after, low, paired)
     kernel = reduce_along_kernel if along else reduce_across_kernel
@@ -179,6 +180,10 @@ def rows_step(
     )
     kernel = pool_rows_kernel if isinstance(method, Pooling) else resize_rows_kernel
     return Step(kernel, (rows,), prod(rows.grid))
+
+
+def _rounded(number: int, dtype: np.dtype[Any]) -> float:
+    return float(dtype.type(number))
 
 
 def _ahead(row_stride: int, columns: int, rank: int) -> int:

@@ -22,16 +22,20 @@ def pack_weights(executable: Executable, w: int, table: Array | None) -> Array:
 
     The gaps are zeros, or a saved model would carry whatever the memory held before.
     """
-    size = executable.packed_bytes
-    packed = pack_by(executable.prompt_packer, size, w, table)
-    return noted(packed, pack_by, executable._packer, size, Address(w), table)
+    packed = _zeros(executable.packed_bytes)
+    executable.pack(w, address(packed), 0 if table is None else address(table))
+    return noted(packed, pack_by, executable._packer, packed.size, Address(w), table)
 
 
 def pack_by(packer: Program, size: int, w: int, table: Array | None) -> Array:
     """As `pack_weights`, by the program that has been compiled for it."""
-    packed = AlignedBuffer(size, "a packed weight", zeroed=True).array
+    packed = _zeros(size)
     packer(0, 0, w, address(packed), 0, 0, 0 if table is None else address(table))
     return packed
+
+
+def _zeros(size: int) -> Array:
+    return AlignedBuffer(size, "a packed weight", zeroed=True).array
 
 
 @stored("Packings")

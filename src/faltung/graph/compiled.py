@@ -12,8 +12,9 @@ import numpy as np
 
 from faltung.api.arrays import Array, address, deliver, element_strides, is_tensor, readable
 from faltung.api.entries import entry_point
-from faltung.graph.instance import Instance, Layout
+from faltung.graph.instance import Instance, Layout, Orders, Runnable
 from faltung.graph.network import Network
+from faltung.graph.ranges import Ranges
 from faltung.graph.report import Profile, describe, profile
 from faltung.graph.saving import blank_calls, save_graph
 from faltung.graph.sizes import Extent, are_known
@@ -40,9 +41,11 @@ class CompiledGraph:
     def __init__(self, network: Network, options: Options, single: bool) -> None:
         self._network, self._options, self._single = network, options, single
         self._names = [network.nodes[index].name for index in network.inputs]
-        self._instances: dict[Hashable, Instance] = {}
-        self._latest: Instance | None = None
-        self._clock = count()
+        self._instances: dict[Hashable, Runnable] = {}
+        self._last_used: Runnable | None = None
+        self._ranges = Ranges(network, options)
+        self._plain_orders: Orders = (None,) * len(network.outputs)
+        self._clock, self._evictions = count(), 0
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
 
     @entry_point
@@ -86,8 +89,8 @@ class CompiledGraph:
 
     def __str__(self) -> str:
         shapes: list[Any] = [self._network.nodes[index].shape for index in self._network.inputs]
-        if self._latest is None and are_known(*shapes):
-            self._instance([Layout(s, strides_in_order(s, range(len(s)))) for s in shapes])
+        if self._last_used is None and are_known(*shapes):
+            self._runnable([Layout(s, strides_in_order(s, range(len(s)))) for s in shapes])
         return describe(self._network, self._latest)
 
     def __repr__(self) -> str:
@@ -100,7 +103,7 @@ class CompiledGraph:
 
     def _run(self, given: Sequence[Any]) -> list[Array]:
         inputs = list(map(readable, self._names, given))
-        instance = self._instance_for(inputs, hurried=True)
+        instance = self._runnable(self._layouts(inputs), hurried=True)
         outputs = [allocator.empty() for allocator in instance.allocators]
         instance.run(*map(address, inputs), *map(address, outputs))
         return outputs
@@ -114,46 +117,64 @@ class CompiledGraph:
             )
         return [*arrays, *map(named.__getitem__, rest)]
 
-    def _instance_for(self, inputs: Sequence[Array], hurried: bool = False) -> Instance:
+    @property
+    def _latest(self) -> Instance | None:
+        last = self._last_used
+        return self._instance(last.inputs, last.orders) if last else None
+
+    def _layouts(self, inputs: Sequence[Array]) -> list[Layout]:
         for name, index, array in zip(self._names, self._network.inputs, inputs, strict=True):
             if array.dtype != (dtype := self._network.nodes[index].declared):
                 raise TypeError(f"input {name!r} must have dtype {dtype}, got {array.dtype}")
-        layouts = [Layout(array.shape, element_strides(array)) for array in inputs]
-        return self._instance(layouts, hurried=hurried)
+        return [Layout(array.shape, element_strides(array)) for array in inputs]
 
-    def _instance(
-        self, layouts: Sequence[Layout], orders: Sequence[Shape | None] = (), hurried: bool = False
-    ) -> Instance:
+    def _instance_for(self, inputs: Sequence[Array]) -> Instance:
+        return self._instance(self._layouts(inputs), self._plain_orders)
+
+    def _instance(self, layouts: Sequence[Layout], orders: Orders) -> Instance:
+        """As `_runnable`, but never from a replay, which knows nothing of nodes."""
+        found = self._runnable(layouts, orders)
+        if isinstance(found, Instance):
+            return found
+        if not found.described:
+            with self._lock:
+                found.described = Instance(self._network, self._options, layouts, orders)
+                self._drop_stale()
+        assert isinstance(found.described, Instance)
+        return found.described
+
+    def _runnable(
+        self, layouts: Sequence[Layout], orders: Orders = (), hurried: bool = False
+    ) -> Runnable:
         """For inputs of the right dtypes. The rest is as `Instance` takes it."""
-        key = *layouts, *orders
-        instance = self._latest = self._instances.get(key) or self._make(
-            key, layouts, orders, hurried
-        )
-        instance.last_use = next(self._clock)
-        return instance
+        orders = orders or self._plain_orders
+        found = self._instances.get((*layouts, *orders)) or self._make(layouts, orders, hurried)
+        self._last_used, found.last_use = found, next(self._clock)
+        return found
 
-    def _make(
-        self,
-        key: Hashable,
-        layouts: Sequence[Layout],
-        orders: Sequence[Shape | None],
-        hurried: bool,
-    ) -> Instance:
-        network = self._network
+    @property
+    def _lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _drop_stale(self) -> None:
+        """Instances and ranges that read an evicted packing would keep it alive."""
+        evictions = sum(weights.packings.evictions for weights in self._network.weights.values())
+        if evictions != self._evictions:
+            self._instances, self._evictions = {}, evictions
+            self._ranges.clear()
+
+    def _make(self, layouts: Sequence[Layout], orders: Orders, hurried: bool) -> Runnable:
+        key = *layouts, *orders
         self._check([layout.shape for layout in layouts])
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._lock:
             if known := self._instances.get(key):
                 return known
-            evictions = sum(weights.packings.evictions for weights in network.weights.values())
-            instance = Instance(
-                network, self._options, layouts, orders or [None] * len(network.outputs), hurried
-            )
-            # Instances that read an evicted packing would keep it alive.
-            intact = evictions == sum(
-                weights.packings.evictions for weights in network.weights.values()
-            )
-            by_age = sorted(self._instances.items(), key=lambda item: item[1].last_use)
-            kept = by_age[1 - _MOST_INSTANCES :] if intact else []
+            if not (instance := self._ranges.find(layouts, orders)):
+                instance = Instance(self._network, self._options, layouts, orders, hurried)
+                self._drop_stale()
+                self._ranges.learn_from(instance)
+            kept = sorted(self._instances.items(), key=lambda item: item[1].last_use)
+            del kept[: 1 - _MOST_INSTANCES]
             while kept and instance.nbytes + sum(old.nbytes for _, old in kept) > _MOST_BYTES:
                 del kept[0]
             self._instances = dict([*kept, (key, instance)])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from faltung.algorithms.base import Surroundings
-from faltung.api.arrays import Array
+from faltung.api.arrays import Array, address
 from faltung.api.packings import pack_weights
 from faltung.graph.analysis.batches import Stretch, stretches
 from faltung.graph.analysis.storage import storage_dtypes, takes_halves
@@ -18,10 +18,11 @@ from faltung.graph.analysis.zeros import reads_rectified
 from faltung.graph.network import Network
 from faltung.graph.node import Op, named
 from faltung.graph.ops.tables import Table
-from faltung.graph.placed import ARENA, Buffer, Placed
+from faltung.graph.placed import ABSOLUTE, ARENA, Buffer, Placed
 from faltung.graph.site import Operands, Site
 from faltung.graph.sizes import resolve
 from faltung.jit.target import host_target
+from faltung.jit.tracing import memoised, refuse_tracing, settled, unbranched
 from faltung.planner.executable import Executable
 from faltung.planner.planner import Planner
 from faltung.problem.derivation import noted
@@ -69,6 +70,7 @@ class Lowering:
         self.launches: list[Launch] = []
         self.buffers: list[Buffer] = []
         self.tables: list[Array] = []
+        self.planned: list[int] = []  # the nodes for which no earlier plan would do
         self.memos: dict[Hashable, Any] = {}
         self.placed = network.placed_constants | dict(zip(network.inputs, inputs, strict=True))
         self.reserved: dict[int, Placed] = dict(
@@ -196,11 +198,12 @@ class _NodeSite(Site):
         return Placed(buffer, dtype, shape, strides_in_order(shape, order))
 
     def table(self, array: Array) -> Placed:
+        start, owner, array = unbranched(address, array), array, settled(array)
         self.lowering.tables.append(array)
         op = self.lowering.network.nodes[self.index].op
         if not (type(op) is Table and array.dtype.kind == "f"):  # which may be cut from a weight
             noted(array, None)
-        return Placed.of(array)
+        return Placed.of(array)._replace(buffer=Buffer(ABSOLUTE, start, owner=owner))
 
     def convolve(
         self,
@@ -220,22 +223,22 @@ class _NodeSite(Site):
         def plan() -> tuple[Executable, Hashable, bool]:
             planner = Planner(nest, options, packed, surroundings=around)
             similar = earlier and planner.choose_like(earlier)
+            if not similar:
+                refuse_tracing("a layer needs a new plan")
             executable = similar or planner.choose()
             return executable, (nest.phasing, executable.packing), not similar
 
         executable, packing, is_new = self.memo((id(nest), id(earlier), packed, around), plan)
         if is_new:
             weights.note(nest, executable)
+            self.lowering.planned.append(self.index)
         if packed:
             raw = w.buffer.start + w.offset * w.dtype.itemsize
             w = self.constant(weights.packings.get(packing, pack_weights, executable, raw, table))
         self.lowering.append(Launch(self.index, executable, [x, w, *rest]))
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
-        value: T | None = self.lowering.memos.get(key)
-        if value is None:
-            value = self.lowering.memos[key] = make()
-        return value
+        return memoised(self.lowering.memos, key, make)
 
     def launch(self, program: Program, operands: Sequence[Placed | None]) -> None:
         self.lowering.append(Launch(self.index, program, operands))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from faltung.api.arrays import readable
@@ -14,6 +15,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.sizes import Shapes, are_known, checked_shape, nodes_behind, resolve
 from faltung.graph.weights import Weights
 from faltung.jit.target import host_target
+from faltung.jit.tracing import memoised
 from faltung.pickles import stored
 from faltung.problem.nest import Shape
 
@@ -55,7 +57,7 @@ class Network:
         for index, (op, sources, has_sizes, name, kind) in self._rules.items():
             try:
                 key: Any = resolve(op, shapes) if has_sizes else op, *(shapes[i] for i in sources)
-                shapes[index] = seen[key] = seen.get(key) or checked_shape(key[0].infer(*key[1:]))
+                shapes[index] = memoised(seen, key, partial(_inferred, *key))
             except (ValueError, TypeError, ArithmeticError) as error:
                 raise named(error, name, kind) from None
         return shapes
@@ -114,6 +116,10 @@ class Network:
             roots[index] = roots[node.inputs[0]] if node.op.is_view else index
             last |= {roots[source]: index for source in node.inputs}
         return roots, last | {roots[output]: None for output in self.outputs}
+
+
+def _inferred(op: Op, *shapes: Shape) -> Shape:
+    return checked_shape(op.infer(*shapes))
 
 
 def _is_checked(node: Node, nodes: Nodes) -> bool:

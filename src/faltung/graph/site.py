@@ -16,6 +16,7 @@ from faltung.api.arrays import Array
 from faltung.graph.placed import Placed
 from faltung.jit.steps import Stage, Step, compile_program
 from faltung.jit.target import host_target
+from faltung.jit.tracing import unbranched
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.options import Options
@@ -47,7 +48,7 @@ class Site(ABC):
 
     @abstractmethod
     def table(self, array: Array) -> Placed:
-        """A constant that serves only this size of call."""
+        """A constant that serves only this size of call. If it is traced, only its start counts."""
 
     @abstractmethod
     def convolve(
@@ -96,5 +97,5 @@ class Site(ABC):
         self.launch(self._program(step, elements), operands)
 
     def _program(self, step: Step, elements: int) -> Program:
-        stage = Stage([step], min(self.options.threads, 1 + elements // TASK_ELEMENTS))
+        stage = Stage([step], unbranched(min, self.options.threads, 1 + elements // TASK_ELEMENTS))
         return compile_program([stage], host_target())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from math import prod
 from typing import Any
@@ -131,7 +131,7 @@ def _substituted(value: Any, numbers: Mapping[Size, Any]) -> Any:
 def checked_shape(extents: Sequence[Any]) -> Shape:
     """Arithmetic on sizes can give anything, and kernels must not see it."""
     shape = tuple(extents)
-    if any(type(extent) is not int for extent in shape):
+    if any(extent.__class__ is not int for extent in shape):
         raise TypeError(f"sizes must be integers, got {shape}; divide them with //")
     if prod(filter(None, shape)) >= SIZE_LIMIT:
         raise ValueError(f"shape {shape} is too large for 64-bit offsets")
@@ -140,7 +140,7 @@ def checked_shape(extents: Sequence[Any]) -> Shape:
 
 def agreed(what: str, extents: Sequence[Extent]) -> Extent:
     """The extent that all must have."""
-    known = {extent for extent in extents if type(extent) is not Size}
+    known = _distinct(extent for extent in extents if type(extent) is not Size)
     if len(known) > 1:
         raise ValueError(f"{what} must agree, got {' and '.join(map(str, extents))}")
     return known.pop() if known else extents[0]
@@ -148,11 +148,11 @@ def agreed(what: str, extents: Sequence[Extent]) -> Extent:
 
 def broadcast(*shapes: Extents) -> tuple[Extent | None, ...]:
     """None stands for a size that could be either of two."""
-    if len(set(shapes)) == 1:
+    if len(_distinct(shapes)) == 1:
         return shapes[0]
     rank, extents = max(map(len, shapes)), list[Extent | None]()
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        distinct = set(column) - {1}
+        distinct = _distinct(extent for extent in column if extent != 1)
         known = [extent for extent in distinct if type(extent) is not Size]
         if len(known) > 1:
             raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
@@ -160,3 +160,12 @@ def broadcast(*shapes: Extents) -> tuple[Extent | None, ...]:
             known[0] if known else None if len(distinct) > 1 else next(iter(distinct), 1)
         )
     return tuple(extents)
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    """Without a set, since a traced size has no hash."""
+    found: list[Any] = []
+    for value in values:
+        if value not in found:
+            found.append(value)
+    return found

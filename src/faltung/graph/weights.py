@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from faltung.api.packings import Packings
+from faltung.jit.tracing import unbranched
 from faltung.planner.executable import Executable
 from faltung.planner.nearby import PACKING_REACH, distance
 from faltung.problem.nest import Nest, Shape
@@ -18,7 +19,11 @@ class Weights:
         self.packings = Packings()
 
     def nearby_plan(self, nest: Nest) -> Executable | None:
-        near = (plan for size, plan in self._plans if distance(size, nest.pixels) <= PACKING_REACH)
+        near = (
+            plan
+            for size, plan in self._plans
+            if unbranched(distance, size, nest.pixels) <= PACKING_REACH
+        )
         return next(near, None)
 
     def note(self, nest: Nest, executable: Executable) -> None:

@@ -48,7 +48,7 @@ def _leaf(value: Any, leaves: list[Any]) -> Signature:
     kind = type(value)
     if kind is Int or (isinstance(value, int) and kind not in (bool, Const)):
         signature: Signature = INTEGER
-    elif kind is float or kind is Real:
+    elif kind is Real or value.__class__ is float:
         signature = (float,)
     elif kind is Pointer:
         signature = Pointer, value.dtype, flatten(value.storage, leaves)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from itertools import count, repeat
+from operator import attrgetter
 from typing import Any
 
 from faltung.jit import ir, runner
@@ -19,6 +20,7 @@ from faltung.jit.native import Batch, NativeFunction, batched
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.self_check import checked_target
 from faltung.jit.target import Target
+from faltung.jit.tracing import unbranched
 from faltung.jit.vectors import Real
 from faltung.problem.frozen import dataclass
 from faltung.runtime.program import CompiledStep, NativeRunner, Program
@@ -26,6 +28,7 @@ from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import CACHE_LINE
 
 _FORMATS: dict[type, str] = {float: "d"}
+_CLASS_OF = attrgetter("__class__")  # which for a traced number is that of its value
 _ANY_RECORD = Pointer(None, None, WORDS)  # type: ignore[arg-type]  # an example, for its type only
 
 
@@ -54,15 +57,16 @@ class Stage:
 
     @property
     def workspace_bytes(self) -> int:
-        scratch = max(step.scratch_bytes for step in self.steps)
-        return workspace_bytes(self.shared_bytes, scratch, self.threads)
+        scratch = unbranched(max, [step.scratch_bytes for step in self.steps])
+        return unbranched(workspace_bytes, self.shared_bytes, scratch, self.threads)
 
 
 def compile_program(stages: Sequence[Stage], target: Target) -> Program:
     with batched():
         native = native_runner(checked_target())
         steps = [_compile(step, stage, target) for stage in stages for step in stage.steps]
-    return Program(steps, max((stage.workspace_bytes for stage in stages), default=0), native)
+    booked = unbranched(max, [0, *(stage.workspace_bytes for stage in stages)])
+    return Program(steps, booked, native)
 
 
 def at_once(program: Program) -> Program:
@@ -104,10 +108,15 @@ def _compile(step: Step, stage: Stage, target: Target) -> CompiledStep:
     leaves: list[int | float] = []
     kernel = _StepKernel(step.kernel, flatten(step.arguments, leaves), step.uses_matrix_unit)
     function = function_of(_step_entry, flatten((kernel, _ANY_RECORD, _ANY_RECORD), []), target)
-    layout = "".join(map(_FORMATS.get, map(type, leaves), repeat("q")))
-    scratch = round_up(stage.shared_bytes, CACHE_LINE), _booked(step.scratch_bytes)
-    threads = min(stage.threads, step.tasks)
-    return CompiledStep(function, struct.pack(layout, *leaves), step.tasks, *scratch, threads)
+    scratch = round_up(stage.shared_bytes, CACHE_LINE), unbranched(_booked, step.scratch_bytes)
+    threads = unbranched(min, stage.threads, step.tasks)
+    return CompiledStep(
+        function, unbranched(_pack_of(leaves), *leaves), step.tasks, *scratch, threads
+    )
+
+
+def _pack_of(leaves: Sequence[int | float]) -> Callable[..., bytes]:
+    return struct.Struct("".join(map(_FORMATS.get, map(_CLASS_OF, leaves), repeat("q")))).pack
 
 
 def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: Pointer) -> None:

@@ -131,12 +131,8 @@ class Executable:
         )
         return replace(self, choices=choices)
 
-    @property
-    def prompt_packer(self) -> Program:
-        return at_once(self._packer)
-
     def pack(self, w: int, packed: int, table: int = 0) -> None:
-        self.prompt_packer(0, 0, w, packed, 0, 0, table)
+        at_once(self._packer)(0, 0, w, packed, 0, 0, table)
 
     def run(
         self, x: int, w: int, y: int, bias: int, residual: int, workspace: int, table: int = 0

@@ -10,6 +10,7 @@ from operator import attrgetter, contains
 
 from faltung.algorithms.base import ALONE, USUAL, Family, Request, Schedule, Setting, Surroundings
 from faltung.jit.steps import threads_within
+from faltung.jit.tracing import settled, unbranched
 from faltung.planner.backends import AnyTarget, backend_of
 from faltung.planner.executable import Choice, shared_bytes, works_of
 from faltung.planner.pricing import prices_for
@@ -87,7 +88,12 @@ class Offers:
     def adapt(self, choice: Choice) -> Choice | None:
         """As `recall`, for a choice that was made at another size. It is priced only if need be."""
         if choice.threads < self.options.threads or self.options.workspace_limit is not None:
-            return self.recall(choice.algorithm, choice.configuration)
+            if (nest := settled(self.nest)) is self.nest:
+                return self.recall(choice.algorithm, choice.configuration)
+            now = Offers(nest, self.options, self.packed, self.target, self.surroundings)
+            if not (priced := now.adapt(choice)):  # its threads then serve a range of sizes
+                return None
+            choice = priced
         with suppress(LookupError):
             family, setting = self._parse(choice.algorithm, choice.configuration)
             schedule = family.build(*setting)
@@ -188,7 +194,7 @@ class Offers:
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
 
     def _is_bounded(self, schedule: Schedule) -> bool:
-        largest = max(schedule.scratch_bytes, schedule.shared_bytes)
+        largest = unbranched(max, schedule.scratch_bytes, schedule.shared_bytes)
         return schedule.grows_with_kernel or largest <= self._backend.largest_workspace
 
     def _sums_as_required(self, algorithm: str, schedule: Schedule) -> bool:

@@ -124,7 +124,7 @@ class Geometry:
 
     def _spread(self, sizes: Shape) -> Shape:
         results = tuple(map(sum, zip(self.sizes_read(sizes), self.output_padding, strict=True)))
-        if min(results) < 1:
+        if any(result < 1 for result in results):
             raise ValueError(
                 f"padding {self.padding} leaves no output: "
                 f"its size would be {results} for x of size {sizes}"

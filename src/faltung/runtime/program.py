@@ -54,11 +54,6 @@ class Program:
     ) -> None:
         self._steps, self.workspace_bytes, self._runner = steps, workspace_bytes, runner
 
-    def extend(self, other: Program, first_operand: int) -> None:
-        """Before the first call: run another program next, on operands from this one on."""
-        self.workspace_bytes = max(self.workspace_bytes, other.workspace_bytes)
-        self._steps += [CompiledStep(*step[:-1], first_operand) for step in other._steps]
-
     def with_kernels(self, address_of: Callable[[Any], int]) -> Program:
         """The same steps, on other code."""
         steps = [CompiledStep(address_of(step.kernel), *step[1:]) for step in self._steps]

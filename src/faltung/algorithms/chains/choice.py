@@ -20,6 +20,7 @@ from faltung.algorithms.shapes import even_chunk, even_part
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.steps import workspace_bytes
 from faltung.jit.target import Target
+from faltung.jit.tracing import settled, unbranched
 from faltung.kernels.activations import is_long
 from faltung.kernels.skipping import panels_at_once
 from faltung.problem.nest import Axis, Nest
@@ -50,11 +51,12 @@ def choose_chain(layers: Sequence[Schedule], terms: Terms) -> Chosen:
     if not middle or not (head := as_head(layers[0], middle.nest)):
         return Chosen(None, 1)
     tail = as_tail(layers[2], middle.nest) if layers[2:] else None
-    costs = _Costs(head, middle.nest, tail, terms)
+    costs = _Costs(*settled((head, middle.nest, tail)), terms)
     best, least = Chosen(None, 1), costs.apart
     for chain in _candidates(head, middle, tail, terms):
-        for threads in {1, min(terms.threads, chain.tasks)}:
-            if (cycles := costs.joined(chain, threads)) < least and _fits(chain, threads, terms):
+        priced = settled(chain)
+        for threads in {1, min(terms.threads, priced.tasks)}:
+            if (cycles := costs.joined(priced, threads)) < least and _fits(chain, threads, terms):
                 best, least = Chosen(chain, threads), cycles
     return best
 
@@ -67,19 +69,20 @@ def _candidates(
     (samples, _, rows, columns), height = nest.pixels, nest.axes[2]
     width = tile.width * (panels_at_once(tile) if head.skipping else 1)
     image = prod(axis.size for axis in nest.axes[2:]) * width * nest.itemsize(nest.x)
-    if image <= target.l2_bytes // 4:
+    if settled(image) <= target.l2_bytes // 4:
         yield ChainSchedule(head, middle, None, (1, 1, rows, columns), width, width)
 
     halo, pixel = height.span(1, height.taps) - height.stride, nest.outputs * nest.itemsize(nest.y)
     room = target.l2_bytes // 2 // pixel  # for the pixels of the band, or those of the halos
     strip = strip_for(nest, tile.lanes).outputs * nest.axes[3].dilation
     widest = min(_WIDEST_BAND, room // max(halo * nest.axes[3].stride, 1))
-    columns = min(even_chunk(columns, strip, widest), columns)
+    columns = unbranched(min, even_chunk(columns, strip, widest), columns)
     shares = ceil_div(terms.threads, samples * ceil_div(nest.pixels[3], columns))
     for last in (tail, None) if tail else (None,):
         pixels = min(_BAND_PIXELS, room) if last else _BAND_PIXELS
-        band = even_part(ceil_div(rows, shares), max(1, pixels // columns))
-        block = 1, 1, min(max(band, ceil_div(halo, height.stride)), rows), columns
+        band = even_part(ceil_div(rows, shares), unbranched(max, 1, pixels // columns))
+        band = unbranched(max, band, ceil_div(halo, height.stride))
+        block = 1, 1, unbranched(min, band, rows), columns
         yield ChainSchedule(head, middle, last, block, round_up(nest.outputs, width), width)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from math import prod
+from operator import eq
 
 from faltung.algorithms.chains.links import Depthwise
 from faltung.algorithms.depthwise.sliding import strip_for
 from faltung.algorithms.direct.blocking import DirectSchedule
 from faltung.jit.integers import Const, ceil_div, round_up
 from faltung.jit.steps import Step
+from faltung.jit.tracing import unbranched
 from faltung.kernels.chain import Chain, Link, chain_kernel, kept_view
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, panels_view
@@ -73,8 +75,8 @@ class ChainSchedule:
         if with_sums:
             low, across = self.blocks * nest.outputs, ceil_div(nest.pixels[3], self.block[3])
             sums = View(Slot.X, 0, Const(1), (2 * low, low, across * nest.outputs, nest.outputs))
-        is_dense = last.y.channel == 1 and self.block[3] == nest.pixels[3]
-        ahead = last.y.axes[2] if is_dense and self.chunk >= nest.outputs else 0
+        is_dense = (last.y.channel == 1) * unbranched(eq, self.block[3], nest.pixels[3])
+        ahead = last.y.axes[2] * is_dense * (self.chunk >= nest.outputs)
         halos = (halos_at - window_at) // size if self.halo_rows else 0
         chain = Chain(
             first, own, tail, sums, self.strip, Const(panel), self.block, self.chunk,
@@ -107,7 +109,7 @@ class ChainSchedule:
     def _head(self) -> DirectSchedule:
         nest, sizes = self.head.nest, (axis.size for axis in self.middle.nest.axes[2:])
         y = kept_view(nest.y, 0, self._line, self.width)
-        block = 1, 1, *map(min, self._window, sizes)
+        block = 1, 1, *(unbranched(min, *pair) for pair in zip(self._window, sizes, strict=True))
         return changed(self.head, nest=changed(nest, y=y), block=block, chunk=self.width)
 
     @lazy

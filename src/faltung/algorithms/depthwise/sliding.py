@@ -17,6 +17,7 @@ from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
+from faltung.jit.tracing import settled
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_view
@@ -58,7 +59,8 @@ def _cuts_rows(nest: Nest) -> bool:
 
 def strip_for(nest: Nest, lanes: int) -> Strip:
     row = nest.axes[3]
-    outputs = min(_STRIP_OUTPUTS, key=lambda n: (-ceil_div(row.outputs, row.dilation) % n, -n))
+    length = settled(ceil_div(row.outputs, row.dilation))
+    outputs = min(_STRIP_OUTPUTS, key=lambda n: (-length % n, -n))
     rest = row.taps % _SLIDING_TAPS if row.taps > _SLIDING_TAPS else None
     return Strip(outputs, min(row.taps, _SLIDING_TAPS), row.stride, rest, nest.outputs % lanes != 0)
 

@@ -15,6 +15,7 @@ from faltung.algorithms.shapes import even_box, even_chunk, even_part, fma_cycle
 from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
+from faltung.jit.tracing import unbranched
 from faltung.kernels.clipped import Clipping, clipped_kernel, reached
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape
@@ -31,7 +32,9 @@ def clipped_families(nest: Nest, request: Request) -> list[Family]:
     sums = prod(nest.kernel) * ceil_div(nest.inputs, LONGEST_SUM)
     if nest.inputs < _FEWEST_INPUTS or sums > MOST_ADDITIONS:
         return []
-    products = prod(map(real_products, nest.axes))
+    if request.family not in (None, "clipped"):
+        return []
+    products = prod(unbranched(real_products, axis) for axis in nest.axes)
     if products > _MOST_USEFUL * prod(nest.pixels) * prod(nest.kernel):
         return []
     tile = thriftiest_tile(nest, request.target)

@@ -27,6 +27,7 @@ from faltung.algorithms.transformed.tilings import (
 )
 from faltung.algorithms.transformed.wgrad import transforming_families
 from faltung.jit.integers import ceil_div, round_up
+from faltung.jit.tracing import settled
 from faltung.kernels.panels import is_channel_major
 from faltung.kernels.transformed.strips import Transforms
 from faltung.problem.errors import UnsupportedError
@@ -128,7 +129,7 @@ def _families(
     }
     for tiling, promising in accurate_tilings(dense, menu, terms, request):
         transforms, likely = tiling.transforms, list[Setting]()
-        tiles, points = prod(grid_of(nest, transforms)), prod(transforms.points)
+        tiles, points = settled(prod(grid_of(nest, transforms))), prod(transforms.points)
         tile_bytes = points * (round_up(inputs, piece) + tile.width) * nest.dtype.itemsize
         fitting = [n for n in knobs["tiles"] if min(n, tiles) * tile_bytes <= _ROOM] or [6]
         # Weights are transformed anew for each block, unless there are enough to pay for a packing.

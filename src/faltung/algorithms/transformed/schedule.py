@@ -39,6 +39,7 @@ from faltung.algorithms.transformed.tilings import (
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
+from faltung.jit.tracing import unbranched
 from faltung.kernels.denormals import dropping_steps
 from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, panels_size, specialise_weights
@@ -292,7 +293,7 @@ class TransformedSchedule(Schedule):
         pixels = strip_buffer(self.transforms, self._dense, self.block[3])[1]
         # The guard reads whole vectors of pixels, and of their channels.
         buffer, guard = (
-            max((pixels + self.tile.lanes) * self.slice, self._weight_buffer),
+            unbranched(max, (pixels + self.tile.lanes) * self.slice, self._weight_buffer),
             self._guard,
         )
         input_plane, sums_plane = self._planes

@@ -21,6 +21,7 @@ from faltung.algorithms.transformed.toom_cook import (
     whole_filtering,
 )
 from faltung.jit.integers import ceil_div
+from faltung.jit.tracing import unbranched
 from faltung.kernels.transformed.strips import Transforms, gaps_of, strip_extents, tile_grid
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest, Shape
@@ -118,7 +119,11 @@ def accurate_tilings(
         covers = [all(map(ge, tiling.size, pixels)) for tiling in offered]
         offered = offered[: covers.index(True) + 1] if any(covers) else offered
     wanted = (tiling for tiling in offered if request.family in (None, tiling.name))
-    ranked = (tiling for tiling in sorted(wanted, key=effort) if tiling.is_accurate(nest, terms))
+    ranked = (
+        tiling
+        for tiling in sorted(wanted, key=effort)
+        if unbranched(tiling.is_accurate, nest, terms)
+    )
     for place, tiling in enumerate(ranked if request.thorough else islice(ranked, _LIKELY_TILES)):
         yield tiling, place < _LIKELY_TILES
 

@@ -13,6 +13,7 @@ from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.stencils import Spatial
 from faltung.jit.integers import ceil_div
+from faltung.jit.tracing import settled
 from faltung.problem.nest import Shape
 
 _MOST_ROUNDS = 32  # each is lowered anew
@@ -35,7 +36,7 @@ def stretches(
     """They cover the nodes that compute. A tensor of `cached_bytes` stays in cache."""
 
     def size(index: int) -> int:
-        return prod(shapes[index]) * network.nodes[index].dtype.itemsize
+        return prod(settled(shapes[index])) * network.nodes[index].dtype.itemsize
 
     def batch_of(index: int) -> int:
         """Or 0, where samples interact, or weigh less than the weights that each would read."""
@@ -57,7 +58,7 @@ def stretches(
                 len(shapes[i]) < len(shape) or shapes[i][0] == 1 for i in {*shared} - {*weights}
             )
         )
-        light = sum(map(size, shared)) * shape[0] <= sum(map(size, (index, *own)))
+        light = sum(map(size, shared)) * settled(shape[0]) <= sum(map(size, (index, *own)))
         return shape[0] * (separate and light)
 
     computing = [index for index, node in network.nodes.items() if not isinstance(node.op, Source)]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
-
-import numpy as np
+from typing import Any
 
 from faltung.algorithms.shapes import even_part
 from faltung.algorithms.sweeps import SHORT
@@ -64,7 +63,7 @@ class Attention(Op):
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         """In terms of q (queries, depth), k (keys, depth) and v (keys, width)."""
         a, b, values, *operands = inputs
-        scores = np.broadcast_shapes((a.shape[-2], b.shape[-1]), *(x.shape for x in operands))
+        scores: Any = broadcast((a.shape[-2], b.shape[-1]), *(x.shape for x in operands))
         batch, (*_, rows, columns) = site.shape[:-2], scores
         q = a.broadcast((*batch, rows, a.shape[-1]))
         k = flipped(b).broadcast((*batch, columns, a.shape[-1]))

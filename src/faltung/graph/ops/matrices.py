@@ -20,6 +20,7 @@ from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.storage import Storage
 from faltung.jit.target import host_target
+from faltung.jit.tracing import settled
 from faltung.kernels.matrices import Matrices, Multiplication, multiplication_kernel
 from faltung.kernels.tile import BUSY_SUMS, Tile, tiles_for
 from faltung.pickles import stored
@@ -117,7 +118,7 @@ def as_matrices(operands: Sequence[Placed]) -> tuple[Shape, list[Matrices]]:
 def panel_tile(dtype: np.dtype[Any], columns: int, rows: int) -> Tile:
     """The fastest for a result of this shape."""
     tiles = tiles_for(host_target(), host_target().lanes(dtype))
-    return min(tiles, key=lambda tile: _tile_cycles(tile, columns, rows))
+    return min(tiles, key=lambda tile: _tile_cycles(tile, settled(columns), settled(rows)))
 
 
 def _tile_cycles(tile: Tile, columns: int, rows: int) -> float:

@@ -85,7 +85,7 @@ class Reduce(Op):
         return [1 if axis in self.axes else n for axis, n in enumerate(broadcast(*shapes))]
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
-        shape = np.broadcast_shapes(*(each.shape for each in inputs))
+        shape: Any = broadcast(*(each.shape for each in inputs))
         operands = [each.broadcast(shape) for each in inputs]
         result = site.result(leader(operands).order)
         self.write(site, operands, result)
@@ -143,9 +143,8 @@ class Reduce(Op):
 
     def _in_stages(self, site: Site, operands: list[Placed], y: Placed, divisor: int) -> None:
         shape, order = operands[0].shape, leader(operands).order
-        longest = max(self.axes, key=shape.__getitem__, default=None)
-        if longest is not None and shape[longest] > 4 * _PIECE:
-            partial = self._by_pieces(site, operands, longest, order)
+        if any(shape[axis] > 4 * _PIECE for axis in self.axes):
+            partial = self._by_pieces(site, operands, max(self.axes, key=shape.__getitem__), order)
         elif kept := self._kept_at_first(shape, order):
             first = Reduce(self.kind, tuple(a for a in self.axes if a not in kept), self.formula)
             partial, part, low = self._partial(site, first._reduced(shape), kept[0], order)
@@ -183,7 +182,7 @@ class Reduce(Op):
         """
         is_sum, count = self.kind == "sum", shape[axis]
         both = self._temporary(site, (*shape[:axis], count << is_sum, *shape[axis + 1 :]), order)
-        return both, both.sliced(axis, range(count)), count * both.strides[axis] if is_sum else None
+        return both, both._replace(shape=shape), count * both.strides[axis] if is_sum else None
 
     def _kept_at_first(self, shape: Shape, order: Shape) -> list[int]:
         """Reduced axes that give threads their tasks, or vectors their lanes."""

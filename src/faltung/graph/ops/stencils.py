@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import floor, inf, prod
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extent, Extents, are_known
 from faltung.jit.integers import Const, ceil_div
+from faltung.jit.tracing import unbranched
 from faltung.kernels.stencil import LOWEST_PLACE, AdaptiveWindow, Interpolation, Pooling, PoolWindow
 from faltung.kernels.stencil_rows import (
     LINES,
@@ -272,12 +274,8 @@ class Resize(Spatial):
         size, lanes = sizes[-1], site.lanes(FLOAT32)
         if site.dtype == np.float64 or size >= _LONGEST_ROW:
             return None
-        floors = np.floor(self.places(len(sizes) - 1, size, site.shape[-1]))
-        if (np.diff(floors) < 0).any():
+        if not (reach := unbranched(Resize._reach, self, sizes, site.shape[-1], lanes)):
             return None
-        lasts = np.append(floors[lanes - 1 :: lanes], floors[-1])
-        firsts = floors[::lanes]
-        reach = int((lasts[: len(firsts)] - firsts).max()) + WIDTHS[self.mode]
         sources, is_narrow = ceil_div(min(reach, size), lanes), size < lanes
         fits = sources <= _MOST_SOURCES and (is_narrow or sources * lanes <= size)
         return RowWay(RESIZED_COLUMNS[WIDTHS[self.mode]], sources, is_narrow) if fits else None
@@ -287,20 +285,28 @@ class Resize(Spatial):
         dtype = site.dtype if site.dtype.kind == "f" else FLOAT32
 
         def tables() -> list[Placed]:
-            places = np.concatenate(list(map(self.places, axes, own, outputs)))
-            floors = np.floor(places)
-            fractions = 1 - (1 - (places - floors).astype(dtype))  # so that 1 - t is exact
-            words = 2 * (floors.astype(np.int64) - LOWEST_PLACE) + (fractions > 0)
-            narrow = words[firsts[-1] :].astype(np.int32)  # for vectors along the rows
-            return [
-                site.table(words),
-                site.table(fractions if self.averages else np.empty(0)),
-                site.table(narrow),
-            ]
+            made = unbranched(Resize._tables, self, axes, own, outputs, dtype)
+            return [site.table(unbranched(getitem, made, which)) for which in range(3)]
 
         firsts = tuple(accumulate(outputs[:-1], initial=0))
         method = Interpolation(Const(WIDTHS[self.mode]), self.cubic_coefficient, own, firsts)
         return method, site.memo((self, axes, own, outputs, dtype), tables)
+
+    def _reach(self, sizes: Shape, outputs: int, lanes: int) -> int:
+        """The most inputs of a row that a vector of outputs spans, or 0 if they go backwards."""
+        floors = np.floor(self.places(len(sizes) - 1, sizes[-1], outputs))
+        if (np.diff(floors) < 0).any():
+            return 0
+        lasts, firsts = np.append(floors[lanes - 1 :: lanes], floors[-1]), floors[::lanes]
+        return int((lasts[: len(firsts)] - firsts).max()) + WIDTHS[self.mode]
+
+    def _tables(self, axes: range, sizes: Shape, outputs: Shape, dtype: Any) -> list[Array]:
+        places = np.concatenate(list(map(self.places, axes, sizes, outputs)))
+        floors = np.floor(places)
+        fractions = 1 - (1 - (places - floors).astype(dtype))  # so that 1 - t is exact
+        words = 2 * (floors.astype(np.int64) - LOWEST_PLACE) + (fractions > 0)
+        narrow = words[-outputs[-1] :].astype(np.int32)  # for vectors along the rows
+        return [words, fractions if self.averages else np.empty(0), narrow]
 
 
 def _at_least_one(size: Extent) -> Extent:

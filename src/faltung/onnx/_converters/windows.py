@@ -9,6 +9,7 @@ import numpy as np
 
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known, derive
+from faltung.jit.tracing import unbranched
 from faltung.onnx._converters.convolutions import SAME, require_agreement, require_centred, sliding
 from faltung.onnx._converters.lookups import pooled_indices
 from faltung.onnx._converters.node_view import NodeView, converts, require
@@ -144,7 +145,11 @@ def _resize_targets(node: NodeView, shape: Any) -> dict[int, tuple[Any, Any]]:
 @stored("onnx.scaled")
 def _scaled(size: int, scale: float, added: float = 0.0) -> int:
     """In float32, as other runtimes have it: 10 times 0.7 must not become 6."""
-    return floor(float(np.float32(size) * np.float32(scale)) + added)
+    return floor(unbranched(_product_in_float32, size, scale) + added)
+
+
+def _product_in_float32(size: int, scale: float) -> float:
+    return float(np.float32(size) * np.float32(scale))
 
 
 @stored("onnx.ratio")

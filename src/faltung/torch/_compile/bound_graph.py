@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from faltung.graph.compiled import CompiledGraph
 from faltung.graph.graph import Graph
-from faltung.graph.instance import Instance, Layout
+from faltung.graph.instance import Layout, Runnable
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.options import Options, options
 from faltung.runtime.thread_limit import on_pytorchs_team
@@ -42,7 +42,7 @@ class _Ready(NamedTuple):
     takes_tensors: Callable[..., bool]
     numbers: Sequence[int]
     options: Options
-    instance: Instance
+    instance: Runnable
 
 
 class BoundGraph:
@@ -105,7 +105,7 @@ class BoundGraph:
         layouts += [Layout((number,), (0,)) for number in numbers]
         try:
             compiled = self._compiled.get(current) or self._compile(current)
-            instance = compiled._instance(layouts, [form.order for form in self._results])
+            instance = compiled._runnable(layouts, tuple(form.order for form in self._results))
         except UnsupportedError:  # a forced algorithm, which must not go unnoticed
             raise
         except ValueError as error:
