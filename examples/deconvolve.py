@@ -68,7 +68,7 @@ def count_found(beads, found):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shape", type=int, nargs=3, default=(64, 256, 256))
+    parser.add_argument("--shape", type=int, nargs=3, default=(64, 128, 128))
     parser.add_argument("--radius", type=int, default=15, help="of the point-spread function")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--scipy", action="store_true", help="use SciPy in the place of faltung")

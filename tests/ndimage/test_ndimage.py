@@ -1,11 +1,13 @@
 """`faltung.ndimage` gives what SciPy gives. `make scipy-check` tries many more calls."""
 
 import inspect
+import re
 
 import deconvolve
 import numpy as np
 import pytest
 import scipy.ndimage
+from support.harness import run_python
 from support.scipy_calls import check_ndimage
 
 from faltung import ndimage, signal
@@ -142,6 +144,16 @@ def test_errors_have_scipys_types_and_name_the_cause(name, changes, message):
     with pytest.raises((RuntimeError, ValueError, TypeError)) as theirs:
         getattr(scipy.ndimage, name)(**arguments)
     assert isinstance(ours.value, theirs.type)
+
+
+def test_some_of_scipys_own_tests():
+    """Those that compile few kernels."""
+    others = "int8 or int16 or int32 or int64 or float32 or complex or TestOA or TestFFT or _method"
+    options = ["-m", "not slow", "-k", f"not ({others})"]
+    report = run_python(f"from support.scipy_suite import main; raise SystemExit(main({options}))")
+    counts = dict(re.findall(r"faltung.(\w+) passes (\d+)", report))
+    assert int(counts["ndimage"]) > 300
+    assert int(counts["signal"]) > 80
 
 
 def test_the_example_separates_the_beads():

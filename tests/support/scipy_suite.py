@@ -9,7 +9,7 @@ import inspect
 import re
 import sys
 from collections import Counter
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -21,6 +21,7 @@ from scipy._lib._array_api import xp_capabilities_table
 import faltung
 
 SCIPY = Path(scipy.__file__).parent
+SCIPYS_FFTCONVOLVE = scipy.signal.fftconvolve
 FILES = [
     "ndimage/tests/test_filters.py",
     "ndimage/tests/test_ni_support.py",
@@ -56,10 +57,17 @@ class StandIn:
         return watched
 
     def pytest_collection_modifyitems(self, items):
-        items[:] = [i for i in items if MENTION.search(i.nodeid + inspect.getsource(i.function))]
+        mentions = cache(lambda test: MENTION.search(inspect.getsource(test)))
+        items[:] = [i for i in items if MENTION.search(i.nodeid) or mentions(i.function)]
         for item in items:
             if reason := DIFFERENT.get(item.originalname):
                 item.add_marker(pytest.mark.xfail(reason=reason))
+
+    @pytest.fixture(autouse=True)
+    def _independent_reference(self, request, monkeypatch):
+        """`oaconvolve` is checked against `fftconvolve`, which here would be the same function."""
+        if "TestOAConvolve" in request.node.nodeid:
+            monkeypatch.setattr(request.module, "fftconvolve", SCIPYS_FFTCONVOLVE)
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" and self.was_called:
