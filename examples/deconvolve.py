@@ -23,7 +23,7 @@ def point_spread(radius):
     z, y, x = np.ogrid[(slice(-radius, radius + 1),) * 3]
     variance = 3.5 * (1 + (z / 4) ** 2)
     psf = np.exp(-(x**2 + y**2) / (2 * variance)) / variance**2
-    return (psf / psf.sum()).astype(np.float32)
+    return psf / psf.sum()
 
 
 def specimen(shape, rng):
@@ -37,13 +37,13 @@ def specimen(shape, rng):
 
 
 def photograph(beads, shape, psf, rng, signal):
-    light = np.zeros(shape, np.float32)
+    light = np.zeros(shape)
     light[*beads.T] = PHOTONS
     return rng.poisson(signal.fftconvolve(light, psf, "same") + BACKGROUND).astype(np.uint16)
 
 
 def richardson_lucy(counts, psf, steps, signal):
-    estimate = np.full(counts.shape, counts.mean(), np.float32)
+    estimate = np.full(counts.shape, counts.mean(), psf.dtype)
     seen = signal.correlate(np.ones_like(estimate), psf, "same")  # Less of the light, near an edge.
     for _ in range(steps):
         expected = signal.convolve(estimate, psf, "same") + BACKGROUND
@@ -71,6 +71,7 @@ def main():
     parser.add_argument("--shape", type=int, nargs=3, default=(64, 128, 128))
     parser.add_argument("--radius", type=int, default=15, help="of the point-spread function")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
     parser.add_argument("--scipy", action="store_true", help="use SciPy in the place of faltung")
     args = parser.parse_args()
     library = "scipy" if args.scipy else "faltung"
@@ -80,7 +81,7 @@ def main():
     beads = specimen(args.shape, rng)
     counts = photograph(beads, args.shape, psf, rng, signal)
     began = perf_counter()
-    sharp = richardson_lucy(counts, psf, args.steps, signal)
+    sharp = richardson_lucy(counts, psf.astype(args.dtype), args.steps, signal)
     print(f"{args.steps} steps with {library} took {perf_counter() - began:.1f} s")
     for name, volume in ("as recorded", counts), ("deconvolved", sharp):
         found = spots(volume, ndimage)

@@ -75,10 +75,10 @@ def ndimage_arguments(rng, name, x):
     given["cval"] = rng.choice([0, 0.0, 7, -1.25, 2 - 1j if x.dtype.kind == "c" else 300])
     if "weights" in takes:
         # SciPy's `correlate` reads outside an array that it has to reflect four times.
-        longest = [
-            40 if "1d" in name else min(4 * x.shape[a], 16 // len(axes)) for a in sorted(axes)
-        ]
-        taps = [rng.randint(1, n) for n in longest]
+        longest = int(rng.choice([16, 16, 16, 600]) ** (1 / len(axes))) + 2
+        taps = [rng.randint(1, longest) for _ in axes]
+        if "1d" not in name:
+            taps = [min(n, 4 * x.shape[axis]) for n, axis in zip(taps, sorted(axes), strict=True)]
         w = values(rng, taps, rng.choice(["int8", "bool", "float64", "float32", "complex128"]))
         if rng.random() < 0.3:
             w = w + rng.choice([1.0, -1.0]) * np.flip(w)
