@@ -130,7 +130,8 @@ def check_ndimage(seed, names=tuple(ndimage.__all__), dtypes=DTYPES):
         actual, expected = actual.astype(dtype), expected.astype(dtype)
     if "magnitude" in name and not is_whole:  # A root would magnify the error of a small sum.
         actual, expected, scale = actual * actual, expected * expected, scale * scale
-    compare(actual, expected, scale * max(1, np.abs(given.get("weights", 1) * 1.0).sum()), call)
+    gain = 2 * 4 ** (x.ndim - 1) if name in ("sobel", "prewitt") else given.get("weights", 1)
+    compare(actual, expected, scale * max(1, np.abs(gain * 1.0).sum()), call)
 
 
 def check_signal(seed, names=tuple(signal.__all__), dtypes=DTYPES):
