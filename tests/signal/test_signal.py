@@ -215,6 +215,9 @@ def test_a_large_kernel_of_four_axes_keeps_a_nan_in_place():
     check("convolve", a, b, "valid")
     a[0, 0, 0, 19] = np.nan
     check("convolve", a, b, "valid")
+    both = signal.fftconvolve(a[None], np.stack([b, -b]), "valid", axes=(1, 2, 3, 4))
+    expected = scipy.signal.convolve(a, b, "valid", "direct")
+    np.testing.assert_allclose(both, [expected, -expected], atol=1e-11)
 
 
 @pytest.mark.parametrize("function", signal.__all__)

@@ -1,7 +1,6 @@
 """Checks of the arguments. Where programs may match SciPy's message, ours begins with its words."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,17 +42,9 @@ def images(in1: ArrayLike, in2: ArrayLike) -> tuple[Array, Array]:
     return first, second
 
 
-def one_holds_the_other(first: Shape, second: Shape, counted: Sequence[bool]) -> None:
-    if (
-        len(
-            {
-                n > k
-                for n, k, counts in zip(first, second, counted, strict=True)
-                if counts and n != k
-            }
-        )
-        > 1
-    ):
+def one_holds_the_other(first: Shape, second: Shape, ones_broadcast: bool = False) -> None:
+    sizes = [pair for pair in zip(first, second, strict=True) if not (ones_broadcast and 1 in pair)]
+    if len({n > k for n, k in sizes if n != k}) > 1:
         raise ValueError(
             "For 'valid' mode, one must be at least as large as the other in every dimension, "
             f"but in1 and in2 have shapes {first} and {second}"

@@ -1,5 +1,6 @@
 """Cross-correlation in floating point, from real sums in float32 or float64."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from math import prod
@@ -17,7 +18,7 @@ from faltung.signal._stacks import MOST_AXES, stacked_sums
 METHODS = ("auto", "direct", "fft")
 FLOAT64 = np.dtype(np.float64)
 QUICK_BITS = 47  # An FFT sums whole numbers exactly up to 53 bits, but is slower for the last few.
-_FEWEST_TAPS_TO_JOIN = 1000
+_FEWEST_TAPS_TO_JOIN = 400
 
 
 def float_sums(x: Array, w: Array, slide: Slide, fill: Array | None, dtype: np.dtype[Any]) -> Array:
@@ -71,32 +72,33 @@ def engine_sums(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any], fill: fl
 
 def _sums(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any], fill: float) -> Array:
     taps = [w.shape[axis] for axis in slide.axes]
-    is_stack = prod(taps) < w.size
-    if len(taps) > MOST_AXES:  # They would be joined, and then a NaN would spread along its row.
-        is_large = prod(taps) >= _FEWEST_TAPS_TO_JOIN and slide.method != "direct"
-        can_join = slide.edges == "zeros" and not fill and dtype.kind == "f"
-        is_stack = is_large and can_join and bool(np.isfinite(x).all() and np.isfinite(w).all())
-    if is_stack:
+    is_one = prod(taps) == w.size
+    if _can_join(x, w, slide, dtype, fill) if len(taps) > MOST_AXES else not is_one:
         return stacked_sums(x.astype(dtype, copy=False), w.astype(dtype, copy=False), slide)
-
-    y = new_result(None, slide.shape, dtype)
-    x = readable("x", x.astype(np.float32) if x.dtype.char == "e" else x)
-    x = x.view(np.uint8) if x.dtype.kind == "b" else x
-
-    def run(x: Array, w: Array, y: Array) -> None:
-        Filter([[Pass(w.reshape(taps), slide.axes, slide.before, slide.edges)]], fill)(x, y)
-
-    if prod(taps) == w.size:
-        run(x, w, y)
-        return y
-    kernels = [1 if axis in slide.axes else size for axis, size in enumerate(w.shape)]
-    for position in np.ndindex(*kernels):
-        run(*(_part(array, position, kernels) for array in (x, w, y)))
+    if x.dtype.char in "?e":
+        x = x.view(np.uint8) if x.dtype.kind == "b" else x.astype(np.float32)
+    x, y = readable("x", x), new_result(None, slide.shape, dtype)
+    for image, kernel, out in [(x, w, y)] if is_one else _unstacked(x, w, y, slide):
+        only = Pass(kernel.reshape(taps), slide.axes, slide.before, slide.edges)
+        Filter([[only]], fill)(image, out)
     return y
 
 
+def _can_join(x: Array, w: Array, slide: Slide, dtype: np.dtype[Any], fill: float) -> bool:
+    """Joined axes take an FFT, but would spread a NaN along its row."""
+    is_large = slide.taps(w) >= _FEWEST_TAPS_TO_JOIN and slide.method != "direct"
+    is_plain = slide.edges == "zeros" and not fill and dtype.kind == "f"
+    return is_large and is_plain and bool(np.isfinite(x).all() and np.isfinite(w).all())
+
+
+def _unstacked(x: Array, w: Array, y: Array, slide: Slide) -> Iterator[list[Array]]:
+    """Each kernel of a stack, with the parts of x and y that belong to it."""
+    counts = [1 if axis in slide.axes else size for axis, size in enumerate(w.shape)]
+    for position in np.ndindex(*counts):
+        yield [_part(array, position, counts) for array in (x, w, y)]
+
+
 def _part(array: Array, position: tuple[int, ...], counts: list[int]) -> Array:
-    """What belongs to the kernel at one position in a stack."""
     axes = zip(position, counts, array.shape, strict=True)
     return array[tuple(slice(i, i + 1) if n == size > 1 else slice(None) for i, n, size in axes)]
 

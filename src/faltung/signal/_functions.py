@@ -77,8 +77,7 @@ def fftconvolve(
     check.mode(mode)
     paired = () if axes is None else check.paired_axes(first.shape, second.shape, axes)
     if mode == "valid":
-        long = [1 not in sizes for sizes in zip(first.shape, second.shape, strict=True)]
-        check.one_holds_the_other(first.shape, second.shape, long)
+        check.one_holds_the_other(first.shape, second.shape, ones_broadcast=True)
     arrangement = arrange(first.shape, second.shape, mode, None, "auto", paired)
     if arrangement.slide.axes:
         floats = (a.dtype if a.dtype.kind in "fc" else np.float64 for a in (first, second))
@@ -144,7 +143,7 @@ def _convolve(in1: Array, in2: Array, mode: str, method: str, boundary: str, cva
     if not (in2.size and (in1.size or mode == "same")):
         name, empty = ("in2", in2) if in1.size else ("in1", in1)
         raise ValueError(f"{name} must not be empty, got shape {empty.shape}")
-    return _with_edges(in1, in2, mode, method, edges, fill)
+    return _with_edges(in1, in2, mode, method, edges, fill, dtype)
 
 
 def _convolve2d(in1: Array, in2: Array, mode: str, boundary: str, fillvalue: Any) -> Array:
@@ -152,15 +151,20 @@ def _convolve2d(in1: Array, in2: Array, mode: str, boundary: str, fillvalue: Any
     fill = check.fillvalue(fillvalue, dtype) if edges == "zeros" else None
     if fill is None and dtype.kind in "fc" and not np.isfinite(in2).all():
         fill = np.zeros((), dtype)  # Here SciPy multiplies such taps by the zeros.
-    return _with_edges(in1, in2, mode, "auto", edges, fill)
+    return _with_edges(in1, in2, mode, "auto", edges, fill, dtype)
 
 
 def _with_edges(
-    in1: Array, in2: Array, mode: str, method: str, edges: str, fill: Array | None
+    in1: Array,
+    in2: Array,
+    mode: str,
+    method: str,
+    edges: str,
+    fill: Array | None,
+    dtype: np.dtype[Any],
 ) -> Array:
-    dtype = np.promote_types(in1.dtype, in2.dtype)
     if mode == "valid":
-        check.one_holds_the_other(in1.shape, in2.shape, [True] * in1.ndim)
+        check.one_holds_the_other(in1.shape, in2.shape)
         edges, fill = "zeros", None
     if not (in1.size and in2.size):
         padding = 0 if fill is None else fill * in2.sum(dtype=dtype)
@@ -177,9 +181,8 @@ def _sums(
     if not arrangement.slide.axes:
         with np.errstate(invalid="ignore", over="ignore"):
             return np.multiply(x, w, order="C")
-    return (float_sums if dtype.kind in "fc" else integer_sums)(
-        x, w, arrangement.slide, fill, dtype
-    )
+    sums = float_sums if dtype.kind in "fc" else integer_sums
+    return sums(x, w, arrangement.slide, fill, dtype)
 
 
 def _result_shape(first: Shape, second: Shape, mode: str) -> list[int]:
