@@ -245,7 +245,7 @@ def test_a_backbone_without_gradients_is_a_region(model, x, freeze):
     fast = compiled(whole, freeze)
     with torch.enable_grad():
         explanation = check(fast, whole, x)
-        assert (len(explanation.regions), len(explanation.convolutions)) == (1, 1)
+        assert (len(explanation.regions), len(explanation.convolutions)) == (2, 0)
         model.requires_grad_(True)
         fast(x).sum().backward()
     assert model.first.weight.grad is not None

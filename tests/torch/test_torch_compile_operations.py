@@ -35,12 +35,12 @@ def activations(x, v):
 
 
 def norms(x, v):
-    last = x.permute(0, 2, 3, 1)
+    last, mean = x.permute(0, 2, 3, 1), v.detach()
     return (
-        F.batch_norm(x, v, v * v + 1, v, v, eps=0.1),
+        F.batch_norm(x, mean, mean * mean + 1, v, v, eps=0.1),
         F.batch_norm(x, None, None, v, None, training=True),
         F.instance_norm(x, weight=v, bias=v),
-        F.instance_norm(x, v, v * v + 1, use_input_stats=False),
+        F.instance_norm(x, mean, mean * mean + 1, use_input_stats=False),
         F.group_norm(x, 2, v, v),
         F.layer_norm(last, (4,), v, v, 1e-6),
         F.rms_norm(last, (4,), v),

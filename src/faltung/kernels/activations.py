@@ -89,6 +89,13 @@ def _sigmoid(x: Vector) -> Vector:
     return odds / (odds + lift(x))
 
 
+def _silu_slope(x: Vector) -> Vector:
+    cut = _saturated(x)
+    odds = lifted_exp(cut)
+    share = x.like(1.0) / (odds + lift(x))
+    return odds * share * cut.fma(share * lift(x), 1.0)
+
+
 def _tanh(x: Vector) -> Vector:
     excess = scaled_expm1((2.0 * abs(x)).at_most(saturation(x)))
     return (excess / (excess + 2.0)).with_sign_of(x)
@@ -130,4 +137,5 @@ _FORMULAS: dict[str, Callable[..., Vector]] = {
     "gelu_tanh": _gelu_tanh,
     "mish": _mish,
     "softplus": _softplus,
+    "silu_slope": _silu_slope,
 }

@@ -54,6 +54,13 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "where": lambda condition, a, b: a.where(condition.equals(0.0), b),
     "binade": functions.binade,
     "prelu": lambda x, slope: x.where(x < 0.0, x * slope),
+    "normalise": lambda x, centre, scale, shift: (x - centre).fma(scale, shift),
+    # The gradients of activations.
+    "if_above": lambda g, x, low: g.where(typed.COMPARISONS["less_equal"](x, low), 0.0),
+    "if_below": lambda g, x, high: g.where(typed.COMPARISONS["less_equal"](high, x), 0.0),
+    "hardswish_slope": lambda x: x.like(0.0).where(
+        x > -3.0, x.like(1.0).where(x < 3.0, x.fma(1 / 3, 0.5))
+    ),
     "quantize": lambda x, scale, zero, low, high: ((x / scale).rounded() + zero).clamped(low, high),
     "dequantize": lambda x, scale, zero: (x - zero) * scale,
     "float16": lambda x: _rounded(x, Storage("float16")),

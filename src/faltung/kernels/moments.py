@@ -101,9 +101,9 @@ def channel_moments_kernel(builder: Builder, worker: Worker, of: Census) -> None
 
 
 def group_statistics_kernel(
-    builder: Builder, worker: Worker, of: Census, groups: int, epsilon: float
+    builder: Builder, worker: Worker, of: Census, groups: int, epsilon: float | None
 ) -> None:
-    """For each sample, its channels' means and then their 1 / √(variance + ε)."""
+    """For each sample, its channels' means and then their 1 / √(variance + ε), or variances."""
     lanes, size = builder.target.lanes(of.dtype), of.channels // groups
 
     def channel(first: Pointer, count: int | None, index: int) -> tuple[Moments, int]:
@@ -118,7 +118,7 @@ def group_statistics_kernel(
             )
             shift, square = distances / terms, squares / terms
             variance = square.where(square < math.inf, (square - shift * shift).at_least(0.0))
-            factor = 1.0 / (variance + epsilon).sqrt()
+            factor = variance if epsilon is None else 1.0 / (variance + epsilon).sqrt()
             for index in builder.range(size):
                 place = y + (group * size + index)
                 place.store(centre + shift, count, size)

@@ -12,7 +12,7 @@ from faltung.pickles import stored
 from faltung.planner.shortages import shortages
 from faltung.system.environment import read_variable
 from faltung.system.fork import in_each_child
-from faltung.system.pool import result_pool, scratch_pool
+from faltung.system.pool import result_pool, scratch_pool, tape_pool
 
 T = TypeVar("T")
 
@@ -172,6 +172,7 @@ def cache_clear() -> None:
     shortages.clear()
     result_pool.clear()
     scratch_pool.clear()
+    tape_pool.clear()
 
 
 def _kernels_compiled() -> int:

@@ -58,8 +58,22 @@ class BufferPool:
                     self._idle.remove(buffer)
 
 
+class PeakPool(BufferPool):
+    """It empties whenever nothing fits, so it never holds more than was once in use together."""
+
+    def take(self, size: int) -> AlignedBuffer:
+        for buffer in sorted(self._idle, key=lambda buffer: buffer.size):
+            if size <= buffer.size <= 2 * size:
+                with suppress(ValueError):  # another thread may be first
+                    self._idle.remove(buffer)
+                    return buffer
+        self.clear()
+        return AlignedBuffer(size, self._what)
+
+
 scratch_pool = BufferPool("the memory for intermediate results", 256 << 20, 16)
 result_pool = BufferPool("the result", 128 << 20, 128, snug=True)
+tape_pool = PeakPool("what a forward pass saves", 4 << 30, 256)
 
 
 def result_memory(size: int) -> Memory:

@@ -21,6 +21,7 @@ from torch.autograd import forward_ad
 FakeTensor, FunctionalTensor = fake_tensor.FakeTensor, functional_tensor.FunctionalTensor
 dispatch_keys = torch._C._dispatch_keys
 version_of = attrgetter("_version")
+copy_all = torch._foreach_copy_
 
 
 def plain_keys(backend: str) -> set[int]:
@@ -55,6 +56,7 @@ current_function_mode = overrides._get_current_function_mode
 pop_function_mode, push_function_mode = overrides._pop_mode, overrides._push_mode
 below_autograd = torch._C._AutoDispatchBelowAutograd
 unseen_by_subclasses = torch._C.DisableTorchFunctionSubclass
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 
 

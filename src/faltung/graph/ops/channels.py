@@ -59,17 +59,28 @@ class Interleave(Op):
 @stored("graph.GroupStatistics")
 @dataclass(frozen=True)
 class GroupStatistics(Op):
-    """For each channel its group's mean, and then for each its group's 1 / √(variance + ε)."""
+    """For each channel its group's mean, and then for each its group's 1 / √(variance + ε).
+
+    Without an ε, the second is the variance. `over_batch`, all samples count as one.
+    """
 
     groups: int
-    epsilon: float
+    epsilon: float | None
+    over_batch: bool = False
 
     def infer(self, *shapes: Extents) -> Inferred:
         batch, channels, *sizes = shapes[0]
-        return [batch, 2 * channels, *[1] * len(sizes)]
+        return [1 if self.over_batch else batch, 2 * channels, *[1] * len(sizes)]
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         (x,), y = inputs, site.temporary(site.shape, (*range(len(site.shape)),))
+        if self.over_batch:
+            self._write(site, _as_one_sample(x), _as_one_sample(y))
+        else:
+            self._write(site, x, y)
+        return y
+
+    def _write(self, site: Site, x: Placed, y: Placed) -> None:
         has_lanes = x.shape[1] > SHORT and 0 not in x.shape
         if has_lanes and site.options.deterministic and not _by_pixel(x):
             x = site.copy(x, site.temporary(x.shape, channels_last(x.shape), x.dtype))
@@ -77,7 +88,6 @@ class GroupStatistics(Op):
             self._in_one_pass(site, rows, y)
         elif x.shape[0]:
             self._in_two_passes(site, x, y)
-        return y
 
     def _in_one_pass(self, site: Site, x: Placed, y: Placed) -> None:
         (batch, pixels, channels), lanes = x.shape, site.lanes(site.dtype)
@@ -99,9 +109,10 @@ class GroupStatistics(Op):
         (batch, channels), spatial = x.shape[:2], tuple(range(2, len(x.shape)))
         by_group = batch, self.groups, channels // self.groups
         means, factors = (y.sliced(1, range(first, first + channels)) for first in (0, channels))
+        last = COPY if self.epsilon is None else inverse_root(self.epsilon)
         passes = (
             (COPY, [x], COPY, means),
-            (_SQUARED_DISTANCE, [x, means.broadcast(x.shape)], inverse_root(self.epsilon), factors),
+            (_SQUARED_DISTANCE, [x, means.broadcast(x.shape)], last, factors),
         )
         for formula, operands, after, target in passes:
             Reduce("mean", spatial, formula).write(site, operands, target)
@@ -115,6 +126,12 @@ class GroupStatistics(Op):
 
 def channels_last(shape: Shape) -> Shape:
     return (0, *range(2, len(shape)), 1)
+
+
+def _as_one_sample(x: Placed) -> Placed:
+    """With the batch as a spatial axis."""
+    swapped = x.transposed((1, 0, *range(2, len(x.shape))))
+    return swapped.broadcast((1, *swapped.shape))
 
 
 def _by_pixel(x: Placed) -> Placed | None:

@@ -145,10 +145,10 @@ class _Pooled(Spatial):
         return self.kind != "max"
 
     @abstractmethod
-    def _along(self, axis: int, size: int, outputs: int) -> PoolWindow | AdaptiveWindow: ...
+    def along(self, axis: int, size: int, outputs: int) -> PoolWindow | AdaptiveWindow: ...
 
     def method(self, site: Site, sizes: Shape, axes: range) -> Method:
-        every = tuple(map(self._along, range(len(sizes)), sizes, site.shape[2:]))
+        every = tuple(map(self.along, range(len(sizes)), sizes, site.shape[2:]))
         own = every[axes.start : axes.stop]
         if axes.start:
             return Pooling(self.kind, own, owed=prod(axis.taps for axis in own)), ()
@@ -183,7 +183,7 @@ class Pool(_Pooled):
             )
         return count - (self.ceil_mode and (count - 1) * step >= before + size)
 
-    def _along(self, axis: int, size: int, outputs: int) -> PoolWindow:
+    def along(self, axis: int, size: int, outputs: int) -> PoolWindow:
         (before, after), window = self._padding(axis, size), self.window
         end = size + after
         if self.overhang == "padding":
@@ -192,7 +192,7 @@ class Pool(_Pooled):
         return PoolWindow(size, *sliding, end if self.count_padding else None)
 
     def row_way(self, site: Site, sizes: Shape) -> RowWay | None:
-        window = self._along(len(sizes) - 1, sizes[-1], site.shape[-1])
+        window = self.along(len(sizes) - 1, sizes[-1], site.shape[-1])
         columns = (LINES - line_length(window, 0, 1)) // window.stride
         sources = window.stride if window.stride in PICKED_STRIDES else 0
         return RowWay(min(columns, POOLED_COLUMNS), sources) if columns >= _SHORTEST_RUN else None
@@ -228,7 +228,7 @@ class AdaptivePool(_Pooled):
     def outputs(self, axis: int, size: Any) -> Extent:
         return _at_least_one(self.sizes[axis])
 
-    def _along(self, axis: int, size: int, outputs: int) -> AdaptiveWindow:
+    def along(self, axis: int, size: int, outputs: int) -> AdaptiveWindow:
         return AdaptiveWindow(size, outputs)
 
 

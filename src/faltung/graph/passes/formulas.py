@@ -66,10 +66,10 @@ def _is_better_inlined(rewriter: Rewriter, source: int, reader: Node) -> bool:
         return False
     if is_typed(producer.op.formula) != is_typed(reader.op.formula):  # type: ignore[attr-defined]
         return False
-    if any(_spreads(producer.shape, rewriter.nodes[other].shape) for other in reader.inputs):
+    if any(spreads(producer.shape, rewriter.nodes[other].shape) for other in reader.inputs):
         return False
     others = [None if r is None else rewriter.nodes[r].op for r in rewriter.readers[source]]
-    whole = sum(not _spreads(rewriter.nodes[i].shape, producer.shape) for i in producer.inputs)
+    whole = sum(not spreads(rewriter.nodes[i].shape, producer.shape) for i in producer.inputs)
     cheap = applied(producer)[0] in ("add", "sub", "mul") and whole == 1
     if applied(producer)[0] == "dequantize" and whole == 1:  # bytes are a quarter of the memory
         return True
@@ -78,7 +78,7 @@ def _is_better_inlined(rewriter: Rewriter, source: int, reader: Node) -> bool:
     )
 
 
-def _spreads(shape: Extents, other: Extents) -> bool:
+def spreads(shape: Extents, other: Extents) -> bool:
     padded = (1,) * (len(other) - len(shape)) + shape
     return any(a == 1 and b != 1 for a, b in zip(padded[::-1], other[::-1], strict=False))
 

@@ -20,6 +20,7 @@ from faltung.problem.formula import Term, operand
 
 # Blocks overlap, so some inputs pass through the formula several times.
 _CHEAP = {"add", "sub", "mul", "maximum", "minimum", "prelu", "relu", "leaky_relu", "clip"}
+_CHEAP |= {"normalise"}
 _MOST_TERMS = 5
 _FEWEST_CHANNELS = 8
 

@@ -8,21 +8,27 @@ from math import prod
 
 from torch import Tensor
 from torch.fx import Node
+from torch.nn import functional
 
 from faltung.graph.analysis.regions import Operation, convolution_gain, crossing_cost, find_regions
 from faltung.torch._compile.converters.convolutions import bind
 from faltung.torch._compile.converters.table import per_axis
 from faltung.torch._compile.examples import can_cross, example, tensors_of, typical_shape
+from faltung.torch._compile.recorded import split_for_training, trains
 from faltung.torch._compile.support import is_item
+
+_NORMS = functional.batch_norm, functional.group_norm, functional.instance_norm
+_NORM_CROSSINGS = 3  # what fusing one saves in training, forward and backward
+_DIRECTIONS = 3
 
 
 def choose_regions(
     operations: Sequence[Node], unsupported: Collection[Node], weights: Collection[Node]
 ) -> Iterator[list[Node]]:
     for is_unsupported, nodes in groupby(operations, unsupported.__contains__):
-        run = [] if is_unsupported else list(nodes)
-        if chosen := _chosen(run, weights, is_everything=not unsupported):
-            yield _unbroken(run, min(chosen), max(chosen) + 1)
+        for run in [] if is_unsupported else split_for_training(list(nodes)):
+            if chosen := _chosen(run, weights, is_everything=not unsupported):
+                yield _unbroken(run, min(chosen), max(chosen) + 1)
 
 
 def _chosen(run: list[Node], weights: Collection[Node], is_everything: bool) -> list[int]:
@@ -64,10 +70,11 @@ def _nbytes(tensor: Tensor) -> int:
 def _gain(node: Node) -> float:
     bound = bind(node.target, node.args, node.kwargs)
     if bound is None:
-        return 0.0
+        is_norm = node.target in _NORMS and trains(node)
+        return _NORM_CROSSINGS * _boundary_cost(node) if is_norm else 0.0
     _, weight, _, settings = bound
     shape, rank = typical_shape(example(node)), settings.rank
-    return convolution_gain(
+    return (_DIRECTIONS if trains(node) else 1) * convolution_gain(
         typical_shape(example(weight)),
         settings.groups,
         per_axis(settings.stride, rank),

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from faltung.torch._compile.bound_graph import Blueprint
-from faltung.torch._compile.examples import example, form_of, is_alias
+from faltung.torch._compile.examples import example, form_of, is_alias, tensors_of
+from faltung.torch._compile.recorded import trains
 from faltung.torch._compile.region import Region
 from faltung.torch._compile.writes import is_write
 
@@ -22,8 +23,10 @@ def cut(graph: fx.Graph, nodes: Sequence[Node], frozen: Collection[Node]) -> boo
         return False
     inside = set(nodes)
     sources = dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in inside)
-    inputs = sorted(sources, key=lambda source: source not in frozen)
-    region = Region(_blueprint(inputs, nodes, outputs), sum(node in frozen for node in inputs))
+    is_training = any(map(trains, nodes))
+    frozen = [] if is_training else [source for source in sources if source in frozen]
+    inputs = sorted(sources, key=lambda source: (source not in frozen, not tensors_of(source)))
+    region = Region(_blueprint(inputs, nodes, outputs), len(frozen), is_training)
 
     def faltung_region(*arguments: Any) -> Any:  # fx names a call after its function
         return region.run(arguments)

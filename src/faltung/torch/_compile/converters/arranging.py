@@ -12,15 +12,21 @@ import torch
 from faltung.graph.building.core import Tensor, checked_axis
 from faltung.graph.graph import Graph
 from faltung.graph.sizes import are_known
+from faltung.graph.training.forward import Differentiable
 from faltung.torch._compile.converters.table import batched, converts, listed, require
 
 _view = partial(converts, may_alias=True)
 
 
-@_view("contiguous", "clone", "detach", "cpu")
+@_view("contiguous", "clone", "cpu")
 @_view("to", "type", "type_as", "float", "double", "half", "bfloat16")
 def _same(graph: Graph, input: Any, *args: Any, **kwargs: Any) -> Any:
     return input
+
+
+@_view("detach")
+def _detach(graph: Graph, input: Any) -> Any:
+    return graph.detach(input) if isinstance(graph, Differentiable) else input
 
 
 @_view("dropout", "dropout1d", "dropout2d", "dropout3d")

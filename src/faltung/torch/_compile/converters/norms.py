@@ -8,6 +8,7 @@ import numpy as np
 from torch.nn import functional
 
 from faltung.graph.graph import Graph
+from faltung.graph.training.forward import Differentiable
 from faltung.torch import _private
 from faltung.torch._compile.converters.reductions import norm
 from faltung.torch._compile.converters.table import converts, listed, require
@@ -27,6 +28,9 @@ def _batch_norm(
 ) -> Any:
     if not training:
         return graph.batch_norm(input, running_mean, running_var, weight, bias, eps)
+    if isinstance(graph, Differentiable):
+        running = running_mean, running_var
+        return graph.learning_batch_norm(input, running, weight, bias, momentum, eps)
     require(running_mean is None and running_var is None, "it updates its running statistics")
     unit = [1] * (input.ndim - 2)
     weight, bias = (t if t is None else graph.reshape(t, (-1, *unit)) for t in (weight, bias))

@@ -93,7 +93,7 @@ def _minimum(graph: Graph, input: Any, other: Any) -> Any:
     return graph.minimum(input, other)
 
 
-@converts("clamp", "clip", "clamp_min")
+@converts("clamp", "clip", "clamp_min", is_differentiable=False)
 def _clamp(graph: Graph, input: Any, min: Any = None, max: Any = None) -> Any:
     low, high = -inf if min is None else min, inf if max is None else max
     if isinstance(low, int | float) and isinstance(high, int | float):
@@ -101,7 +101,7 @@ def _clamp(graph: Graph, input: Any, min: Any = None, max: Any = None) -> Any:
     return graph.minimum(graph.maximum(input, low), high)
 
 
-@converts("clamp_max")
+@converts("clamp_max", is_differentiable=False)
 def _clamp_max(graph: Graph, input: Any, max: Any) -> Any:
     return _clamp(graph, input, max=max)
 
@@ -126,7 +126,7 @@ def _prelu(graph: Graph, input: Any, weight: Any) -> Any:
     return graph.prelu(input, graph.reshape(weight, by_channel))
 
 
-@converts("elu")
+@converts("elu", is_differentiable=False)
 def _elu(graph: Graph, input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
     require(isinstance(inplace, bool), "it has a scale")  # which `elu_` takes in this place
     return graph.relu(input) + alpha * graph.expm1(_clamp(graph, input, max=0))

@@ -74,7 +74,7 @@ converts("var")(partial(_spread, True))
 converts("std")(partial(_spread, False))
 
 
-@converts("norm")
+@converts("norm", is_differentiable=False)
 def norm(graph: Graph, input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
     require(p in (1, 2, "fro"), f"p is {p}")
     if p == 1:
@@ -82,7 +82,7 @@ def norm(graph: Graph, input: Any, p: Any = 2, dim: Any = None, keepdim: bool = 
     return graph.sqrt(graph.sum(input * input, _axes(dim), keepdim))
 
 
-@converts(torch.linalg.vector_norm)
+@converts(torch.linalg.vector_norm, is_differentiable=False)
 def _vector_norm(graph: Graph, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
     return norm(graph, x, ord, dim, keepdim)
 

@@ -15,22 +15,28 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Converter(NamedTuple):
-    """Unless it `may_alias`, an operation that returns its argument's memory has written to it."""
+    """Unless it `may_alias`, an operation that returns its argument's memory has written to it.
+
+    Unless it `is_differentiable`, its nodes would get another gradient at a kink than PyTorch's.
+    """
 
     convert: Callable[..., Any]
     may_alias: bool
+    is_differentiable: bool
 
 
 CONVERTERS: dict[Any, Converter] = {}  # by a node's target: a function, or a method's name
 
 
-def converts(*targets: Any, may_alias: bool = False) -> Callable[[Function], Function]:
+def converts(
+    *targets: Any, may_alias: bool = False, is_differentiable: bool = True
+) -> Callable[[Function], Function]:
     """A name stands for the method and the functions of that name, and their in-place forms."""
 
     def register(convert: Function) -> Function:
         for target in targets:
             for spelling in _spellings(target, may_alias) if isinstance(target, str) else [target]:
-                CONVERTERS[spelling] = Converter(convert, may_alias)
+                CONVERTERS[spelling] = Converter(convert, may_alias, is_differentiable)
         return convert
 
     return register
