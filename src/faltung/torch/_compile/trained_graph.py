@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from faltung.graph.compiled import CompiledGraph
-from faltung.graph.instance import Instance, Layout
+from faltung.graph.instance import Layout, Runnable
 from faltung.graph.training.backward import check_broadcasts
 from faltung.graph.training.forward import Differentiable
 from faltung.graph.training.tape import Tape
@@ -41,7 +41,7 @@ class Recording(NamedTuple):
 
     takes_tensors: Callable[..., bool]
     numbers: Sequence[int]
-    instance: Instance
+    instance: Runnable
     offsets: Sequence[int]  # and the tape's size last
 
 
@@ -149,11 +149,12 @@ class TrainedGraph:
         layouts = [*map(_layout, tensors), *(Layout((number,), (0,)) for number in numbers)]
         orders = [*self.tape.orders, *(form.order for form in self._results)]
         instance, nodes = _instance(self._forward, layouts, orders), self._graph._nodes
+        shapes = self.tape.forward.shapes([layout.shape for layout in layouts])
         try:
-            check_broadcasts(nodes, instance.shapes)
+            check_broadcasts(nodes, shapes)
         except ValueError as error:
             raise NotServedError(str(error)) from error
-        sizes = (prod(instance.shapes[i]) * nodes[i].dtype.itemsize for i in self.tape.saved)
+        sizes = (prod(shapes[i]) * nodes[i].dtype.itemsize for i in self.tape.saved)
         offsets = accumulate((round_up(size, CACHE_LINE) for size in sizes), initial=CACHE_LINE)
         return Recording(layout_check(tensors), numbers, instance, list(offsets))
 
@@ -167,13 +168,13 @@ class TrainedGraph:
             known = self._backwards = dict([*known.items()][1 - _MOST_BACKWARDS :]) | {key: new}
         return known[key]
 
-    def _run(self, instance: Instance, inputs: list[int], results: list[Tensor]) -> None:
+    def _run(self, instance: Runnable, inputs: list[int], results: list[Tensor]) -> None:
         on_pytorchs_team(self._options, instance.run, *inputs, *map(Tensor.data_ptr, results))
 
 
-def _instance(compiled: CompiledGraph, layouts: list[Layout], orders: list[Shape]) -> Instance:
+def _instance(compiled: CompiledGraph, layouts: list[Layout], orders: list[Shape]) -> Runnable:
     try:
-        return compiled._instance(layouts, orders)
+        return compiled._runnable(layouts, tuple(orders))
     except UnsupportedError:  # a forced algorithm, which must not go unnoticed
         raise
     except ValueError as error:
