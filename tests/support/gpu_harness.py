@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 
 import faltung
 from faltung.api.dispatch import call_of
-from faltung.gpu import devices
+from faltung.gpu import devices, trials
 from faltung.gpu.algorithms import ALGORITHMS
 from faltung.gpu.cuda import Gpu
 from faltung.gpu.launch import ALIGNMENT
@@ -103,6 +103,9 @@ def _prepare_the_interpreter():
 
 
 def install(monkeypatch, real):
+    """Kernels are trusted untried, so that a fault in one shows in the test of it."""
+    for name, value in {"_try": lambda *_: None, "_faults": {}, "_reported": set()}.items():
+        monkeypatch.setattr(trials, name, value)
     if real:
         gpu = devices.gpu("cuda:0")
         gpu.real = True

@@ -41,6 +41,10 @@ class LaneSchedule(KernelSchedule):
         return f"lanes {tile.rows}x{tile.columns}, runs of {tile.run}{self.sharing}"
 
     @property
+    def family(self) -> str:
+        return "lanes"
+
+    @property
     def kernel(self) -> Any:
         return lanes_wgrad if self.nest.kind == "wgrad" else lanes
 

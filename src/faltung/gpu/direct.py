@@ -58,6 +58,10 @@ class GemmSchedule(KernelSchedule):
         return f"{shape}, {self.stages} stages{self.sharing}"
 
     @property
+    def family(self) -> str:
+        return "folded" if self.tile.folded else "tiles"
+
+    @property
     def kernel(self) -> Any:
         return gemm_wgrad if self.nest.kind == "wgrad" else gemm
 
@@ -177,11 +181,11 @@ class GpuDirect:
             yield Family(name, build, knobs, _likely(build, knobs) if wanted else [])
 
 
-def frugal_steps(schedule: GpuSchedule) -> list[Any]:
+def frugal(schedule: GpuSchedule) -> GemmSchedule:
     """What serves in the place of any schedule: on its packed weights, and with no workspace."""
     nest = changed(schedule.nest, w=schedule.packed_view(Slot.W, 0))
     tile = KernelForm(64, 32, 16, planar=is_planar(nest))
-    return GemmSchedule(nest, schedule.target, schedule.math, "raw", tile).launches(nest)
+    return GemmSchedule(nest, schedule.target, schedule.math, "raw", tile)
 
 
 def _build(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from faltung.gpu.launch import dtype_of
-from faltung.gpu.vendor import LibraryCall
+from faltung.gpu.vendor import LibraryCall, LibraryCopy
 from faltung.problem.layout import significant, strides_in_order
 from faltung.problem.nest import Shape, Slot, View
 
@@ -104,6 +104,12 @@ class Library:
             if significant(tuple(shape), usual := strides_in_order(tuple(shape), order)) == taken:
                 return tuple(shape), usual
         return tuple(shape), taken
+
+
+def copy(step: LibraryCopy, w: Tensor, packed: Tensor) -> None:
+    source = w.detach().as_strided(step.extents, step.source.strides)
+    place = packed.view(w.dtype)[step.destination.offset :]
+    place.as_strided(step.extents, step.destination.strides).copy_(source)
 
 
 @contextmanager

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from faltung.gpu.launch import ALIGNMENT, GpuLaunch
-from faltung.gpu.library import Library
-from faltung.gpu.vendor import LibraryCall
+from faltung.gpu.launch import ALIGNMENT, GpuLaunch, dtype_of
+from faltung.gpu.library import Library, copy
+from faltung.gpu.vendor import LibraryCall, LibraryCopy
 from faltung.problem.errors import UnsupportedError, WorkspaceError
-from faltung.problem.nest import Slot
+from faltung.problem.nest import Nest, Slot
 from faltung.system.caches import CACHE_LINE
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class GpuProgram:
         self._gpu, self._workspace_bytes = gpu, workspace_bytes
         self.launches: list[GpuLaunch] = [step for step in steps if isinstance(step, GpuLaunch)]
         self._library = next((Library(s) for s in steps if isinstance(s, LibraryCall)), None)
+        self._copies = [step for step in steps if isinstance(step, LibraryCopy)]
         self._launchers: dict[tuple[int, bool], Launcher] = {}
 
     def __call__(
@@ -51,6 +53,8 @@ class GpuProgram:
                 allocate()
             raise WorkspaceError(f"the vendor's library ran out of memory: {reason}")
         y = allocate() if y is None else y
+        for step in self._copies:
+            copy(step, w, y)
         if self._workspace_bytes and not workspace:
             held = self._workspace()  # the allocator keeps it for this stream once it is dropped
             workspace = held.data_ptr()
@@ -80,3 +84,15 @@ class GpuProgram:
             return torch.empty(size, dtype=torch.uint8, device=self._gpu.device)
         except torch.OutOfMemoryError as error:
             raise WorkspaceError(f"cannot allocate a workspace of {size} bytes: {error}") from None
+
+
+def random_operands(nest: Nest, gpu: Gpu, packed_bytes: int = 0) -> list[Tensor | None]:
+    """x, w, y, bias and residual. They are not drawn from the user's generator."""
+    dtype, generator = getattr(torch, dtype_of(nest.x)), torch.Generator(gpu.device).manual_seed(0)
+    sizes = {
+        view.slot: 1 + sum(max(n - 1, 0) * step for n, step in zip(box, view.strides, strict=True))
+        for view, box in nest.operands()
+    }
+    sizes[Slot.W] = packed_bytes // dtype.itemsize or sizes[Slot.W]
+    draw = partial(torch.randn, generator=generator, dtype=dtype, device=gpu.device)
+    return [draw(sizes[s]) if s in sizes else None for s in range(Slot.X, Slot.RESIDUAL + 1)]

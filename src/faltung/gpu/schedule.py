@@ -143,6 +143,10 @@ class KernelSchedule(GpuSchedule):
 
     @property
     @abstractmethod
+    def family(self) -> str: ...
+
+    @property
+    @abstractmethod
     def kernel(self) -> Any: ...
 
     @property
@@ -187,6 +191,13 @@ class KernelSchedule(GpuSchedule):
             return None if sums == "atomic" else self
         shares = ceil_div(self.steps_a_task, ceil_div(self.steps_a_task, shares))
         return replace(self, shares=shares, atomic=sums == "atomic")
+
+    def trial_forms(self) -> list[Self]:
+        """Between them, they pack weights and sum in every way."""
+        plain = replace(self, weights="raw", shares=1, atomic=False)
+        weights = "raw" if self.nest.kind == "wgrad" else "repacked"
+        shared = replace(plain, weights=weights, shares=min(2, self.steps_a_task))
+        return [plain, shared, replace(shared, atomic=shared.shares > 1)]
 
     @property
     def own_bytes(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 from faltung.algorithms.base import Family
 from faltung.gpu import costs
@@ -39,6 +39,10 @@ class ToeplitzSchedule(KernelSchedule):
     def description(self) -> str:
         tile = self.tile
         return f"toeplitz {tile.rows}x{tile.columns}x{tile.depth}{', staged' * self.staged}"
+
+    @property
+    def family(self) -> str:
+        return "toeplitz"
 
     @property
     def kernel(self) -> Any:
@@ -94,6 +98,12 @@ class ToeplitzSchedule(KernelSchedule):
             *[moved((*planes, row - width), margin, margin, shares=0)] * (row > width),
             moved(self._extents, nest.x, x),
             self._with_row_of(row, self.launch(changed(nest, x=x))),
+        ]
+
+    def trial_forms(self) -> list[Self]:
+        return [
+            replace(self, weights="raw", staged=False),
+            replace(self, weights="repacked", staged=True),
         ]
 
     def guarded(self, nest: Nest) -> tuple[bool, ...]:

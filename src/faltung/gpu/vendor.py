@@ -20,7 +20,7 @@ from faltung.gpu.schedule import (
     weights_knob,
 )
 from faltung.problem.errors import UnsupportedError
-from faltung.problem.nest import Axis, Nest, Shape
+from faltung.problem.nest import Axis, Nest, Shape, View
 
 _MOST = 1 << 31  # of a stride, a dilation or a padding
 
@@ -37,6 +37,15 @@ class LibraryCall:
     output_padding: Shape
     tf32: bool
     benchmark: bool
+
+
+@dataclass(frozen=True)
+class LibraryCopy:
+    """Packing by PyTorch, so that the library's plans depend on no kernel of ours."""
+
+    extents: Shape
+    source: View
+    destination: View
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,9 @@ class VendorSchedule(GpuSchedule):
     def cycles(self) -> float:
         """A bound that none of our kernels is expected to reach, until timings say otherwise."""
         return costs.floor_cycles(self.nest, self.math, self.target) + costs.LAUNCH_CYCLES - 1
+
+    def packing_steps(self, slot: int, offset: int) -> list[Any]:
+        return [LibraryCopy(self._weight_extents, self.nest.w, self.packed_view(slot, offset))]
 
     def launches(self, nest: Nest) -> list[Any]:
         axes = nest.axes[2 if nest.axes[1] == Axis(1, 1) else 1 :]  # a signal is an image of a row

@@ -12,7 +12,7 @@ from faltung.algorithms.parts import parts_of
 from faltung.gpu import devices
 from faltung.gpu.target import GpuTarget
 from faltung.jit.target import Target, host_target
-from faltung.planner.executable import Executable
+from faltung.planner.executable import Choice, Executable
 from faltung.planner.timing import Testbed
 from faltung.problem.nest import Nest
 from faltung.system.fork import no_fork
@@ -22,7 +22,8 @@ AnyTarget = Any  # a Target or a GpuTarget. Each backend's algorithms know which
 
 class Backend(NamedTuple):
     """`parts` splits a nest into those that are planned apart, and is told whether it may look at
-    the strides. A `testbed` races executables."""
+    the strides. A `testbed` races executables. `fault_in` says why a choice must not run, and may
+    try it to find out, so it is asked only of those that are about to be used."""
 
     kind: str
     has_threads: bool
@@ -31,6 +32,7 @@ class Backend(NamedTuple):
     parts: Callable[[Nest, bool], list[Nest]]
     executable: type[Executable]
     testbed: Callable[[Nest, Surroundings, AnyTarget], Any]
+    fault_in: Callable[[Choice], str | None] = lambda _: None
 
 
 _CPU = Backend(
@@ -66,4 +68,5 @@ def _gpu() -> Backend:
         gpu.parts_of,
         gpu.GpuExecutable,
         gpu.GpuTestbed,
+        gpu.fault_in,
     )

@@ -10,18 +10,18 @@ from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from faltung.algorithms.base import Surroundings
 from faltung.gpu import devices
-from faltung.gpu.algorithms import frugal_steps
-from faltung.gpu.program import GpuProgram
+from faltung.gpu.algorithms import frugal
+from faltung.gpu.program import GpuProgram, random_operands
 from faltung.gpu.schedule import GpuSchedule
 from faltung.gpu.target import GpuTarget
+from faltung.gpu.trials import fault_of
 from faltung.planner.executable import Choice, Executable
 from faltung.planner.timing import race
 from faltung.problem.errors import UnsupportedError, WorkspaceError
-from faltung.problem.nest import Nest, Shape, Slot, View
+from faltung.problem.nest import Nest, Slot
 from faltung.problem.values import lazy
 
 LARGEST_WORKSPACE = 256 << 20
@@ -47,7 +47,10 @@ class GpuExecutable(Executable):
     def gpu_program(self) -> GpuProgram:
         steps: list[Any] = []
         for schedule in map(_schedule, self.choices):
-            steps += frugal_steps(schedule) if self.frugal else schedule.steps(Slot.W, 0)
+            running = frugal(schedule) if self.frugal else schedule
+            if fault := fault_of(running):
+                raise UnsupportedError(f"algorithm={self.algorithm!r} does not apply: {fault}")
+            steps += running.steps(Slot.W, 0)
         return GpuProgram(devices.gpu(self.target.device), steps, self.workspace_bytes)
 
     @lazy
@@ -61,7 +64,6 @@ class GpuTestbed:
 
     def __init__(self, nest: Nest, _: Surroundings, target: GpuTarget) -> None:
         self._nest, self._gpu = nest, devices.gpu(target.device)
-        self._dtype = getattr(torch, nest.x.dtype or "float32")
 
     def race(self, executables: Sequence[GpuExecutable], packed: bool) -> list[float]:
         """The seconds that each takes: infinitely many if the card cannot run it."""
@@ -79,34 +81,27 @@ class GpuTestbed:
         raise MemoryError(f"cannot allocate the operands to measure on: {reason}")
 
     def _race(self, executables: Sequence[GpuExecutable], packed: bool) -> list[float]:
-        programs = [each.gpu_program for each in executables]
-        self._gpu.compile(launch for program in programs for launch in program.launches)
-        # A GPU's clock depends on its data, so they are random, but not from the user's generator.
-        generator = torch.Generator(self._gpu.device).manual_seed(0)
-        sizes = {view.slot: _elements(view, extents) for view, extents in self._nest.operands()}
-        if packed:
-            sizes[Slot.W] = max(each.packed_bytes for each in executables) // self._dtype.itemsize
-        operands = {slot: self._random(size, generator) for slot, size in sizes.items()}
-        x, w, y, bias, residual = map(operands.get, range(Slot.X, Slot.RESIDUAL + 1))
-        runs = [partial(each, x, w, None, bias, residual, 0, lambda: y) for each in programs]
-        able = [index for index, run in enumerate(runs) if _can_run(run, executables[index])]
-        times = race([runs[index] for index in able], self._gpu.seconds) if able else []
+        sound = [each for each in executables if not any(map(fault_in, each.choices))]
+        self._gpu.compile(launch for each in sound for launch in each.gpu_program.launches)
+        # A GPU's clock depends on its data, so they are random.
+        packed_bytes = max(each.packed_bytes for each in executables) * packed
+        x, w, y, bias, residual = random_operands(self._nest, self._gpu, packed_bytes)
+        operands = x, w, None, bias, residual, 0, lambda: y
+        runs = {id(each): partial(each.gpu_program, *operands) for each in sound}
+        able = [id(each) for each in sound if _can_run(runs[id(each)], each)]
+        times = race([runs[key] for key in able], self._gpu.seconds) if able else []
         timed = dict(zip(able, times, strict=True))
-        return [timed.get(index, inf) for index in range(len(runs))]
+        return [timed.get(id(each), inf) for each in executables]
 
-    def _random(self, size: int, generator: torch.Generator) -> Tensor:
-        return torch.randn(size, generator=generator, dtype=self._dtype, device=self._gpu.device)
+
+def fault_in(choice: Choice) -> str | None:
+    return fault_of(_schedule(choice))
 
 
 def _schedule(choice: Choice) -> GpuSchedule:
     schedule = choice.schedule
     assert isinstance(schedule, GpuSchedule)
     return schedule if choice.origin == "model" else schedule.as_measured()
-
-
-def _elements(view: View, extents: Shape) -> int:
-    steps = zip(extents, view.strides, strict=True)
-    return 1 + sum(max(extent - 1, 0) * stride for extent, stride in steps)
 
 
 def _can_run(run: Callable[[], object], executable: GpuExecutable) -> bool:

@@ -42,7 +42,10 @@ class Offers:
 
     def best(self) -> Choice:
         """By the cost model. It looks further only where no likely schedule passes the options."""
-        return min(self.likely() or self.ranked, key=_by_cycles)
+        for choices in (self.likely, lambda: self.ranked):
+            if choice := next(filter(self._is_sound, sorted(choices(), key=_by_cycles)), None):
+                return choice
+        raise self._refusal()
 
     def likely(self) -> list[Choice]:
         choices: list[Choice] = []
@@ -61,15 +64,7 @@ class Offers:
             for setting in product(*family.knobs.values())
         )
         if not choices:
-            reasons = self._reasons(choices).items()
-            wanted = self.options.algorithm
-            raise UnsupportedError(
-                "; ".join(
-                    f"algorithm={name!r} does not apply: {reason}"
-                    for name, reason in reasons
-                    if wanted in (None, name)
-                )
-            )
+            raise self._refusal()
         return sorted(choices, key=_by_cycles)
 
     def refusals(self) -> dict[str, str]:
@@ -82,7 +77,8 @@ class Offers:
         """The choice that goes by these names, if it is on offer here."""
         with suppress(LookupError):
             family, setting = self._parse(algorithm, configuration)
-            return next(iter(self._priced([(algorithm, family, setting)], threads)), None)
+            choices = self._priced([(algorithm, family, setting)], threads)
+            return next(filter(self._is_sound, choices), None)
         return None
 
     def adapt(self, choice: Choice) -> Choice | None:
@@ -192,6 +188,16 @@ class Offers:
         if self.surroundings.cold:
             cycles += costs[0].cold_cycles(threads)
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
+
+    def _is_sound(self, choice: Choice) -> bool:
+        if fault := self._backend.fault_in(choice):
+            self._refusals[choice.algorithm] = fault
+        return not fault
+
+    def _refusal(self) -> UnsupportedError:
+        reasons, wanted = self._reasons([]).items(), self.options.algorithm
+        named = ((name, reason) for name, reason in reasons if wanted in (None, name))
+        return UnsupportedError("; ".join(f"algorithm={n!r} does not apply: {r}" for n, r in named))
 
     def _is_bounded(self, schedule: Schedule) -> bool:
         largest = unbranched(max, schedule.scratch_bytes, schedule.shared_bytes)
