@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
+.PHONY: test-windows test-arm cross-check
 .PHONY: demo test soak giants scipy-check isa-check applications gpu-check gpu-sweep lint format example clean
 
 demo: .venv/runtime.stamp
@@ -12,6 +13,20 @@ demo: .venv/runtime.stamp
 test: .venv/dev.stamp
 	$(BIN)/python -m compileall -q src
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
+
+# Under Wine and QEMU: see docs/platforms.md. TESTS names other tests, and options for pytest.
+test-windows: TESTS ?= $(addprefix tests/,api cli graph onnx planner platforms problem runtime saved system)
+test-windows: build/windows/ready.stamp
+	tests/platforms/wine-python -m pytest $(TESTS)
+
+test-arm: TESTS ?= tests/platforms/test_on_arm.py tests/runtime/test_loader.py
+test-arm: build/arm/ready.stamp
+	QEMU_CPU=cortex-a53 tests/platforms/qemu-python -m pytest $(TESTS)
+	QEMU_CPU=max,pauth=off tests/platforms/qemu-python -m pytest $(TESTS)
+
+# Every family of kernels, compiled for macOS and Windows on Arm.
+cross-check: .venv/dev.stamp
+	$(BIN)/python -m pytest --cross -m cross tests/platforms
 
 # Random cases for ten minutes. SOAK="--help" lists the options.
 soak: .venv/dev.stamp
@@ -72,6 +87,27 @@ clean:
 .venv/dev.stamp: .venv/runtime.stamp
 	$(PIP) install --requirement requirements-dev.txt
 	$(PIP) uninstall --yes openvino-telemetry
+	touch $@
+
+# Wheels for another system, which pip only unpacks.
+FOREIGN := $(PYTHON) -m pip --quiet install --constraint requirements-dev.txt --no-compile \
+	--python-version 3.11 --only-binary :all: --upgrade
+RUNTIME := llvmlite ml_dtypes numpy platformdirs rich threadpoolctl typer
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge python=3.11
+
+# pip takes this machine's side on which dependencies apply: colorama's and PyTorch's differ.
+build/windows/ready.stamp: WHEELS := --platform win_amd64 --target build/windows/python/Lib/site-packages
+build/windows/ready.stamp: requirements-dev.txt
+	$(CONDA) --platform win-64 --prefix $(CURDIR)/$(@D)/python
+	$(FOREIGN) $(WHEELS) $(RUNTIME) colorama matplotlib onnx onnxruntime pytest scikit-image \
+		filelock fsspec jinja2 sympy
+	$(FOREIGN) $(WHEELS) --no-deps torch
+	touch $@
+
+build/arm/ready.stamp: requirements-dev.txt
+	$(CONDA) --platform linux-aarch64 --prefix $(CURDIR)/$(@D)/python 'sysroot_linux-aarch64>=2.28'
+	$(FOREIGN) --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		--target $(@D)/python/lib/python3.11/site-packages $(RUNTIME) pytest
 	touch $@
 
 build/applications/venv.stamp: pyproject.toml benchmarks/applications/requirements.txt

@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("support")
 CACHE_FOLDER = os.environ["FALTUNG_CACHE_DIR"] = tempfile.mkdtemp(prefix="faltung-tests-")
 # A run compiles each kernel once: its workers and their scripts share the first process's code.
 CODE = Path(CACHE_FOLDER, "code")
-if "PYTEST_XDIST_WORKER" in os.environ:
+if "PYTEST_XDIST_WORKER" in os.environ and os.name != "nt":  # where links need a privilege
     CODE.symlink_to(os.environ["FALTUNG_TESTS_CODE"])
 else:
     CODE.mkdir(0o700)
@@ -37,6 +37,7 @@ harness.run_python = partial(harness.run_python, FALTUNG_CACHE_DIR=CACHE_FOLDER,
 OPTIONAL = {
     "gpu": "run the GPU tests on a real one, with those that the interpreter cannot run",
     "gpu_sweep": "run and compile many more GPU cases",
+    "cross": "compile every family of kernels for other systems",
 }
 
 

@@ -16,6 +16,7 @@ from support.cases import (
     with_every_channel_count,
 )
 from support.harness import GRADIENTS, LAYOUTS, Case, assert_close, case_for, normal
+from support.systems import linux_only
 
 import faltung
 from faltung.api.reference import reference_conv
@@ -130,6 +131,7 @@ def test_zero_strides(algorithm):
         assert_close(y, reference_conv(x, w, bias, **case.geometry))
 
 
+@linux_only
 @pytest.mark.parametrize("direction", ["forward", *GRADIENTS])
 @pytest.mark.parametrize("axis", range(4))
 def test_strides_beyond_32_bits(algorithm, axis, direction):

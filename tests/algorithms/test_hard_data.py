@@ -7,6 +7,7 @@ import pytest
 import scipy.stats
 from support.hard_data import PATTERNS, excess, fill
 from support.harness import Case, channels_last, normal, run_python
+from support.systems import posix_only
 
 import faltung
 from faltung.algorithms.transformed import spectral
@@ -152,6 +153,7 @@ def test_the_tails_of_two_binomial_distributions():
     np.testing.assert_allclose(result, np.convolve(p, q), rtol=1e-10, atol=1e-320)
 
 
+@posix_only
 def test_ctrl_c_ends_a_repair_by_direct_sums():
     # Both operands span 100 decades, which no transform resolves. The sums would take minutes.
     run_python(

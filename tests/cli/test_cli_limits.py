@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from support.onnx_models import Builder
+from support.systems import WINDOWS, posix_only
 from typer.testing import CliRunner
 
 from faltung.bench.notations import benchdnn
@@ -26,9 +27,10 @@ def _files(tmp_path, monkeypatch):
     monkeypatch.setattr(benchdnn, "_MATCHING_SECONDS", 0.05)
     b = Builder()
     onnx.save(b.model(b.Relu(b.input("x", ["n", "m"]))), "m.onnx")
-    Path("device.onnx").symlink_to("/dev/zero")
-    with Path("huge.onnx").open("wb") as file:
-        file.truncate(1 << 40)  # It takes no room.
+    if not WINDOWS:
+        Path("device.onnx").symlink_to("/dev/zero")
+        with Path("huge.onnx").open("wb") as file:
+            file.truncate(1 << 40)  # It takes no room.
 
 
 def refusal(line, stdin=None, status=2):
@@ -43,6 +45,7 @@ def refusal(line, stdin=None, status=2):
     ("file", "message"),
     [("/dev/zero", "is a device"), ("device.onnx", "is a device"), ("huge.onnx", "too large")],
 )
+@posix_only
 def test_a_device_or_a_huge_file(command, file, message):
     assert message in refusal(f"{command} {file}")
 
@@ -54,6 +57,7 @@ def test_a_stream_is_read_only_to_its_limit():
     assert stream.tell() == 3 << 20
 
 
+@posix_only
 def test_the_inputs_of_a_model():
     assert "is a device" in refusal("run m.onnx /dev/zero")
     assert "out of memory" in refusal("run m.onnx huge.onnx", status=1)
@@ -99,6 +103,7 @@ def test_what_spreadsheets_and_logs_pad_still_reads():
     assert [layer.count for layer in load_workload([log]).layers] == [30_000]
 
 
+@posix_only
 def test_a_huge_file_in_the_place_of_the_database_is_set_aside_unread():
     size = Path("huge.onnx").stat().st_size
     assert database_file.read(Path("huge.onnx")) == []

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.systems import posix_only
 from typer.testing import CliRunner
 
 import faltung
@@ -141,6 +142,7 @@ def test_cache_errors(tmp_path):
     assert "No such file" in run("cache", "export", str(tmp_path / "a" / "b"), status=1).stderr
 
 
+@posix_only
 def test_info_says_why_the_cache_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path / "cache"))
     assert run_json("info")["cache_refusal"] is None

@@ -16,6 +16,7 @@ from support.graph_harness import (
     weights,
 )
 from support.harness import channels_last, normal
+from support.systems import forks
 
 import faltung
 from faltung.planner.executable import Executable
@@ -179,6 +180,7 @@ def test_many_threads_with_mixed_sizes():
     assert_matches(results, [expected(x) for x in images] * 20)
 
 
+@forks
 def test_a_forked_child_can_call_it():
     source = """
         import os, numpy as np, faltung

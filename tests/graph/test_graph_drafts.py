@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support.harness import run_python
+from support.systems import forks
 
 from faltung.jit.target import host_target
 
@@ -46,6 +47,7 @@ def test_one_call_leaves_final_code_for_the_next_process(tmp_path):
     assert run(again, tmp_path) == first
 
 
+@forks
 def test_later_calls_and_forked_children_agree_with_the_draft(tmp_path):
     script = """
 draft = compiled(x)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.harness import run_python
+from support.systems import forks
 
 from faltung.jit import target as targets
 from faltung.jit.compiler import assembly, compile_function
@@ -115,6 +116,7 @@ def test_bfloat16_products_are_exact_and_denormals_are_zero():
     assert sums[1, 1] == 0 != sums[1, 0]
 
 
+@forks
 def test_the_emulation_faults_where_the_hardware_would():
     endings = run_python("""
         import ctypes, faulthandler, os, resource

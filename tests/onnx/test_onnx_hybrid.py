@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 from support.onnx_models import Builder, compare, runtimes
+from support.systems import forks
 
 import faltung.onnx
 from faltung.graph.analysis.regions import Operation, find_regions
@@ -165,6 +166,7 @@ def test_a_domain_that_is_not_imported_may_declare_anything(declared):
     assert session.get_outputs()[0].shape == [1, 8, 6, 6]
 
 
+@forks
 def test_a_fork_waits_for_onnx_runtime_and_the_child_runs_and_ends(tmp_path):
     script = """
 import os, signal, sys, threading, numpy as np, faltung.onnx

@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import helper
 from support.onnx_models import Builder, compare, reference
+from support.systems import posix_only
 
 import faltung
 from faltung.onnx import InferenceSession, InvalidModelError, SessionOptions, _runtime
@@ -121,7 +122,7 @@ def test_external_data(external):
         InferenceSession(external)
 
 
-@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+@pytest.mark.parametrize("way", ["parent", "absolute", pytest.param("link", marks=posix_only)])
 def test_external_data_outside_the_folder(external, tmp_path, way):
     outside = external.with_name("m.data").rename(tmp_path / "m.data")
     if way == "link":
@@ -132,6 +133,7 @@ def test_external_data_outside_the_folder(external, tmp_path, way):
         InferenceSession(external)
 
 
+@posix_only
 def test_a_download_cache_links_both_files(external, tmp_path):
     for name in ("m.onnx", "m.data"):
         (tmp_path / "snapshot").mkdir(exist_ok=True)

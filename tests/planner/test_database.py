@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from platformdirs import user_cache_path
 from support.harness import run_python
+from support.systems import forks
 
 from faltung.planner import database as module
 from faltung.planner import database_file
@@ -182,6 +183,7 @@ def test_threads_lose_nothing(database):
     assert len(reopened(database).records()) == 40
 
 
+@forks
 def test_processes_forked_beside_a_writing_thread_lose_nothing(database):
     script = """
     thread = threading.Thread(target=write, args=("parent", 20))

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 from support.harness import run_python
+from support.systems import forks
 
 from faltung.planner import database as module
 from faltung.planner import database_file
@@ -21,7 +22,9 @@ RECORDS = [Record(Key(f"layer {n}", "machine", 2, 1), (n,), None, DECISION) for 
 NEW = Record(Key("new", "machine", 2, 1), (1,), None, DECISION)
 PAGE = 4096
 SCRIPT = f"""
-    import os, resource, signal, warnings
+    import os, signal, sys, warnings
+    if sys.platform != 'win32':
+        import resource
     from faltung.planner.database import Decision, Key, Record, tuning_database as database
 
     NEW = {NEW}
@@ -99,6 +102,7 @@ def test_random_damage_never_raises(database):
     assert len(list(database.path.parent.iterdir())) <= 4
 
 
+@forks
 def test_processes_that_meet_one_corrupt_file_replace_it_once(database):
     database.path.write_bytes(bytes(200) + database.path.read_bytes()[200:])
     script = """
@@ -197,6 +201,7 @@ def test_records_wait_in_memory_while_the_file_is_locked(database, monkeypatch):
     assert stored(database) > {*RECORDS, NEW}
 
 
+@forks
 def test_a_kill_in_mid_write_loses_only_that_write(database):
     size = database.path.stat().st_size
     script = f"""

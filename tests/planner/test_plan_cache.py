@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from support.harness import run_python
+from support.systems import forks
 
 import faltung
 from faltung.planner.cache import PlanCache, plan_cache
@@ -143,6 +144,7 @@ def test_the_books_balance_under_contention():
     assert cache.bytes == sum(value.nbytes for value in values)
 
 
+@forks
 def test_a_child_plans_what_a_thread_of_its_parent_was_planning():
     run_python("""
         import os, signal, threading

@@ -99,7 +99,6 @@ def test_usable_cores(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1,4")
     assert usable_cores() == 1
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert 1 <= usable_cores() <= os.cpu_count()
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.harness import run_python
+from support.systems import WINDOWS, posix_only
 
 import faltung
 from faltung.jit import identity, runner
@@ -95,12 +96,14 @@ def test_damaged_callees_cost_one_warning_and_are_replaced(warm):
     assert convolve(warm, NO_GENERATING) == (False, 0)
 
 
+@posix_only
 def test_a_full_disk_costs_one_warning(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     assert convolve(tmp_path, limit, PYTHONDONTWRITEBYTECODE="1") == (True, 1)
     assert CodeCache(tmp_path).usage() == (0, 0)
 
 
+@posix_only
 def test_a_user_without_a_home_costs_one_warning():
     homeless = "import os, pwd; os.environ.pop('HOME', None); pwd.getpwuid = {}.__getitem__"
     assert convolve("", homeless, XDG_CACHE_HOME="") == (True, 1)
@@ -163,6 +166,7 @@ def test_looking_creates_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@posix_only
 def test_files_are_private_whatever_the_umask(tmp_path):
     cache, umask = CodeCache(tmp_path / "cache"), os.umask(0)
     try:
@@ -178,11 +182,14 @@ SPOILERS = {
     "empty": lambda path: path.write_bytes(b""),
     "flipped": lambda path: path.write_bytes(path.read_bytes().replace(b"ELF", b"ELG")),
     "another key's": lambda path: path.with_name(key(1)).replace(path),
+}
+POSIX_SPOILERS = {
     "group-writable": lambda path: path.chmod(0o620),
     "world-writable": lambda path: path.chmod(0o602),
     "link": lambda path: path.symlink_to(path.rename(path.with_name("elsewhere"))),
     "pipe": lambda path: (path.unlink(), os.mkfifo(path, 0o600)),
 }
+SPOILERS |= {} if WINDOWS else POSIX_SPOILERS
 
 
 @pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
@@ -197,6 +204,7 @@ def test_a_bad_file_is_refused_and_replaced(cache, spoil):
     assert cache.load(key(0)) == ROUTINE
 
 
+@posix_only
 @pytest.mark.parametrize("cause", ["other users can write", "belongs to another user"])
 def test_a_folder_that_is_not_private_is_neither_read_nor_written(cache, cause, monkeypatch):
     if "write" in cause:

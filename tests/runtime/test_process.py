@@ -2,19 +2,17 @@
 
 import pickle
 import platform
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.harness import Case, assert_close, normal, run_python
+from support.systems import forks, linux_only, posix_only
 from threadpoolctl import ThreadpoolController
 
 import faltung
 from faltung.api.reference import reference_conv
 from faltung.planner.cache import plan_cache
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 PREAMBLE = """
         import os, signal, sys, threading
@@ -178,6 +176,7 @@ def test_our_own_workers_under_many_short_calls():
     """)
 
 
+@forks
 def test_fork():
     run("""
         convolve()
@@ -186,6 +185,7 @@ def test_fork():
     """)
 
 
+@forks
 def test_fork_and_exit_during_another_threads_call():
     run("""
         def for_ever():
@@ -213,6 +213,7 @@ def test_a_new_process_takes_a_layer_and_gives_the_same_deterministic_bits(tmp_p
     run(script, FALTUNG_DETERMINISTIC="1", FALTUNG_NUM_THREADS="1")
 
 
+@forks
 def test_fork_while_another_thread_compiles(tmp_path):
     script = """
         convolve()
@@ -226,6 +227,7 @@ def test_fork_while_another_thread_compiles(tmp_path):
     run(script, FALTUNG_CACHE_DIR=str(tmp_path))
 
 
+@forks
 def test_fork_while_another_thread_loads_the_engine():
     run("""
         import time, faltung
@@ -379,7 +381,7 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
         x = np.broadcast_to(np.float32(1), (1, 512, 1200, 1200))
         w = np.broadcast_to(np.float32(1), (16, 512, 127, 127))
         faltung.conv(x[:, :, :128, :128], w)
-        threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(1.5, signal.raise_signal, [signal.SIGINT]).start()
         try:
             faltung.conv(x, w)
         except KeyboardInterrupt:
@@ -447,6 +449,7 @@ def test_plain_sse():
     run_python(script, FALTUNG_MAX_ISA="sse")
 
 
+@posix_only
 def test_a_late_worker_leaves_the_next_steps_workspace_alone():
     run_python("""
         import ctypes, signal

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from support import saved
 from support.saved import W, X, expected
+from support.systems import WINDOWS, posix_only
 
 import faltung
 from faltung.saved import compiled, container
@@ -85,6 +86,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
         faltung.load(tmp_path / "m")
 
 
+@posix_only
 def test_what_is_no_file_is_refused(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     for path in pipe, tmp_path:
@@ -109,11 +111,13 @@ def test_an_interrupted_save_leaves_the_old_file(path, content, monkeypatch):
 
 def test_a_model_outlives_the_replacement_of_its_file(path):
     path.chmod(0o600)
-    (link := path.with_name("link")).symlink_to(path)
+    link = path
+    if not WINDOWS:
+        (link := path.with_name("link")).symlink_to(path)
     model = faltung.load(link)
     g = faltung.Graph()
     g.compile(g.conv(g.input("x", X.shape), -W, saved.BIAS, activation="relu")).save(link)
-    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
+    assert WINDOWS or (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
     np.testing.assert_allclose(faltung.load(path)(X), expected(-X), atol=1e-5)
     copy = pickle.loads(pickle.dumps(model))
     path.unlink()
@@ -122,6 +126,7 @@ def test_a_model_outlives_the_replacement_of_its_file(path):
         assert each._opened is None
 
 
+@posix_only
 @pytest.mark.parametrize("size", [0, 100_000])
 def test_a_file_that_is_overwritten_in_place_is_noticed(path, size):
     model = faltung.load(path)

@@ -38,14 +38,17 @@ def test_a_saved_size_needs_no_compiler_and_writes_nothing(path, tmp_path):
     x, y = np.load({str(tmp_path / "io.npz")!r}).values()
     model = faltung.load({str(path)!r})
     assert np.array_equal(model.run(None, {{"x": x}})[0], y)
-    if not os.fork():
-        os._exit(not np.array_equal(model(x), y))
-    assert os.wait()[1] == 0
+    if hasattr(os, "fork"):
+        if not os.fork():
+            os._exit(not np.array_equal(model(x), y))
+        assert os.wait()[1] == 0
     assert not [name for name in sys.modules if name.startswith(("faltung.jit", "faltung.onnx"))]
-    print(*(line.split()[1] for line in open("/proc/self/maps") if "m.faltung" in line))
+    if sys.platform == "linux":
+        (mapping,) = (line for line in open("/proc/self/maps") if "m.faltung" in line)
+        assert mapping.split()[1] == "r--s"
     """
     home = str(tmp_path / "home")
-    assert run_python(script, HOME=home, FALTUNG_CACHE_DIR=home) == "r--s"
+    run_python(script, HOME=home, FALTUNG_CACHE_DIR=home)
     assert not (tmp_path / "home").exists()
 
 

@@ -27,9 +27,7 @@ def conventions(target: Target) -> Conventions:
         case "windows", True:
             return Conventions("x86_64-pc-windows-msvc-elf")  # it probes by calling __chkstk
         case "windows", False:
-            return Conventions(
-                "aarch64-unknown-none-elf", _X18, f'{_FRAMES} "probe-stack"="inline-asm"'
-            )
+            return Conventions(_PLAIN_ARM, _X18, f'{_FRAMES} "probe-stack"="inline-asm"')
         case "darwin", True:
             return Conventions("x86_64-unknown-none-elf")
         case "darwin", False:

@@ -53,15 +53,15 @@ def allowed_cores() -> int:
 @contextmanager
 def unbound() -> Iterator[None]:
     """Threads that start in this block do not inherit the place that OpenMP gave the caller."""
-    if sys.platform != "linux" or not (cores := _cores_before_binding()):
+    if sys.platform == "linux" and (cores := _cores_before_binding()):
+        place = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cores)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, place)
+    else:
         yield
-        return
-    place = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, place)
 
 
 def _cores_before_binding() -> set[int] | None:

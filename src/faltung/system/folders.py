@@ -49,19 +49,24 @@ def locked(folder: Path, patience_seconds: float) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _try_lock(folder: Path) -> int | None:
-    """A descriptor, which holds the lock."""
-    if sys.platform == "win32":
+if sys.platform == "win32":
+
+    def _try_lock(folder: Path) -> int | None:
         return windows_files.try_lock(folder / "lock")
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    except OSError:  # some network file systems have no such lock
-        pass
-    return descriptor
+
+else:
+
+    def _try_lock(folder: Path) -> int | None:
+        """A descriptor, which holds the lock."""
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        except OSError:  # some network file systems have no such lock
+            pass
+        return descriptor
 
 
 @lru_cache(maxsize=1)
