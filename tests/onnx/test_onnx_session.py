@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from support.systems import posix_only
 
 import faltung
 from faltung.onnx import InferenceSession, InvalidModelError, SessionOptions, _runtime
+from faltung.onnx._files import DataFolder
 
 X = Builder().normal(2, 3, 8, 8)
 
@@ -131,6 +134,12 @@ def test_external_data_outside_the_folder(external, tmp_path, way):
         relocate(external, "../m.data" if way == "parent" else outside)
     with pytest.raises(InvalidModelError, match="outside the model's folder"):
         InferenceSession(external)
+
+
+def test_a_name_outside_the_folder_is_refused_before_it_is_looked_up(tmp_path):
+    folder = DataFolder(tmp_path / "m.onnx")
+    with patch.object(Path, "resolve", None), pytest.raises(InvalidModelError, match="outside"):
+        folder.path(str(tmp_path.parent / "m.data"))
 
 
 @posix_only

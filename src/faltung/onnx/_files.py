@@ -96,12 +96,12 @@ def name_of(source: str | bytes) -> str:
 def _within(model: Path, location: str) -> Path:
     """A model that is a link, as in a download cache, may have links to files beside its target."""
     path = model.parent / location
-    named_inside = (
-        location and not Path(location).is_absolute() and ".." not in Path(location).parts
-    )
-    target = path.resolve()
-    leads_inside = target.is_relative_to(model.parent.resolve())
-    if not (named_inside and (leads_inside or target.parent == model.resolve().parent)):
+    named_inside = location and not Path(location).anchor and ".." not in Path(location).parts
+    # The name comes first: to resolve one that starts with a server's, Windows would log in there.
+    if not named_inside or not (
+        (target := path.resolve()).is_relative_to(model.parent.resolve())
+        or target.parent == model.resolve().parent
+    ):
         raise ForbiddenModelError(f"its external data {location!r} is outside the model's folder")
     if path.exists() and not path.is_file():
         raise ForbiddenModelError(f"its external data {path} is not a file")
