@@ -22,9 +22,9 @@ class Host(NamedTuple):
 
 @cache
 def described_host() -> Host:
-    if kept := code_cache.load(_key()):
-        return Host(*json.loads(kept.code))
-    with no_fork:  # a child would inherit llvmlite's lock, held
+    with no_fork:  # a child would inherit llvmlite's lock, or that of its import, held
+        if kept := code_cache.load(_key()):
+            return Host(*json.loads(kept.code))
         import llvmlite
         import llvmlite.binding as llvm
 
