@@ -139,6 +139,14 @@ class Pointer:
         """Store `word` if `expected` is still there. Returns whether it was."""
         return lift(self.code, self.code.atomic_replace(self.value, lower(expected), lower(word)))
 
+    def atomic_set_bit(self, number: int) -> object:
+        """In the bitmap that starts here. Returns whether it was clear."""
+        word, bit = self + number // 64, 1 << number % 64
+        return lift(self.code, self.code.atomic_update("or", word.value, lower(bit))) & bit == 0
+
+    def atomic_clear_bit(self, number: int) -> None:
+        self.code.atomic_update("and", (self + number // 64).value, lower(-1 - (1 << number % 64)))
+
     @property
     def _element(self) -> ir.Type:
         return element_type(self.storage.bits if self.storage else self.dtype)

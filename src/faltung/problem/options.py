@@ -98,6 +98,11 @@ def threads_were_chosen(current: Options) -> bool:
     return in_scope or _threads_configured or current.threads != _unchosen_threads()
 
 
+def process_threads() -> int:
+    """How many all calls together may run on, unless one alone asks for more."""
+    return min(_unchosen_threads() or _from_environment().threads, MAX_THREADS)
+
+
 @cache
 def _unchosen_threads() -> int | None:
     """Their number if nobody has asked for any."""

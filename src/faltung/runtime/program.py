@@ -31,7 +31,7 @@ class NativeRunner(NamedTuple):
     """The addresses of its two functions."""
 
     run: SupportsIndex  # starts or resumes a job: run(program, team, operands, job, resume)
-    serve: SupportsIndex  # the life of a worker: serve(team)
+    serve: SupportsIndex  # the life of a worker: serve(cores)
 
 
 class CompiledStep(NamedTuple):
@@ -86,14 +86,15 @@ class Program:
     @lazy
     def _launch(self) -> tuple[Callable[..., int], int, bytes, int, int]:
         """The record is a header, the steps, and then their arguments."""
-        steps, first_task = self._steps, 0
-        if sum(step.tasks for step in steps) >= TASK_LIMIT:
+        steps, first_task = self._steps, 1
+        if sum(step.tasks + 1 for step in steps) >= TASK_LIMIT:
             raise ValueError("the problem is too large: it has more than 2**31 blocks of work")
         threads = max((step.threads for step in steps), default=1)
         words, distance = [threads, len(steps)], len(steps) * _STEP_WORDS
         for kernel, arguments, tasks, *rest in steps:
             words += [index(kernel), distance, first_task, first_task + tasks, *rest]
-            first_task, distance = first_task + tasks, distance + len(arguments) // 8 - _STEP_WORDS
+            first_task += tasks + 1
+            distance += len(arguments) // 8 - _STEP_WORDS
         record = b"".join([array("q", words).tobytes(), *(step.arguments for step in steps)])
         run, serve = map(index, self._runner)
         return _RUN(run), serve, record, threads, 8 * (JobField.SHARES + threads * LINE_WORDS)

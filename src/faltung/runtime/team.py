@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from faltung.problem.options import MAX_THREADS
-from faltung.runtime.records import SeatField, TeamField
+from faltung.problem.options import MAX_THREADS, process_threads
+from faltung.runtime.records import MAX_GROUPS, CoresField, SeatField, TeamField
 from faltung.runtime.thread_limit import openmp_host, thread_limit
-from faltung.system.cores import unbound
+from faltung.system.cores import topology, unbound
+from faltung.system.executable import c_function
 from faltung.system.fork import in_each_child, is_forked_child
 from faltung.system.memory import AlignedBuffer
 from faltung.system.threads import openmp_functions, start_thread
@@ -26,49 +26,73 @@ class Team:
 
     def address_for(self, threads: int, serve: int) -> int:
         """A team's record, ready for this many threads. New workers start at `serve`."""
+        own = self._own or self._open()
         if (host := openmp_host.get()) and (borrowed := self._borrowed_from(host)):
-            return borrowed.address
-        if threads > self._size and thread_limit.value > self._size:
-            self._grow(min(threads, thread_limit.value), serve)
-        return self._own.address
+            return borrowed
+        if threads > 1 and (threads > self._size or self._count > self._size):
+            beside_others = min(threads + self._cores[CoresField.DEMAND], self._count)
+            if (size := min(max(threads, beside_others), thread_limit.value)) > self._size:
+                self._grow(size, serve)
+        return own
 
     def _start_afresh(self, forked: bool) -> None:
         self._lock = threading.Lock()
-        self._own = _record(seats=MAX_THREADS)
-        self._size = 1
-        self._borrowed: dict[str, AlignedBuffer | None] = {}
+        self._own, self._size = 0, 1
+        self._borrowed: dict[str, int] = {}
         self._forked = forked  # libgomp hangs in a forked child
 
-    def _borrowed_from(self, host: str) -> AlignedBuffer | None:
+    def _open(self) -> int:
+        """At the first call, since the environment may be set after the import."""
+        count, groups = process_threads(), topology().groups
+        with self._lock:
+            if not self._own:
+                self._count, self._cores = count, _cores_record(count, groups)
+                self._own = self._record()
+        return self._own
+
+    def _borrowed_from(self, host: str) -> int:
         if host not in self._borrowed:
-            self._borrowed[host] = None if self._forked else _openmp_record(host)
+            functions = () if self._forked else openmp_functions(host)
+            self._borrowed[host] = self._record(*functions) if functions else 0
         return self._borrowed[host]
 
+    def _record(self, parallel: int = 0, thread_number: int = 0) -> int:
+        record = _lasting_words(len(TeamField))
+        record[TeamField.CORES] = ctypes.addressof(self._cores)
+        record[TeamField.OPENMP_PARALLEL] = parallel
+        record[TeamField.OPENMP_THREAD_NUMBER] = thread_number
+        return ctypes.addressof(record)
+
     def _grow(self, threads: int, serve: int) -> None:
-        record = self._own.address
+        cores = ctypes.addressof(self._cores)
         with self._lock, unbound():
             while self._size < threads:
-                seat = record + 8 * (TeamField.SEATS + self._size * SeatField.END)
+                seat = cores + 8 * (CoresField.SEATS + (self._size - 1) * SeatField.END)
                 mutex, condition = seat + 8 * SeatField.MUTEX, seat + 8 * SeatField.CONDITION
-                start_thread(serve, record, mutex, condition)
-                self._size += 1
+                start_thread(serve, cores, mutex, condition)
+                self._cores[CoresField.WORKERS], self._size = self._size, self._size + 1
 
 
-def _record(seats: int) -> AlignedBuffer:
-    record = AlignedBuffer(8 * (TeamField.SEATS + seats * SeatField.END))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # workers outlive the module
-    record.array[:] = 0
-    record.array.view(np.int64)[TeamField.LIMIT] = ctypes.addressof(thread_limit)
+def _cores_record(count: int, groups: Sequence[Collection[int]]) -> ctypes.Array[ctypes.c_int64]:
+    record = _lasting_words(CoresField.SEATS + MAX_THREADS * SeatField.END)
+    record[CoresField.COUNT], record[CoresField.LIMIT] = count, ctypes.addressof(thread_limit)
+    record[CoresField.GROUPS] = folded = min(max(len(groups), 1), MAX_GROUPS)
+    if folded > 1:
+        table = _lasting_words(max(map(max, groups)) + 1)
+        for number, cpus in enumerate(groups):
+            for cpu in cpus:
+                table[cpu] = number * folded // len(groups)
+        record[CoresField.CURRENT_CPU] = c_function("sched_getcpu")
+        record[CoresField.GROUP_OF_CPU] = ctypes.addressof(table)
+        record[CoresField.CPUS] = len(table)
     return record
 
 
-def _openmp_record(host: str) -> AlignedBuffer | None:
-    if not (functions := openmp_functions(host)):
-        return None
-    record = _record(seats=0)
-    words = record.array.view(np.int64)
-    words[TeamField.OPENMP_PARALLEL], words[TeamField.OPENMP_THREAD_NUMBER] = functions
-    return record
+def _lasting_words(count: int) -> ctypes.Array[ctypes.c_int64]:
+    """Zeros, which start on a cache line."""
+    buffer = AlignedBuffer(8 * count, zeroed=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer))  # workers outlive the module
+    return (ctypes.c_int64 * count).from_address(buffer.address)
 
 
 team = Team()

@@ -14,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from faltung.system.cgroups import cpu_quotas
 from faltung.system.environment import read_variable
+from faltung.system.topology import Topology, read_topology
 
 if sys.platform == "win32":
     from faltung.system import windows
@@ -36,18 +37,28 @@ def cpu_model() -> str:
 
 
 def usable_cores() -> int:
-    """The least of the CPU affinity, the CPU quota and OMP_NUM_THREADS."""
+    """The allowed ones, or fewer by OMP_NUM_THREADS."""
     cores = allowed_cores()
     return min(cores, read_variable("OMP_NUM_THREADS", _outermost_team, cores))
 
 
 def allowed_cores() -> int:
-    """The least of the CPU affinity and the CPU quota. A Mac has neither, but has slow cores."""
+    """The fast physical cores within the CPU affinity and the CPU quota.
+
+    One thread keeps a core's vector units busy, so its SMT sibling would only halve its caches.
+    """
     if sys.platform == "win32":
-        return windows.affinity_count() or os.cpu_count() or 1
+        return windows.physical_cores() or os.cpu_count() or 1
     if sys.platform == "darwin":
         return macos.fast_cores() or os.cpu_count() or 1
-    return min([len(_cores_before_binding() or os.sched_getaffinity(0)), *cpu_quotas()])
+    return min([topology().fast_cores, *cpu_quotas()])
+
+
+def topology() -> Topology:
+    """Of the CPUs that this process may use. Only Linux's is read."""
+    if sys.platform != "linux":
+        return Topology(())
+    return read_topology(frozenset(_cores_before_binding() or os.sched_getaffinity(0)))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ assert sys.platform == "win32"
 
 WORD = ctypes.c_ssize_t  # it carries a handle, an address or any integer
 THIS_PROCESS = -1
-_RELATION_CACHE, _INSTRUCTION_CACHE = 2, 1
+_RELATION_CORE, _RELATION_CACHE, _INSTRUCTION_CACHE = 0, 2, 1
 _PROCESSOR_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 
@@ -81,11 +81,14 @@ def cpu_model() -> str:
         return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
 
 
-def affinity_count() -> int | None:
-    """None unless the process is confined. A mask covers only one group of 64 processors."""
+def physical_cores() -> int:
+    """Within the process's affinity. A mask covers only one group of 64 processors."""
     own, whole = ctypes.c_size_t(), ctypes.c_size_t()
     call("GetProcessAffinityMask", THIS_PROCESS, ctypes.byref(own), ctypes.byref(whole))
-    return own.value.bit_count() if own.value != whole.value else None
+    masks = [struct.unpack_from("<24xQ", core)[0] for core in processor_relations(_RELATION_CORE)]
+    if own.value == whole.value:
+        return len(masks)
+    return len({mask for mask in masks if mask & own.value})
 
 
 def memory_bytes() -> int:
