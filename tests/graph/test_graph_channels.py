@@ -77,6 +77,20 @@ def test_an_epilogue_after_a_concatenation_goes_into_its_layers(other):
     assert "generated" not in plans(check(build, (2, 4, 5, 6), other))
 
 
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda g, y, x: g.concat([y, pointwise(g, x, 4, 2)]),
+        lambda g, y, x: g.transpose(y, (0, 2, 3, 1)),
+    ],
+)
+def test_an_epilogue_moves_into_a_layer_that_its_residual_broadcasts(arrange):
+    def build(g, x):
+        return g.relu(arrange(g, pointwise(g, g.mean(x, (2, 3), keepdims=True), 4) + x, x))
+
+    check(build, (2, 4, 5, 6), declared=[(None, 4, None, None)])
+
+
 @pytest.mark.parametrize(("name", "axes"), [("sum", 1), ("mean", (1, 3)), ("max", 3)])
 def test_a_reduction_of_few_terms(name, axes):
     shapes = (3, 2, 19, 2), (3, 2, 19, 1)

@@ -209,7 +209,7 @@ def _convolved(op: Convolution, inputs: Sequence[_Operand], shape: Shape) -> Tra
         trace = _joined([inputs[0], inputs[2 + op.bias]], len(before))
     if trace and trace.axis == (len(before) - 1 if op.kind == "linear" else 1):
         raise NotLocalError("sums over the whole axis")
-    own: Any = tuple(op.infer(*(each.shape for each in inputs)))
+    own: Any = op.product_shape(*(each.shape for each in inputs))
     if trace and op.kind != "linear" and trace.axis > 1:
         axis, geometry = trace.axis, op.geometry(w_shape)
         move = _spread if geometry.transposed else _slid

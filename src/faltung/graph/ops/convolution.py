@@ -16,7 +16,7 @@ from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.quantized import ByteOperands
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
-from faltung.graph.sizes import Extents, agreed, are_known
+from faltung.graph.sizes import Extents, agreed, are_known, broadcast
 from faltung.jit.integers import Const
 from faltung.kernels.formulas import specialise_formula
 from faltung.pickles import stored
@@ -86,6 +86,11 @@ class Convolution(Op):
         return _geometry(self.sliding, w_shape, self.kind, self.output_padding)
 
     def infer(self, *shapes: Extents) -> Inferred:
+        own: Any = self.product_shape(*shapes)
+        return broadcast(own, shapes[-1]) if self.residual else own
+
+    def product_shape(self, *shapes: Extents) -> Inferred:
+        """Before it is broadcast with the residual."""
         x, w = shapes[:2]
         if self.kind != "wgrad" and not are_known(w):
             raise ValueError(f"w must have a fixed shape, got {w}")
@@ -168,7 +173,7 @@ class Convolution(Op):
 
     def _own_shape(self, site: Site, inputs: tuple[Placed, ...]) -> Shape:
         shapes = tuple(each.shape for each in inputs[:-1])
-        return site.memo((self, shapes), lambda: tuple(self.infer(*shapes)))  # type: ignore[arg-type]
+        return site.memo((self, shapes), lambda: tuple(self.product_shape(*shapes)))  # type: ignore[arg-type]
 
     def _lower_apart(self, site: Site, own: Shape, inputs: tuple[Placed, ...]) -> Placed:
         """At this size, it is the product that is broadcast to the residual."""

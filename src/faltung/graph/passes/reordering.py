@@ -34,7 +34,7 @@ def fuse_through_views(rewriter: Rewriter, node: Node) -> Node | None:
             continue
         conv = views[-1].inputs[0]
         op = rewriter.nodes[conv].op
-        if not isinstance(op, Convolution) or op.bytes or op.residual:  # which might broadcast it
+        if not isinstance(op, Convolution) or op.bytes:
             continue
         if not (isinstance(function, Activation) or _are_transposes(views)):
             continue
