@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from support.graph_harness import Reference, assert_matches, compile_graph, rows, tensor, weights
+from support.graph_harness import (
+    Reference,
+    assert_matches,
+    check,
+    compile_graph,
+    rows,
+    tensor,
+    weights,
+)
 from support.harness import normal
 
 DEAD = np.arange(48) % 3 != 1
@@ -39,6 +47,14 @@ def test_one_channel_stands_in_for_the_constants_even_beside_padding(activation)
         return g.conv(y, weights(16, 48, 2, 2), padding=1)
 
     assert widths(build) == [32, 32, 16]
+
+
+def test_negative_constants_keep_their_maxima_beside_padding():
+    def build(g, x):
+        y = g.avg_pool(expanded(g, x, None), 2, stride=1, padding=1)
+        return g.conv(g.max_pool(y, 2), weights(16, 48, 1, 1))
+
+    check(build, (2, 5, 12, 13))
 
 
 def test_only_zeros_stay_constant_through_a_depthwise_layer():

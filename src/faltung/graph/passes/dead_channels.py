@@ -47,6 +47,8 @@ def drop_dead_channels(rewriter: Rewriter, node: Node) -> Node | None:
     reader = _layer(rewriter, node)
     if not reader or reader.op.sliding.groups != 1 or not (path := _path_to(rewriter, reader)):
         return None
+    if len({each.op.averages for each in path if isinstance(each.op, Spatial)}) > 1:
+        return None  # an average gives a constant a border, whose maximum depends on its sign
     layers = [layer for each in path if (layer := _layer(rewriter, each))]
     empty, unread = _are_zero(layers[0].w), _are_zero(reader.w.swapaxes(0, 1))
     if _staying(~(empty | unread)).all():
