@@ -70,7 +70,7 @@ def fuse_epilogue(rewriter: Rewriter, node: Node) -> Node | None:
 
 def fuse_late_residual(rewriter: Rewriter, node: Node) -> Node | None:
     """An addition after a convolution's activation."""
-    if applied(node)[0] != "add" or len(node.inputs) != 2:
+    if applied(node)[0] != "add" or len(set(node.inputs)) != 2:
         return None
     for source, other in sorted([node.inputs, node.inputs[::-1]], reverse=True):
         producer = rewriter.nodes[source]
