@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from faltung.jit import ir
@@ -93,12 +93,13 @@ def _callee(builder: Builder, generator: Generator, signature: Signature) -> str
 
 
 def _load_or_compile(generator: Generator, signature: Signature, target: Target) -> NativeFunction:
-    key = routine_key(generator, signature, target) or ""
+    name = cache(lambda: routine_key(generator, signature, target) or "")
+    key = name() if code_cache.exists else ""
     if key and (stored := _load(key, target)):
         return stored
-    function = NativeFunction(*_generate(generator, signature, target), target, key)
+    function = NativeFunction(*_generate(generator, signature, target), target, name)
     _compiled[generator] += 1
-    if function.key:
+    if key and function.key:
         _by_key[key] = function
     return function
 
@@ -110,7 +111,7 @@ def _load(key: str, target: Target) -> NativeFunction | None:
         if stored is None or not all(_load(callee, target) for callee in stored.callees):
             return None
         callees = [_by_key[callee] for callee in stored.callees]
-        _by_key[key] = NativeFunction(stored.code, callees, target, key)
+        _by_key[key] = NativeFunction(stored.code, callees, target, lambda: key)
     return _by_key[key]
 
 

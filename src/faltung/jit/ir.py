@@ -9,7 +9,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
+from itertools import chain
 from math import copysign, inf
 from typing import Any
 
@@ -160,7 +161,7 @@ class Function:
     def __str__(self) -> str:
         parameters = ", ".join(each.typed for each in self._parameters)
         head = f"define i64 @{SYMBOL}({parameters}) nounwind {self._attributes} {{"
-        body = [str(line) for block in self._blocks[1:] for line in block]
+        body = map(str, chain.from_iterable(self._blocks[1:]))
         likelihood = '!0 = !{!"branch_weights", i32 1, i32 99}'
         lines = head, *self._entry, "br label %b1", *body, "}", *self._globals.values(), likelihood
         return "\n".join(lines)
@@ -205,8 +206,8 @@ class Function:
         return self.emit(target.type, f"insertelement {operands}")
 
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
-        kind, picks = vector(first.type.element, len(lanes)), vector(INT32, len(lanes))(lanes)
-        return self.emit(kind, f"shufflevector {first.typed}, {second.typed}, {picks.typed}")
+        kind, picks = vector(first.type.element, len(lanes)), _picks(*lanes)
+        return self.emit(kind, f"shufflevector {first.typed}, {second.typed}, {picks}")
 
     def splat(self, scalar: Value, lanes: int) -> Value:
         kind = vector(scalar.type, lanes)
@@ -317,6 +318,11 @@ class Function:
         yield
         self.branch(after)
         self.block = after
+
+
+@lru_cache(maxsize=256)
+def _picks(*lanes: int) -> str:
+    return vector(INT32, len(lanes))(lanes).typed
 
 
 def _aligned(align: int | None) -> str:

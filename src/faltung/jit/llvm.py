@@ -21,6 +21,7 @@ from faltung.jit.target import Target
 from faltung.problem.options import current_options
 from faltung.system.cores import unbound
 from faltung.system.fork import delaying_forks
+from faltung.system.memory import release_pages_of
 
 _MOST_HELPERS = 6  # Python cannot keep more of them busy
 _BACKLOG = 6  # for each thread: a module that waits holds about a megabyte
@@ -32,6 +33,8 @@ _emitted: deque[Emission] = deque()
 _idle_contexts: list[llvm.ContextRef] = []
 _helpers: list[threading.Thread] = []
 _idle_machines: defaultdict[tuple[Target, bool], list[llvm.TargetMachine]] = defaultdict(list)
+
+release_pages_of("/libllvmlite.so")  # 20 MB of them served only to load it
 
 
 class Emission:

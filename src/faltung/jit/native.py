@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from faltung.jit.host import keep_description
 from faltung.jit.target import Target
+from faltung.problem.values import lazy
 from faltung.runtime.code_cache import Routine, code_cache
 from faltung.runtime.elf import relocatable
 from faltung.runtime.loader import load
@@ -36,10 +37,13 @@ class NativeFunction:
     """
 
     def __init__(
-        self, source: str | bytes, callees: Sequence[NativeFunction], target: Target, key: str
+        self,
+        source: str | bytes,
+        callees: Sequence[NativeFunction],
+        target: Target,
+        name: Callable[[], str],
     ) -> None:
-        self.key: str = key if all(callee.key for callee in callees) else ""
-        self._callees, self._target = callees, target
+        self._callees, self._target, self._name = callees, target, name
         self._source, self._stored = (source, b"") if isinstance(source, str) else ("", source)
         self._address = self._draft_address = 0
         self._draft: Emission | None = None
@@ -53,6 +57,11 @@ class NativeFunction:
             self.start()
         if batch:
             batch.functions.append(self)
+
+    @lazy
+    def key(self) -> str:
+        """Its name on disk, if it and all that it calls have one."""
+        return self._name() if all(callee.key for callee in self._callees) else ""
 
     def __index__(self) -> int:
         if not self._address:

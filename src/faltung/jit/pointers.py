@@ -32,9 +32,10 @@ class Pointer:
     storage: Storage | None = None
 
     def __add__(self, offset: int) -> Pointer:
-        if is_known(offset, 0):
+        if isinstance(offset, int) and not offset:
             return self
-        return self.holding(self.code.moved(self.value, self._element, lower(offset)))
+        moved = self.code.moved(self.value, self._element, lower(offset))
+        return Pointer(self.code, moved, self.dtype, self.storage)
 
     def holding(self, value: ir.Value) -> Pointer:
         return Pointer(self.code, value, self.dtype, self.storage)

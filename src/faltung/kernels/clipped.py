@@ -5,7 +5,6 @@ Nothing is multiplied by zero padding.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -17,6 +16,7 @@ from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply
 from faltung.kernels.window import InputRules, Span, gather_window
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 
 

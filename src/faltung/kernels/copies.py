@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
+from faltung.problem.frozen import dataclass
 
 _SEGMENT_BYTES = 16  # shuffles within these parts of a register are the cheap ones
 

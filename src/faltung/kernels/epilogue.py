@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
@@ -16,6 +16,7 @@ from faltung.kernels.copies import copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, block_at, rounding, runs
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import FLOAT32, INT32
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape, View, dot
 from faltung.problem.quantization import Factor, rescales_first
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
 from faltung.kernels.prologue import BoundPrologue
 from faltung.problem.dtypes import BYTES, FLOAT32
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dot
 from faltung.problem.values import changed
 

@@ -9,7 +9,7 @@ that fall between two rows are not stored.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import starmap
 from math import prod
 
@@ -22,6 +22,7 @@ from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.streams import Runs, Stream
 from faltung.kernels.tile import Product, Series, Tile, multiply
 from faltung.kernels.window import ONE_CHANNEL, InputRules, Span, gather_window
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape, dense_strides, dot
 
 

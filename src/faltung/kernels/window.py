@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from operator import add
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from faltung.kernels.activations import activate
 from faltung.kernels.copies import Slices, copy_rows, fill_with_zeros
 from faltung.kernels.operands import Operand, bind_input, input_zero, rounding
 from faltung.problem.activation import Activation
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, dot
 
 # What is gathered at once: nothing (x is read in place), all that a block reads, one piece of the

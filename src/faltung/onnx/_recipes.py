@@ -72,9 +72,8 @@ class Shelf:
             for each in os.environ.items()
             if each[0].startswith("FALTUNG_") and each[0] != "FALTUNG_CACHE_DIR"
         )
-        versions = source_digest(), np.__version__, sys.version_info[:2]
-        facts = self.digest, vars(settings), options, machine, variables, versions
-        self._key = hashlib.sha256(repr(facts).encode()).hexdigest()
+        versions = np.__version__, sys.version_info[:2]
+        self._facts = repr((self.digest, vars(settings), options, machine, variables, versions))
 
     @classmethod
     def of(cls, files: ModelFiles, settings: Any, options: Options) -> Shelf | None:
@@ -83,12 +82,12 @@ class Shelf:
         if not (is_plain and isinstance(files.source, str) and Path(files.source).is_file()):
             return None
         is_wanted = read_variable("FALTUNG_RECIPES", parse_flag, True)
-        if settings._tensors or settings._libraries or not (is_wanted and source_digest()):
+        if settings._tensors or settings._libraries or not is_wanted:
             return None
         return cls(files, settings, options)
 
     def recall(self, files: ModelFiles) -> Recalled | None:
-        if not (kept := code_cache.load(self._key)):
+        if not (code_cache.exists and self._key and (kept := code_cache.load(self._key))):
             return None
         recipe: Recipe = pickle.loads(kept.code)
         if recipe.tuning != self.tuning or recipe.needs.objection():
@@ -101,7 +100,13 @@ class Shelf:
         return None
 
     def keep(self, recipe: Recipe) -> None:
-        code_cache.store(self._key, Routine(pickle.dumps(recipe), ()))
+        if self._key:
+            code_cache.store(self._key, Routine(pickle.dumps(recipe), ()))
+
+    @lazy
+    def _key(self) -> str | None:
+        source = source_digest()
+        return source and hashlib.sha256(f"{source} {self._facts}".encode()).hexdigest()
 
 
 class Recalled:

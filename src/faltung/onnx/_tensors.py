@@ -13,6 +13,7 @@ from faltung.onnx._errors import restated
 from faltung.onnx._files import DataFolder, Piece
 from faltung.onnx._messages import TensorProto, package
 from faltung.ort.element_types import is_plain, numpy_dtype
+from faltung.problem.dtypes import name_of
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
 _TYPED_FIELDS |= dict.fromkeys(("bool", "uint8", "int8", "uint16", "int16", "int32"), "int32_data")
@@ -29,8 +30,8 @@ def to_array(tensor: Any, folder: DataFolder | None) -> Array:
         embed(tensor, folder)
         if is_plain(dtype) and tensor.HasField("raw_data"):
             return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
-        if dtype.name in _TYPED_FIELDS:
-            numbers = np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]))
+        if field := _TYPED_FIELDS.get(name_of(dtype)):
+            numbers = np.array(getattr(tensor, field))
             return numbers.astype(dtype, copy=False).reshape(shape)
         array: Array = package().numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -27,6 +28,12 @@ def dtype_among(name: str, value: Any, allowed: Sequence[str]) -> str:
             f"{name} must be {', '.join(others)}{' or ' * bool(others)}{last}, got {text}"
         )
     return text
+
+
+@lru_cache(maxsize=64)
+def name_of(dtype: np.dtype[Any]) -> str:
+    """`dtype.name`, which NumPy works out anew each time, in Python."""
+    return dtype.name
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -21,7 +21,7 @@ methods here serve both.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from itertools import starmap
 from math import prod
@@ -33,6 +33,7 @@ import numpy as np
 from faltung.problem.activation import Activation
 from faltung.problem.dtypes import BYTES, bit_dtype
 from faltung.problem.formula import Formula
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Shape as Shape
 from faltung.problem.values import changed, lazy
 

@@ -49,6 +49,11 @@ class CodeCache:
     def folder(self) -> Path:
         return (self._own_cache or cache_folder()) / "code"
 
+    @property
+    def exists(self) -> bool:
+        """If not, there is no need to work out a key before something is stored."""
+        return os.access(self.folder, os.F_OK)
+
     def load(self, key: str) -> Routine | None:
         try:
             with private_folder(self.folder) as folder:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +24,7 @@ if sys.platform == "win32":
 Memory = np.ndarray[Any, np.dtype[np.uint8]]
 
 _ALWAYS_TRIED = 128 << 20  # bytes
+_CLEAN_MAPPING = r"(?ms)^(\w+)-(\w+) r-.p .*^Anonymous: +0 kB$.*^Swap: +0 kB$"
 _PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY  # to this process
 
 
@@ -83,6 +86,19 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def release_pages_of(library: str) -> None:
+    """Unmap its pages that nobody has written to. Any that is used again comes back by itself."""
+    if sys.platform != "linux":
+        return
+    advise = ctypes.CDLL(None).madvise
+    with suppress(OSError):
+        maps = Path("/proc/self/smaps").read_text(errors="replace")
+        for mapping in maps.split("VmFlags:"):
+            if library in mapping and (found := re.search(_CLEAN_MAPPING, mapping)):
+                start, end = (int(address, 16) for address in found.groups())
+                advise(ctypes.c_size_t(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _bytes(count: int) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from faltung.algorithms.accuracy import MOST_ADDITIONS
@@ -23,6 +23,7 @@ from faltung.kernels.operands import specialise_images
 from faltung.kernels.panels import Reduction, packing_step, panels_size, panels_view
 from faltung.kernels.sliding import SlidingMethod, Strip, sliding_grid, sliding_kernel
 from faltung.kernels.tile import Tile
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import lazy
 from faltung.system.caches import lay_out

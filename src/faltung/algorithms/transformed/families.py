@@ -36,6 +36,7 @@ from faltung.problem.values import changed
 
 _LONGEST_SUM = 128  # the transforms amplify the rounding of these sums
 _MOST_INLINE_TILES = 128
+_FEW_TAPS = 49
 _STACKED, _LONGEST_RUN = "stacked", 16  # the channels of all phases of the last axis
 _ROOM = LARGEST_WORKSPACE * 7 // 8  # for the transformed tiles of a block
 
@@ -55,6 +56,9 @@ def transformed_families(
 def _tiled_families(nest: Nest, request: Request, menu: Menu) -> list[Family]:
     if request.strict and not nest.quantized:
         raise UnsupportedError('numerics="strict" allows direct summation only')
+    is_depthwise = nest.groups > 1 and nest.inputs == nest.outputs == 1
+    if is_depthwise and prod(nest.kernel) <= _FEW_TAPS and not (request.forced or request.thorough):
+        raise UnsupportedError("its tiles would fill one lane")  # and their matrices take time
     offers = list(
         (transforming_families if nest.kind == "wgrad" else _families)(nest, request, menu)
     )

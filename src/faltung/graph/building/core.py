@@ -20,7 +20,7 @@ from faltung.graph.sizes import Extent, Extents, Size, are_known, checked_shape,
 from faltung.pickles import stored
 from faltung.problem.checks import integer, is_sequence
 from faltung.problem.derivation import derived
-from faltung.problem.dtypes import BYTES, FLOAT32, FLOATS, HALVES, dtype_among, numpy_dtype
+from faltung.problem.dtypes import BYTES, FLOAT32, FLOATS, HALVES, dtype_among, name_of, numpy_dtype
 from faltung.problem.formula import COPY, Term, operand
 from faltung.problem.limits import MOST_NODES
 
@@ -118,7 +118,7 @@ class Core:
         """A constant without the copy, for an aligned array that nobody will change."""
         with self._adding("constant", name):
             dtype_among("the dtype of a constant", array.dtype, _DTYPES)
-            value = derived(np.asarray, array, FLOAT32) if array.dtype.name in HALVES else array
+            value = derived(np.asarray, array, FLOAT32) if name_of(array.dtype) in HALVES else array
             return self._append(Source(value), (), array.shape, array.dtype)
 
     def _redeclared(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
@@ -164,14 +164,14 @@ class Core:
         first = len(self._nodes)
         yield
         for index, node in enumerate(self._nodes[first:], first):
-            if dtype.name in HALVES and node.dtype == FLOAT32:
-                self._nodes[index] = replace(node, half=dtype.name)
+            if name_of(dtype) in HALVES and node.dtype == FLOAT32:
+                self._nodes[index] = replace(node, half=name_of(dtype))
 
     def _add(self, op: Op, *inputs: Any) -> Tensor:
         tensors = [self._tensor(each) for each in inputs]
-        if len(dtypes := {tensor.dtype.name for tensor in tensors}) > 1:
+        if len(dtypes := {name_of(tensor.dtype) for tensor in tensors}) > 1:
             raise TypeError(f"all operands must have one dtype, got {' and '.join(sorted(dtypes))}")
-        if tensors[0].dtype.name not in FLOATS and not (op.is_view or isinstance(op, Concat)):
+        if name_of(tensors[0].dtype) not in FLOATS and not (op.is_view or isinstance(op, Concat)):
             allowed = FLOATS + BYTES * op.selects
             dtype_among("the dtype, unless it is dequantised first,", tensors[0].dtype, allowed)
         shape = op.infer(*(tensor.shape for tensor in tensors))
@@ -187,7 +187,7 @@ class Core:
         extents = tuple(extent_of(index, axis) if n is None else n for axis, n in enumerate(shape))
         if are_known(extents):
             checked_shape(extents)
-        half = dtype.name if dtype.name in HALVES else None
+        half = name_of(dtype) if name_of(dtype) in HALVES else None
         self._nodes.append(
             Node(op, inputs, extents, FLOAT32 if half else dtype, name, (kind,), half)
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -25,6 +25,7 @@ from faltung.problem.activation import Activation
 from faltung.problem.dtypes import FLOAT32, summing_dtype
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.formula import Formula, Term, operand, result
+from faltung.problem.frozen import dataclass
 from faltung.problem.geometry import Geometry, check_weight_shape, make_geometry
 from faltung.problem.layout import significant
 from faltung.problem.nest import Nest, Prologue, Shape, make_nest

@@ -30,14 +30,15 @@ class Rewriter:
 
     def apply(self, rules: Sequence[Rule]) -> None:
         self._passed.clear()
-        for index in list(self.nodes):
+        for index in (before := dict(self.nodes)):
             self.current = index
             for rule in rules:
                 if self.nodes[index].inputs:
                     self.nodes[index] = rule(self, self.nodes[index]) or self.nodes[index]
             self.nodes[index] = self.nodes.pop(index)  # after those that the rules have added
             self._passed.setdefault(self.nodes[index].inputs, []).append(index)
-        self._prune()
+        if self.nodes != before:
+            self._prune()
 
     def is_private(self, index: int) -> bool:
         """Whether a single node read it when this pass began."""

@@ -6,7 +6,7 @@ So much stays in L1 while it passes through one axis after another.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from operator import add, mul
 from typing import Protocol
@@ -17,6 +17,7 @@ from faltung.jit.pointers import Pointer
 from faltung.kernels.operands import Operand
 from faltung.kernels.transformed.transforms import ChannelRuns, Matrix, transform
 from faltung.kernels.window import InputRules, Span, gather_window
+from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Box, Nest, Shape, View, dense_strides, dot
 from faltung.problem.values import lazy
 

@@ -15,6 +15,7 @@ from faltung.onnx._messages import attribute_value
 from faltung.onnx._model import Node
 from faltung.onnx._values import FLOATS, Info, Symbolic, Tabulated, Value
 from faltung.ort.element_types import is_plain
+from faltung.problem.dtypes import name_of
 from faltung.problem.errors import UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,7 +77,7 @@ class NodeView:
     def tensor(self, position: int, dtypes: Container[Any] = FLOATS) -> Any:
         value = self.value(position)
         require(value.dtype is not None, f"the type of input {position} is unknown")
-        require(value.dtype in dtypes, f"input {position} is {value.dtype}")
+        require(value.dtype in dtypes, f"input {position} is {name_of(value.dtype)}")
         require(not isinstance(value, Info), f"the rank of input {position} is unknown")
         if isinstance(value, np.ndarray):
             return self.graph._borrow(value)
