@@ -16,7 +16,7 @@ Counts = dict[str, float]
 
 SCATTERED = 4  # times the cost of a byte that comes in order
 _STREAMING_CYCLES = {"l3_byte": 0.07, "memory_byte": 0.08}  # they add up: 14 and 7 bytes a cycle
-_UNHIDDEN = 0.2  # the least share of fetching cold weights that shows
+UNHIDDEN = 0.2  # the least share of fetching cold weights that shows
 _TAIL = 0.3  # cores differ in speed, so this much of the last task is spent waiting
 # A pair of bands on the matrix unit. Its loads from L2 set the pace of a step, not its products.
 _MATRIX_STEP, _SPLIT_STEP = 170.0, 280.0
@@ -72,7 +72,7 @@ class Cost(NamedTuple):
         """What it adds if the weights come from memory: the first block of each thread waits."""
         work, prices, spread, _ = self
         fetching = work.weight_bytes * prices["cold_byte"] / ceil_div(threads, work.blocks)
-        return max(fetching - spread / max(work.blocks, threads), _UNHIDDEN * fetching)
+        return max(fetching - spread / max(work.blocks, threads), UNHIDDEN * fetching)
 
 
 def matrix_cycles(terms: str | None, bands: float, depth: int) -> float:

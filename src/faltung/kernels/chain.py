@@ -131,26 +131,40 @@ def chain_kernel(builder: Builder, worker: Worker, chain: Chain) -> None:
                 part = chain.head.nest.crop(0, channel, count, new)
                 part = replace(part, y=chain.head.nest.y.moved(pixel=corner))
                 head.convolve(part, [stream.part(index, slices) for stream in streams])
-            part = nest.crop(0, channel, count, box)
-            if tail:
-                part = replace(part, y=nest.y.moved(channel=channel))
             kept = chain.halos + index * halo * line
-            x = Slice(window, part.axes[2], box.extents[3], known, kept)
-            filters = Filters(Operand.bind(builder, own, nest.w, nest.dtype), chain.panel, channel)
-            output = Output.bind(builder, own, part)
-            slide(builder, chain.strip, width.dilation, x, filters, count, output)
+            x = Slice(window, nest.within(box).axes[2], box.extents[3], known, kept)
+            results = _run_depthwise(builder, own, chain, x, channel, count, box)
             with builder.when((chain.halos > 0) & (row + 1 < grid[3])):
                 source = window.start + (bottom - top - halo) * line
                 _copy_bytes(builder, source, window.start + kept, halo * line * source.itemsize)
             if chain.sums:
                 entry = chain.sums.moved(0, channel, (sample, 0, row, column))
-                sums = Operand.bind(builder, last_worker, entry, output.y.start.dtype)
-                _sum_pixels(builder, output.y, box.extents[2:], count, sums)
+                sums = Operand.bind(builder, last_worker, entry, nest.dtype)
+                _sum_pixels(builder, results, box.extents[2:], count, sums)
         if tail and chain.tail:
-            part = chain.tail.nest.crop(0, 0, chain.tail.nest.outputs, box)
-            part = replace(part, x=part.x.moved(pixel=(0, 0, -box.start[2], -box.start[3])))
-            tail.begin_block(part)
-            tail.convolve(part, [])
+            # Empty streams let it share the routines of a layer that runs by itself.
+            _run_tail(tail, chain.tail.nest, box, [replace(each, runs=Runs()) for each in streams])
+
+
+def _run_depthwise(
+    builder: Builder, worker: Worker, chain: Chain, x: Slice, channel: int, count: int, box: Box
+) -> Operand:
+    """Returns where it has written. A band holds only the task's own pixels."""
+    nest = chain.nest
+    part = nest.crop(0, channel, count, box)
+    if chain.tail:
+        part = replace(part, y=nest.y.moved(channel=channel))
+    filters = Filters(Operand.bind(builder, worker, nest.w, nest.dtype), chain.panel, channel)
+    output = Output.bind(builder, worker, part)
+    slide(builder, chain.strip, nest.axes[3].dilation, x, filters, count, output)
+    return output.y
+
+
+def _run_tail(task: DirectTask, nest: Nest, box: Box, streams: list[Stream]) -> None:
+    part = nest.crop(0, 0, nest.outputs, box)
+    part = replace(part, x=part.x.moved(pixel=(0, 0, -box.start[2], -box.start[3])))
+    task.begin_block(part)
+    task.convolve(part, streams)
 
 
 def _task(builder: Builder, worker: Worker, link: Link) -> DirectTask:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from faltung.algorithms.base import LARGEST_WORKSPACE, Schedule
 from faltung.algorithms.chains.links import Depthwise, as_depthwise, as_head, as_tail
 from faltung.algorithms.chains.schedule import ChainSchedule
+from faltung.algorithms.costs import UNHIDDEN
 from faltung.algorithms.depthwise.sliding import strip_for
 from faltung.algorithms.direct.blocking import TASK_MULTIPLICATIONS, DirectSchedule
 from faltung.algorithms.prices import Prices
@@ -30,7 +31,6 @@ _TAIL = 0.05  # of a task, which is spent waiting for the slower core
 _UNEVEN = 1.04  # the same for a layer's own, shorter tasks
 _ACTIVATION_CYCLES, _STRIP_CYCLES = 12, 3  # for a vector: a long formula, and a strip's overhead
 _PASSAGE = 1.5  # a byte that is written and then read elsewhere, over one that is fetched cold
-_UNHIDDEN = 0.2  # the share of fetching weights that shows
 
 
 class Terms(NamedTuple):
@@ -143,7 +143,7 @@ class _Costs:
         return min(on_one, shared)
 
     def _fetching(self, weights: float) -> float:
-        return _UNHIDDEN * weights * self._terms.prices["cold_byte"]
+        return UNHIDDEN * weights * self._terms.prices["cold_byte"]
 
 
 def _activating(nest: Nest) -> int:
