@@ -42,7 +42,7 @@ class _NoRecipeError(Exception):
 
 
 def sole_part(opened: Opened) -> NativePart | None:
-    """If all of the model is one graph, from its inputs to its outputs, and large enough."""
+    """If all of the model is one large graph, in floats: tables of scales have no derivation."""
     partitions = None if opened.host else opened.partitions
     if type(partitions) is not Partitions or not partitions._general or partitions.is_provisional:
         return None
@@ -50,7 +50,9 @@ def sole_part(opened: Opened) -> NativePart | None:
     if not (isinstance(part, NativePart) and part.graph and others == [None]):
         return None
     is_plain = not (part._faults or any(feed.as_sizes for feed in part.feeds))
-    is_large = len(part.graph._network.weights) >= _FEWEST_LAYERS
+    network = part.graph._network
+    is_plain &= not any(getattr(node.op, "bytes", None) for node in network.nodes.values())
+    is_large = len(network.weights) >= _FEWEST_LAYERS
     return part if is_plain and is_large and part._tensors == opened.model.outputs else None
 
 
