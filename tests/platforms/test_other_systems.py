@@ -121,7 +121,7 @@ def test_every_family_compiles_for_arm(listed, monkeypatch, capfd, machine):
     graph, outputs = stored.network()
     x = graph.input("rows", (2, 40, 24))
     scores = graph.softmax(graph.matmul(x, graph.transpose(x, (0, 2, 1))), -1)
-    outputs += [graph.gelu(graph.matmul(scores, x)), graph.sin(x) + graph.cos(x)]
+    outputs += [graph.activation(graph.matmul(scores, x), "gelu"), graph.sin(x) + graph.cos(x)]
     with building_for(target):
         graph.compile(outputs)._instance_for([stored.X, normal((2, 40, 24))])
     assert_conventional(listed, target)

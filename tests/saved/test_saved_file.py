@@ -73,7 +73,8 @@ def test_each_piece_of_a_large_file_is_checked(tmp_path, monkeypatch):
     with faltung.options(threads=3):
         faltung.load(path)
         with path.open("r+b") as file:
-            os.pwrite(file.fileno(), b"damage", 9000)
+            file.seek(9000)
+            file.write(b"damage")
         with pytest.raises(ValueError, match="m is damaged: bytes 8192 to 12288 do not match"):
             faltung.load(path)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from faltung.system.windows import THIS_PROCESS, WORD, attempt, call, filled, last_error
+from faltung.system import windows
 
 assert sys.platform == "win32"
 
@@ -56,7 +56,9 @@ def try_lock(path: Path) -> int | None:
 def rights(descriptor: int) -> tuple[bool, bool]:
     """Whether this user owns it, and whether others can write to it."""
     handle = msvcrt.get_osfhandle(descriptor)
-    security = filled("GetKernelObjectSecurity", handle, _OWNER_AND_ACCESS_LIST, within="advapi32")
+    security = windows.filled(
+        "GetKernelObjectSecurity", handle, _OWNER_AND_ACCESS_LIST, within="advapi32"
+    )
     owner, access_list = struct.unpack_from("<4xI8xI", security)
     trusted = _TRUSTED | {_this_user()}
     is_open = not access_list or not trusted.issuperset(_writers(security[access_list:]))
@@ -78,17 +80,25 @@ def _account(sid: bytes) -> Account:
 
 @cache
 def _this_user() -> Account:
-    token = WORD()
-    call("OpenProcessToken", THIS_PROCESS, _TOKEN_QUERY, ctypes.byref(token), within="advapi32")
+    token = windows.WORD()
+    windows.call(
+        "OpenProcessToken",
+        windows.THIS_PROCESS,
+        _TOKEN_QUERY,
+        ctypes.byref(token),
+        within="advapi32",
+    )
     try:
-        user = filled("GetTokenInformation", token, _TOKEN_USER, within="advapi32")
+        user = windows.filled("GetTokenInformation", token, _TOKEN_USER, within="advapi32")
     finally:
-        call("CloseHandle", token)
+        windows.call("CloseHandle", token)
     return _account(user[16:])  # it follows its own address and its attributes
 
 
 def _open(path: Path, sharing: int, creation: int, flags: int) -> int:
     arguments = str(path), _READ, sharing, None, creation, flags, None
-    if (handle := attempt("CreateFileW", *arguments, result=WORD)) == _INVALID_HANDLE:
-        raise last_error()
+    if (
+        handle := windows.attempt("CreateFileW", *arguments, result=windows.WORD)
+    ) == _INVALID_HANDLE:
+        raise windows.last_error()
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
