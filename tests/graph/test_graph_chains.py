@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.chain_harness import Block, chained, run_block
 from support.graph_harness import Reference, assert_matches, compile_graph, rows, tensor, weights
+from support.graph_harness import check as check_graph
 from support.harness import normal
 
 import faltung
@@ -78,6 +79,17 @@ def _pooled(g, x):
     w = np.zeros((48, 1, 3, 3), np.float32)
     y = g.conv(y, w, normal((48,), 1), padding=1, groups=48, activation="relu")
     return g.mean(y, (2, 3))
+
+
+def test_means_that_are_returned_twice():
+    def build(g, x):
+        y = g.conv(x, weights(48, 16, 1, 1), activation="relu")
+        y = g.conv(y, weights(48, 1, 3, 3), padding=1, groups=48)
+        return [g.mean(y, (2, 3), keepdims=True)] * 2
+
+    with chained("bands"):
+        compiled = check_graph(build, (1, 16, 13, 21))
+    assert compiled._latest.launches[0].links
 
 
 def test_the_mean_of_equal_numbers_is_that_number():

@@ -125,7 +125,9 @@ class _Joiner:
             return [], None
         if (op.axes, op.formula, operands[1]) != (axes, COPY, image.broadcast(image.shape)):
             return [], None
-        return list(takewhile(lambda launch: launch.node == node, self._given[at:])), op
+        own = takewhile(lambda launch: launch.node == node, self._given[at:])
+        means = self._lowering.placed[node]  # which it copies, if it is an output twice
+        return [launch for launch in own if means not in launch.operands[1:]], op
 
     def _placed(self, operands: Sequence[Placed | None]) -> list[Placed | None]:
         return [each and self._moved_to(each) for each in operands]
