@@ -21,7 +21,7 @@ from faltung.jit.arguments import Static, flatten
 from faltung.jit.identity import routine_key
 from faltung.jit.integers import Const
 from faltung.jit.target import host_target
-from faltung.kernels.tile import Tile
+from faltung.kernels.tile import Tile, multiply
 from faltung.runtime import code_cache as module
 from faltung.runtime.code_cache import CodeCache, Routine
 from faltung.system import source
@@ -154,7 +154,7 @@ def test_what_comes_from_outside_the_package_has_no_key():
         size: int
 
     target = host_target()
-    for generator in (convolve, lambda builder: None, runner._work):  # the last is a wrapper
+    for generator in (convolve, lambda builder: None, multiply):  # the last is a wrapper
         assert routine_key(generator, (), target) is None
     for argument in (Foreign(1), convolve, object(), Tile(1, 1, convolve)):
         assert routine_key(runner.run, flatten(argument, []), target) is None

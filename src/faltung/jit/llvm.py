@@ -126,7 +126,7 @@ def _prepared(
 ) -> llvm.ModuleRef:
     """Only move variables to registers: generators emit the code that they want."""
     module = llvm.parse_assembly(source, context)
-    module.triple, module.data_layout = conventions(target).triple, _data_layout(target)
+    module.triple, module.data_layout = conventions(target).triple, _data_layout(target, draft)
     if not draft:
         module.verify()
         passes = llvm.create_new_module_pass_manager()
@@ -137,8 +137,8 @@ def _prepared(
 
 
 @cache
-def _data_layout(target: Target) -> str:
-    with _machine(target, False) as machine:
+def _data_layout(target: Target, draft: bool) -> str:
+    with _machine(target, draft) as machine:
         return str(machine.target_data)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from faltung.jit import crews, shares
 from faltung.jit.builder import Builder
-from faltung.jit.compiler import callback, routine
+from faltung.jit.compiler import callback
 from faltung.jit.integers import select
 from faltung.jit.matrix_unit import MatrixUnit
 from faltung.jit.pointers import BYTES, Pointer
@@ -84,6 +84,7 @@ def run(
         job[JobField.STEP] = 0
         shares.open_job(builder, job, threads)
     job[JobField.CORES] = team[TeamField.CORES]
+    job[JobField.WORK] = callback(builder, _work, job, 0)
     job[JobField.THREAD_NUMBER] = team[TeamField.OPENMP_THREAD_NUMBER]
     time = builder.variable(now(builder))
     job[JobField.DEADLINE] = time.value + _PAUSE_NANOSECONDS
@@ -100,7 +101,7 @@ def run(
 def serve(builder: Builder, cores: Pointer) -> None:
     """The life of one of our own workers."""
     for job, thread in crews.invitations(builder, cores):
-        _work(builder, job, thread)
+        _take_part(builder, job, thread)
 
 
 def _until_paused(builder: Builder, team: Pointer, job: Pointer) -> None:
@@ -111,16 +112,19 @@ def _until_paused(builder: Builder, team: Pointer, job: Pointer) -> None:
             in_parallel(builder, parallel, callback(builder, _openmp_member, job), job.address)
         else:
             with crews.hired(builder, job, threads):
-                _work(builder, job, 0)
+                _take_part(builder, job, 0)
 
 
 def _openmp_member(builder: Builder, job: Pointer) -> None:
     thread = builder.call_address(job[JobField.THREAD_NUMBER]) % TASK_LIMIT
     with builder.when(thread < job[JobField.THREADS]):
-        _work(builder, job, thread)
+        _take_part(builder, job, thread)
 
 
-@routine
+def _take_part(builder: Builder, job: Pointer, thread: int) -> None:
+    builder.call_address(job[JobField.WORK], job.address, thread)
+
+
 def _work(builder: Builder, job: Pointer, thread: int) -> None:
     """Take part in each step in turn, until the job ends or pauses."""
     program = builder.pointer(job[JobField.PROGRAM])

@@ -16,7 +16,7 @@ from faltung.jit.builder import Builder
 from faltung.jit.compiler import function_of, specialisations
 from faltung.jit.integers import round_up
 from faltung.jit.matrix_unit import configured
-from faltung.jit.native import Batch, NativeFunction, batched
+from faltung.jit.native import NativeFunction, batched
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.self_check import checked_target
 from faltung.jit.target import Target
@@ -133,8 +133,6 @@ def _step_entry(builder: Builder, kernel: _StepKernel, words: Pointer, worker: P
 
 @cache
 def native_runner(target: Target) -> NativeRunner:
-    """It has no drafts: a worker never leaves the code that it starts in."""
     record = _ANY_RECORD
-    with Batch().collecting():
-        run = function_of(runner.run, flatten((record, record, 0, record, 0), []), target)
-        return NativeRunner(run, function_of(runner.serve, flatten((record,), []), target))
+    run = function_of(runner.run, flatten((record, record, 0, record, 0), []), target)
+    return NativeRunner(run, function_of(runner.serve, flatten((record,), []), target))

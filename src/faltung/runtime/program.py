@@ -57,7 +57,7 @@ class Program:
     def with_kernels(self, address_of: Callable[[Any], int]) -> Program:
         """The same steps, on other code."""
         steps = [CompiledStep(address_of(step.kernel), *step[1:]) for step in self._steps]
-        return Program(steps, self.workspace_bytes, self._runner)
+        return Program(steps, self.workspace_bytes, NativeRunner(*map(address_of, self._runner)))
 
     def __call__(self, workspace: int, *operands: int) -> None:
         """Run on these addresses. A workspace of 0 is taken from the pool."""

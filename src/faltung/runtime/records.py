@@ -43,6 +43,7 @@ class JobField(IntEnum):
     CORES = 2
     THREAD_NUMBER = 3  # OpenMP's omp_get_thread_num, or 0
     THREADS = 4  # that may take part until the next pause
+    WORK = 5  # the function that each runs, since a worker may have started in a draft
     STEP = LINE_WORDS
     PAUSED = LINE_WORDS + 1
     WANTED = 2 * LINE_WORDS  # the program's threads, within the limit
