@@ -103,6 +103,11 @@ def test_the_cache_holds_no_weights(model):
     assert not [each for each in samples if each[0] != each[1] and each.tobytes() in kept]
 
 
+def test_a_first_call_in_the_other_byte_order_is_answered(model):
+    path, y, _ = model
+    assert np.array_equal(start(path, X.astype(X.dtype.newbyteorder()))[1], y)
+
+
 def test_other_terms_do_not_take_it(model, monkeypatch):
     path, _, _ = model
     with pytest.raises(TypeError, match="must have dtype float32"):

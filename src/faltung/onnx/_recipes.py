@@ -142,7 +142,7 @@ def forms_of(feed: Any) -> dict[str, Form] | None:
     """None unless kernels can read all of it as it is."""
     if type(feed) is not dict:
         return None
-    if all(type(x) is np.ndarray and x.flags.aligned for x in feed.values()):
+    if all(type(x) is np.ndarray and x.flags.aligned and x.dtype.isnative for x in feed.values()):
         return {name: (x.dtype, x.shape, x.strides) for name, x in feed.items()}
     return None
 
