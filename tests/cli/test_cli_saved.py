@@ -70,7 +70,8 @@ def test_measured_plans_are_shipped(monkeypatch):
     ("line", "message"),
     [
         ("compile m.onnx", "input 'x' has shape ('n', 8, 'h', 'w'); give it"),
-        ("compile m.onnx x.npy -o m.onnx", "would replace the ONNX model"),
+        ("compile m.onnx x.npy -o m.onnx", "m.onnx exists and is not a saved model"),
+        ("compile m.onnx x.npy -o x.npy", "x.npy exists and is not a saved model"),
         ("compile m.onnx x.npy -o absent/m", "absent/m: No such file"),
         ("compile m.onnx x.npy --isa avx", "isa must name some of"),
         ("compile m.onnx 1x3x6x6", "must have shape"),

@@ -100,6 +100,16 @@ def test_what_is_no_file_is_refused(tmp_path):
         faltung.load(3)
 
 
+def test_only_a_saved_model_or_an_empty_file_is_replaced(tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(content := saved.onnx_model().SerializeToString())
+    with pytest.raises(ValueError, match="exists and is not a saved model"):
+        faltung.onnx.InferenceSession(path).save(path, {"x": X})
+    assert path.read_bytes() == content
+    path.write_bytes(b"")
+    for _ in range(2):
+        saved.graph().save(path, X)
+
+
 def test_an_interrupted_save_leaves_the_old_file(path, content, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

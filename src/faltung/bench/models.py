@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -15,11 +15,10 @@ import faltung
 from faltung.bench.errors import BenchError, UsageError
 from faltung.problem.dtypes import FLOATS
 from faltung.problem.values import lazy
-from faltung.saved.container import MAGIC
+from faltung.saved.container import is_saved
 from faltung.system.files import refuse_device
 from faltung.system.memory import check_memory
 
-SAVED_SUFFIX = ".faltung"
 _INTEGER_OPERATORS = {"DequantizeLinear", "QLinearConv", "ConvInteger"}
 _SHAPE = re.compile(r"[0-9]{1,9}(x[0-9]{1,9})*")
 
@@ -73,17 +72,6 @@ class LoadedModel:
 
 def names_model(words: Sequence[str]) -> bool:
     return words[0].lower().endswith(".onnx") or is_saved(words[0])
-
-
-def is_saved(path: str) -> bool:
-    """By its name, or else by its first bytes."""
-    if path.lower().endswith(SAVED_SUFFIX):
-        return True
-    if not os.path.isfile(path):  # noqa: PTH113
-        return False
-    with suppress(OSError), Path(path).open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
-    return False
 
 
 def open_model(path: str) -> Any:

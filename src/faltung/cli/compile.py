@@ -9,18 +9,12 @@ import typer
 from typer import Argument, Option
 
 import faltung
-from faltung.bench.models import (
-    SAVED_SUFFIX,
-    is_saved,
-    open_model,
-    read_feeds,
-    saved_calls,
-    usage_errors,
-)
+from faltung.bench.models import open_model, read_feeds, saved_calls, usage_errors
 from faltung.cli import flags
-from faltung.cli.console import USAGE_STATUS, byte_size, fail
+from faltung.cli.console import byte_size
 from faltung.cli.reports.models import spelled
 from faltung.problem.text import plain
+from faltung.saved.container import SUFFIX
 
 
 class SearchChoice(StrEnum):
@@ -39,7 +33,7 @@ def compile_model(
     ] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", show_default=f"MODEL{SAVED_SUFFIX}"),
+        Option("--output", "-o", metavar="FILE", show_default=f"MODEL{SUFFIX}"),
     ] = None,
     also: Annotated[
         list[str] | None,
@@ -70,9 +64,7 @@ def compile_model(
         usage_errors(),
     ):
         names, session = targets(isa), open_model(model)
-        path = output or Path(model).with_suffix(SAVED_SUFFIX)
-        if path.exists() and path.samefile(model) and not is_saved(model):
-            fail(f"--output would replace the ONNX model, {model}", USAGE_STATUS)
+        path = output or Path(model).with_suffix(SUFFIX)
         read = partial(read_feeds, session, batch=batch, invents=True)
         again = () if inputs or batch else range(1, len(saved_calls(session)))
         feeds = [read(inputs or []), *(read([], call=number) for number in again)]

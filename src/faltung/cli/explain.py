@@ -16,13 +16,14 @@ from faltung.api import explain as _explain
 from faltung.api.explain import Candidate, Part
 from faltung.api.log import spell
 from faltung.bench.layers import Layer
-from faltung.bench.models import is_saved, load_model, names_model
+from faltung.bench.models import load_model, names_model
 from faltung.bench.selection import select
 from faltung.cli import flags
 from faltung.cli.console import USAGE_STATUS, byte_size, fail, milliseconds, print_json, show, warn
 from faltung.cli.progress import report_skipped, run_each
 from faltung.cli.reports.models import describe_model, describe_saved
 from faltung.cli.reports.summaries import Json, full_name, heading, layer_json, plan_json, run_json
+from faltung.saved.container import is_saved
 
 _FEW = 3  # Candidates that are shown of each algorithm.
 _ORIGINS = {

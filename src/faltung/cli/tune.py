@@ -12,7 +12,7 @@ import faltung
 from faltung.api.plan import untuned_plan
 from faltung.bench.errors import UsageError
 from faltung.bench.layers import Layer
-from faltung.bench.models import is_saved, load_model, names_model
+from faltung.bench.models import load_model, names_model
 from faltung.bench.regret import is_same
 from faltung.bench.selection import select
 from faltung.cli import flags
@@ -38,6 +38,7 @@ from faltung.cli.reports.summaries import (
     run_json,
 )
 from faltung.planner.database import TuningDatabase, tuning_database
+from faltung.saved.container import is_saved
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from faltung.runtime.loader import bundle
 from faltung.runtime.program import NativeRunner
 from faltung.saved.builds import Argument, Build, GraphRecord, Needs
 from faltung.saved.compiled import Compiled, layout
-from faltung.saved.container import Writer
+from faltung.saved.container import Writer, check_replaceable
 from faltung.saved.model import release
 from faltung.saved.objects import write_object
 from faltung.saved.routes import Action, Choice, Expect, GraphCall
@@ -67,6 +67,7 @@ class Recording:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
         self._path, self._targets = os.fsdecode(path), targets(isa)
+        check_replaceable(self._path)
         self._graphs: dict[Any, tuple[_Graph, Sequence[Array]]] = {}
         self._routes: list[Sequence[Action]] = []
         self._calls: list[dict[str, Any]] = []

@@ -8,6 +8,8 @@ from __future__ import annotations
 import json
 import struct
 import zlib
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,7 +21,7 @@ from faltung.system.memory import AlignedBuffer, Memory
 from faltung.system.threads import together
 
 VERSION = 1
-MAGIC = b"\x89faltung"
+MAGIC, SUFFIX = b"\x89faltung", ".faltung"
 _HEADER = struct.Struct("<8s3Q")  # the magic, the version, and where the manifest starts and ends
 _ROW = 4096  # bytes. All before the checksums is whole rows
 _PIECE = 256 * _ROW  # what one checksum covers
@@ -27,6 +29,23 @@ _PIECES_A_THREAD = 8
 _MOST_THREADS = 8
 
 Block = tuple[int, int]  # its start and its end
+
+
+def is_saved(path: str) -> bool:
+    """By its name, or else by its first bytes."""
+    if path.lower().endswith(SUFFIX):
+        return True
+    with suppress(OSError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def check_replaceable(path: str) -> None:
+    """Any other file could be the ONNX model, its weights or a sample."""
+    if Path(path).is_file() and Path(path).stat().st_size and not is_saved(path):
+        raise ValueError(f"{path} exists and is not a saved model: name a new file, or remove it")
 
 
 class Writer:
