@@ -1,6 +1,7 @@
 """Models that are restated as they load: old opsets, float16, and what ONNX Runtime has fused."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import onnx
@@ -239,3 +240,24 @@ def test_the_constants_of_a_function_are_read():
         }"""
     )
     compare(model, FEED)
+
+
+def _function(name, operator, attribute, domain="", **declared):
+    """One node, which is given the function's attribute "slope"."""
+    node = helper.make_node(operator, ["x"], ["y"], domain=domain)
+    node.attribute.add(name=attribute, ref_attr_name="slope", type=onnx.AttributeProto.FLOAT)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("own", 1)]
+    return helper.make_function("own", name, ["x"], ["y"], [node], opsets, **declared)
+
+
+@pytest.mark.parametrize(("operator", "native"), [("Inner", True), ("Outer", False)])
+def test_a_function_takes_the_defaults_of_its_attributes(operator, native):
+    b = Builder()
+    call = partial(getattr(b, operator), b.input("x", [4]), domain="own")
+    model = b.model(call(), call(slope=0.25))
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    half = [helper.make_attribute("slope", 0.5)]
+    model.functions.append(_function("Inner", "LeakyRelu", "alpha", attribute_protos=half))
+    if operator == "Outer":
+        model.functions.append(_function("Outer", "Inner", "slope", "own", attributes=["slope"]))
+    compare(model, {"x": np.arange(-3, 1, dtype=np.float32)}, native=native)

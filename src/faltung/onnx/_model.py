@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.onnx._errors import InvalidModelError, restated
-from faltung.onnx._expansion import check_expansion, has_convolutions, subgraphs
+from faltung.onnx._expansion import check_expansion, has_convolutions, nodes_within, subgraphs
 from faltung.onnx._files import DataFolder, ModelFiles
 from faltung.onnx._messages import DecodeError, ModelProto, attribute_value, package
 from faltung.onnx._tensors import densified, embed, to_array
@@ -163,10 +163,26 @@ def _constant(node: Any, folder: DataFolder | None) -> Array | None:
 def _inlined(proto: Any) -> Any:
     from onnx.inliner import inline_local_functions
 
+    _state_defaults(proto)
     try:
         return inline_local_functions(proto)
     except (RuntimeError, package().checker.ValidationError) as error:
         raise ValueError(f"its functions cannot be expanded: {error}") from None
+
+
+def _state_defaults(proto: Any) -> None:
+    """In each call of a function. ONNX's inliner would take them for absent attributes."""
+    functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
+    nodes = [node for owner in (proto.graph, *proto.functions) for node in nodes_within(owner.node)]
+    omits = passes_on = False
+    for node in nodes:
+        if function := functions.get((node.domain, node.op_type, node.overload)):
+            given, defaults = {each.name: each for each in node.attribute}, function.attribute_proto
+            omits |= not given.keys() >= {*function.attribute}
+            passes_on |= any(given.get(each.name, each).ref_attr_name for each in defaults)
+            node.attribute.extend(each for each in defaults if each.name not in given)
+    if omits and passes_on:
+        raise ValueError("its functions cannot be expanded: one may pass on an absent attribute")
 
 
 def operator_of(node: Any) -> str:
