@@ -12,6 +12,7 @@ from math import prod
 from faltung.algorithms.chains.choice import Chosen, Terms, choose_chain
 from faltung.algorithms.chains.schedule import ChainSchedule
 from faltung.graph.lowering import Launch, Lowering
+from faltung.graph.ops.channels import channels_last
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.pointwise import Reduce
 from faltung.graph.placed import ARENA, Buffer, Placed
@@ -103,7 +104,7 @@ class _Joiner:
         site, (means,) = lowering.site(pooling[0].node), self._placed(pooling[-1].operands[:1])
         assert means
         shape = *y.shape[:2], 2 * chain.blocks, *[1] * (len(y.shape) - 3)
-        sums = site.temporary(shape, (0, *range(2, len(shape)), 1), chain.middle.nest.dtype)
+        sums = site.temporary(shape, channels_last(shape), chain.middle.nest.dtype)
         program = self._program(at, chain, threads, True)
         lowering.append(joined._replace(work=program, operands=[*operands, sums]))
         op.finish(site, sums, means, prod(y.shape[2:]))

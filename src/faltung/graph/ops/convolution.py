@@ -12,6 +12,7 @@ import numpy as np
 
 from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
+from faltung.graph.ops.channels import channels_last
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.quantized import ByteOperands
 from faltung.graph.placed import Placed
@@ -149,7 +150,7 @@ class Convolution(Op):
             return self._lower_apart(site, own, inputs)
         order = tuple(range(len(site.shape)))
         if self.kind not in ("linear", "wgrad"):
-            order = (0, *order[2:], 1)
+            order = channels_last(site.shape)
         y = site.result(order, reusable=[len(inputs) - 1] if self.residual else [])
         self._launch(site, x, w, rest, y)
         return y
@@ -314,7 +315,7 @@ def _by_channel(site: Site, x: Placed, dtype: np.dtype[Any]) -> Placed:
     """With contiguous channels of this dtype, if need be by a copy."""
     if (x.strides[1], x.dtype) == (1, dtype):
         return x
-    return site.copy(x, site.temporary(x.shape, (0, *range(2, len(x.shape)), 1), dtype))
+    return site.copy(x, site.temporary(x.shape, channels_last(x.shape), dtype))
 
 
 def _steps(placed: Placed) -> Shape:

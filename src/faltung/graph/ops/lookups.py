@@ -6,6 +6,7 @@ from math import prod
 
 from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
 from faltung.graph.node import Inferred, Op
+from faltung.graph.ops.channels import channels_last
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents, agreed, are_known, broadcast
@@ -81,7 +82,7 @@ class GridSample(Op):
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         (x, grid), (batch, channels, *spatial) = inputs, site.shape
-        order, points = (0, *range(2, len(x.shape)), 1), prod(spatial)
+        order, points = channels_last(x.shape), prod(spatial)
         y = site.result(order)
         if not prod(y.shape):
             return y
