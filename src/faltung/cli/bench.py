@@ -16,7 +16,7 @@ from faltung.bench.regret import Regret, measure_regret
 from faltung.bench.selection import select
 from faltung.bench.whole_model import Race, model_workload, race
 from faltung.bench.workloads import Workload
-from faltung.cli import flags
+from faltung.cli import flags, scaling
 from faltung.cli.console import USAGE_STATUS, fail, print_json, show, warn
 from faltung.cli.progress import report_skipped, run_each
 from faltung.cli.reports.floors import floors_json, kinds_table, limits_line, nodes_table
@@ -45,7 +45,7 @@ def bench(
     plain: flags.Plain = False,
     dtype: flags.Dtype = None,
     device: flags.Device = None,
-    threads: flags.Threads = None,
+    threads: flags.ThreadCounts = None,
     algorithm: flags.Algorithm = None,
     numerics: flags.Numerics = None,
     precision: flags.Precision = None,
@@ -76,6 +76,14 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Time a network's convolutions, beside each other engine that is installed."""
+    counts = [] if threads is None else scaling.thread_counts(threads)
+    if scales := len(counts) > 1:
+        others = {"--profile": profile, "--regret": regret, "--worst": worst, "--verify": verify}
+        if given := next(filter(others.get, others), None):
+            fail(f"{given} takes one count of threads, got {threads}", USAGE_STATUS)
+        if names_model(source):
+            choices = patterns, directions, layout, packed, plain, dtype, device
+            flags.reject_layer_flags("bench with several --threads", *choices)
     if profile:
         if not names_model(source):
             fail(f"--profile needs an ONNX model, got {source[0]}", USAGE_STATUS)
@@ -100,8 +108,15 @@ def bench(
         fail(f"{given} compares with other engines, which {other} leaves out", USAGE_STATUS)
     if plot:
         check_plot(plot)
-    engine = threads, algorithm, numerics, precision, deterministic, workspace_limit
-    with flags.engine_options(*engine) as opts:
+    engine = algorithm, numerics, precision, deterministic, workspace_limit
+    packages = [] if no_peers else peer or PACKAGES
+    with flags.engine_options(max(counts, default=None), *engine) as opts:
+        if scales and names_model(source):
+            load = partial(load_model, source, batch, dtype)
+            scaling.report(
+                scaling.of_model(source[0], load, counts, rounds, packages), plot, as_json
+            )
+            return
         model = load_model(source, batch, dtype) if names_model(source) else None
         if model and profile:
             _against_the_floors(model, opts, rounds, worst, as_json)
@@ -119,9 +134,12 @@ def bench(
             fail("--worst needs a peer, and none is installed for these layers", USAGE_STATUS)
         whole = None
         if model and workload.device == "cpu":
-            whole = race(model, opts.threads, rounds, [] if no_peers else peer or PACKAGES, warn)
+            whole = race(model, opts.threads, rounds, packages, warn)
         settings = Settings(opts.threads, rounds, verify, peers, warn)
-        _against_peers(workload, opts, settings, whole, worst, plot, as_json)
+        if scales:
+            scaling.report(scaling.of_layers(workload, counts, opts, settings), plot, as_json)
+        else:
+            _against_peers(workload, opts, settings, whole, worst, plot, as_json)
 
 
 def _against_peers(

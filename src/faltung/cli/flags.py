@@ -108,6 +108,14 @@ Device = Annotated[
 Threads = Annotated[
     int | None, _engine_option(min=1, help="Threads to run on.", show_default="usable cores")
 ]
+ThreadCounts = Annotated[
+    str | None,
+    _engine_option(
+        metavar="N[,N...]",
+        help="Threads to run on. Several counts show the scaling.",
+        show_default="usable cores",
+    ),
+]
 Algorithm = Annotated[
     str | None, _engine_option(help=f"Force one of: {', '.join(_ON_ANY_DEVICE)}.")
 ]

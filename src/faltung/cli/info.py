@@ -11,17 +11,18 @@ from faltung.algorithms import KERNEL_VERSION
 from faltung.bench.peers import PACKAGES
 from faltung.cli import flags
 from faltung.cli.cache import usage_json, usage_lines
-from faltung.cli.console import byte_size, print_json
+from faltung.cli.console import byte_size, counted, print_json
 from faltung.cli.reports.summaries import Json
 from faltung.jit.target import host_target
 from faltung.planner.cache import plan_cache
 from faltung.planner.machine import machine_name
 from faltung.problem.options import current_options
 from faltung.runtime.code_cache import code_cache
-from faltung.system.cores import cpu_model, usable_cores
+from faltung.system.cores import cpu_model, topology, usable_cores
 from faltung.system.folders import cache_folder
 
 _PACKAGES = ("numpy", "llvmlite", "triton", "dask", "onnx", *PACKAGES)
+_PARTS = {"physical_cores": "physical core", "l3_groups": "L3 group", "numa_nodes": "NUMA node"}
 
 
 def info(as_json: flags.Json = False) -> None:
@@ -38,7 +39,7 @@ def info(as_json: flags.Json = False) -> None:
         "instruction set": "{isa}, {registers} registers of {vector_bits} bits".format(**cpu),
         "special products": ", ".join(cpu["products"]) or "none",
         "CPU caches": ", ".join(f"{level} {byte_size(size)}" for level, size in caches.items()),
-        "cores": f"{cpu['usable_cores']} usable of {cpu['cores']}",
+        "cores": f"{cpu['usable_cores']} usable of {cpu['cores']}{_layout(cpu['topology'])}",
         "algorithms": ", ".join(facts["algorithms"]),
         "options": _assignments(facts["options"]),
         "environment": _assignments(facts["environment"]) or "no variable is set",
@@ -67,6 +68,7 @@ def _facts() -> Json:
             "cache_bytes": {"L1": target.l1_bytes, "L2": target.l2_bytes, "L3": target.l3_bytes},
             "cores": os.cpu_count(),
             "usable_cores": usable_cores(),
+            "topology": _topology(),
         },
         "algorithms": flags.ALGORITHM_NAMES,
         "options": current_options()._asdict() | {"plan_cache_limit": plan_cache.limit},
@@ -80,6 +82,17 @@ def _facts() -> Json:
         "cache_folder": str(cache_folder()),
         "cache_refusal": code_cache.refusal(),
     }
+
+
+def _topology() -> Json:
+    found = topology()
+    counts = len(found.cores), len(found.groups), found.nodes
+    return dict(zip(_PARTS, counts, strict=True)) if found.cores else {}
+
+
+def _layout(counts: Json) -> str:
+    parts = [counted(n, _PARTS[name]) for name, n in counts.items()]
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _version(package: str) -> str | None:

@@ -33,7 +33,7 @@ def by_direction(results: Iterable[R]) -> dict[str, list[R]]:
     return groups
 
 
-def heading(name: str, results: Sequence[Result], options: Options) -> str:
+def heading(name: str, results: Sequence[Result], options: Options, threads: str = "") -> str:
     """What the layers of one direction have in common, and the options that they ran under."""
     problems = [result.layer.problem for result in results]
     direction, device = results[0].layer.direction, problems[0].device
@@ -50,7 +50,7 @@ def heading(name: str, results: Sequence[Result], options: Options) -> str:
         f"batch {batches[0]}" + f" to {batches[-1]}" * (len(batches) > 1),
         either(memory_format_of(problem).replace("_", "-") for problem in problems),
         f"{packing} weights" * (direction != "wgrad"),
-        counted(options.threads, "thread") if device == "cpu" else f"on {device}",
+        threads or counted(options.threads, "thread") if device == "cpu" else f"on {device}",
         "TF32 allowed" * (options.allow_tf32 and device != "cpu"),
         "bfloat16 allowed" * (options.allows_bfloat16 and device == "cpu"),
         "strict" * (options.numerics == "strict"),
