@@ -13,6 +13,7 @@ from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest
 
 LARGEST_WORKSPACE = 8 << 20  # of scratch for each thread, and of what steps share; weights aside
+FEW_THREADS = 4  # likely settings suit so many. For more, the planner turns their knobs.
 
 Setting = tuple[Any, ...]  # a value for each knob of a family
 USUAL = "usual"  # a knob's value that leaves it to the family. A configuration does not name it.
@@ -50,6 +51,10 @@ class Request:
     bfloat16: bool = False  # float32 factors may be rounded to it
     surroundings: Surroundings = ALONE
     trusts: Callable[[str], bool] = lambda _: True  # a form of product; asking may run its trial
+
+    def sizes(self, usual: tuple[int, ...], finer: tuple[int, ...]) -> tuple[int, ...]:
+        """A knob's values. Many threads need more of them, to get a whole number of tasks each."""
+        return tuple(sorted(usual + finer)) if self.threads > FEW_THREADS else usual
 
     @property
     def promises_no_workspace(self) -> bool:

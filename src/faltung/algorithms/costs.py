@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import mul
 from typing import NamedTuple
@@ -17,7 +18,10 @@ Counts = dict[str, float]
 SCATTERED = 4  # times the cost of a byte that comes in order
 _STREAMING_CYCLES = {"l3_byte": 0.07, "memory_byte": 0.08}  # they add up: 14 and 7 bytes a cycle
 UNHIDDEN = 0.2  # the least share of fetching cold weights that shows
-_TAIL = 0.3  # cores differ in speed, so this much of the last task is spent waiting
+_TAIL = 0.6  # cores differ in speed, so many spend this much of the last task waiting, and two half
+_SLOWEST = 0.15  # or this much, where each of many has one task and there is nothing to steal
+_LAUNCH_A_THREAD = 0.125  # each further one takes its turn at the step's counters
+_CORES_THAT_FILL_MEMORY = 10  # together they stream as much as a socket's memory delivers
 # A pair of bands on the matrix unit. Its loads from L2 set the pace of a step, not its products.
 _MATRIX_STEP, _SPLIT_STEP = 170.0, 280.0
 _MATRIX_EPILOGUE, _MATRIX_TURN = 250.0, 150.0  # the first runs beside the steps
@@ -25,6 +29,19 @@ _MATRIX_EPILOGUE, _MATRIX_TURN = 250.0, 150.0  # the first runs beside the steps
 
 def price(counts: Counts, prices: Prices = FIXED) -> float:
     return sum(map(mul, map(prices.__getitem__, counts), counts.values()), 0.0)
+
+
+def launch_cycles(threads: int, prices: Prices = FIXED) -> float:
+    """The price is that of two threads."""
+    return prices["launch"] * (1 + _LAUNCH_A_THREAD * (threads - 2)) if threads > 1 else 0.0
+
+
+def fastest_team(cycles: Callable[[int], float], most: int) -> tuple[float, int]:
+    """The least cycles, and their threads: the most, halved for as long as that pays, or one."""
+    best, threads = (cycles(most), most), most
+    while threads > 2 and (halved := (cycles(threads := ceil_div(threads, 2)), threads)) < best:
+        best = halved
+    return min(best, (cycles(1), 1)) if most > 1 else best
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,7 @@ class Work:
     per_block: Counts = field(default_factory=dict)
     fixed_cycles: float = 0.0
     weight_bytes: int = 0  # that each block reads
+    unevenness: float = 1.0  # the largest block over the average one
 
     def at(self, prices: Prices) -> Cost:
         return Cost(self, prices, price(self.counts, prices), price(self.per_block, prices))
@@ -65,8 +83,12 @@ class Cost(NamedTuple):
         if threads == 1:
             return spread + work.blocks * repeated + work.fixed_cycles
         tasks = max(work.tasks, 1)
-        share, blocks = (ceil_div(tasks, threads) + _TAIL) / tasks, ceil_div(work.blocks, threads)
-        return share * spread + (blocks + _TAIL) * repeated + work.fixed_cycles + prices["launch"]
+        tail = _SLOWEST if 2 < tasks <= threads else _TAIL * (1 - 1 / threads)
+        share = (max(ceil_div(tasks, threads), work.unevenness) + tail) / tasks
+        blocks = max(ceil_div(work.blocks, threads), work.unevenness) + tail
+        streaming = work.counts.get("memory_byte", 0.0) * sum(_STREAMING_CYCLES.values())
+        busiest = max(share * spread + blocks * repeated, streaming / _CORES_THAT_FILL_MEMORY)
+        return busiest + work.fixed_cycles + launch_cycles(threads, prices)
 
     def cold_cycles(self, threads: int) -> float:
         """What it adds if the weights come from memory: the first block of each thread waits."""

@@ -6,9 +6,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import product
-from operator import attrgetter, contains
+from operator import attrgetter, contains, itemgetter
 
-from faltung.algorithms.base import ALONE, USUAL, Family, Request, Schedule, Setting, Surroundings
+from faltung.algorithms.base import (
+    ALONE,
+    FEW_THREADS,
+    USUAL,
+    Family,
+    Request,
+    Schedule,
+    Setting,
+    Surroundings,
+)
+from faltung.algorithms.costs import fastest_team, launch_cycles
+from faltung.jit.integers import ceil_div
 from faltung.jit.steps import threads_within
 from faltung.jit.tracing import settled, unbranched
 from faltung.planner.backends import AnyTarget, backend_of
@@ -21,6 +32,9 @@ from faltung.problem.options import Options
 from faltung.problem.values import changed, lazy
 
 _NOMINAL_THREADS = 4  # what a deterministic choice is made for
+_REFINED, _GAIN = 4, 0.98  # so many choices are refined, while each turn leaves under this
+_SERVER_THREADS, _SERVER_TOLL = 64, 1.02  # what one thread may pay for a weight gradient's shares
+_CACHED_LAYERS = 32  # a layer's weights stay in L3 if so many like it would
 _by_cycles = attrgetter("cycles")
 
 
@@ -53,7 +67,9 @@ class Offers:
             if choices and family.floor > self.options.threads * min(map(_by_cycles, choices)):
                 break
             choices += self._priced((algorithm, family, setting) for setting in family.likely)
-        return choices
+        if self.nest.kind == "wgrad" and (model := self._model):
+            choices += filter(None, [self.recall(model.algorithm, model.configuration)])
+        return choices + self._refined(choices) if self.options.threads > FEW_THREADS else choices
 
     @lazy
     def ranked(self) -> list[Choice]:
@@ -99,14 +115,37 @@ class Offers:
 
     def neighbours(self, choice: Choice) -> list[Choice]:
         """What one knob, or the thread count, changes it into."""
+        most, own = self.options.threads, choice.threads
         family, setting = self._parse(choice.algorithm, choice.configuration)
-        turned = [
+        teams = sorted({1, ceil_div(own, 2), min(2 * own, most), most} - {own} or {1})
+        same = [(choice.algorithm, family, setting)]
+        return self._turned(choice) + [c for team in teams for c in self._priced(same, team)]
+
+    def _turned(self, choice: Choice, sizes_only: bool = False) -> list[Choice]:
+        family, setting = self._parse(choice.algorithm, choice.configuration)
+        return self._priced(
             (choice.algorithm, family, (*setting[:knob], value, *setting[knob + 1 :]))
             for knob, values in enumerate(family.knobs.values())
+            if not sizes_only or all(isinstance(value, int) for value in values)
             for value in values
-        ]
-        threads = self.options.threads if choice.threads == 1 else 1
-        return self._priced(turned) + self._priced([(choice.algorithm, family, setting)], threads)
+        )
+
+    def _refined(self, choices: list[Choice]) -> list[Choice]:
+        """Many threads need other blocks. Knobs are turned for those that could gain enough."""
+        threads, refined = self.options.threads, list[Choice]()
+        ideals = [(self._cycles(choice, 1) / threads, choice) for choice in choices]
+        for ideal, choice in sorted(ideals, key=itemgetter(0))[:_REFINED]:
+            least = min(map(_by_cycles, choices + refined))
+            while ideal + launch_cycles(threads, self._prices) < _GAIN * least:
+                turned = min([choice, *self._turned(choice, sizes_only=True)], key=_by_cycles)
+                if turned.cycles >= _GAIN * choice.cycles:
+                    break
+                refined.append(choice := turned)
+        return refined
+
+    def _cycles(self, choice: Choice, threads: int) -> float:
+        works = works_of(choice.schedule, choice.packs_ahead, self.target)
+        return sum(work.cycles(min(threads, work.tasks) or 1, self._prices) for work in works)
 
     @lazy
     def _all_families(self) -> list[tuple[str, Family]]:
@@ -183,9 +222,12 @@ class Offers:
         most = threads_within(self.options.workspace_limit, shared, scratch, useful)
         if not most:
             return None
-        counts = {most} if threads else {1, most}
-        cycles, threads = min((sum(cost.cycles(n) for cost in costs), n) for n in counts)
-        if self.surroundings.cold:
+
+        def on(team: int) -> float:
+            return sum(cost.cycles(team) for cost in costs)
+
+        cycles, threads = (on(most), most) if threads else fastest_team(on, most)
+        if self.surroundings.cold or self._is_pushed_out(schedule):
             cycles += costs[0].cold_cycles(threads)
         return Choice(algorithm, configuration, schedule, threads, ahead, cycles)
 
@@ -199,6 +241,12 @@ class Offers:
         named = ((name, reason) for name, reason in reasons if wanted in (None, name))
         return UnsupportedError("; ".join(f"algorithm={n!r} does not apply: {r}" for n, r in named))
 
+    def _is_pushed_out(self, schedule: Schedule) -> bool:
+        """Transformed weights may leave the caches where raw ones would stay. That shows once
+        many threads have too little else to do."""
+        is_crowded = self.surroundings.in_graph and self.options.threads > FEW_THREADS
+        return is_crowded and bool(schedule.packed_bytes > self.target.l3_bytes // _CACHED_LAYERS)
+
     def _is_bounded(self, schedule: Schedule) -> bool:
         largest = unbranched(max, schedule.scratch_bytes, schedule.shared_bytes)
         return schedule.grows_with_kernel or largest <= self._backend.largest_workspace
@@ -207,8 +255,18 @@ class Offers:
         return self._arithmetic in (None, (algorithm, schedule.arithmetic))
 
     @lazy
+    def _model(self) -> Choice | None:
+        """The choice whose order of summation all must have."""
+        options = self.options
+        return (
+            _deterministic_choice(self.nest, options, self.target)
+            if options.deterministic
+            else None
+        )
+
+    @lazy
     def _arithmetic(self) -> object:
-        return deterministic_arithmetic(self.nest, self.options, self.target)
+        return self._model and (self._model.algorithm, self._model.schedule.arithmetic)
 
     def _reasons(self, choices: list[Choice]) -> dict[str, str]:
         options, served = self.options, {choice.algorithm for choice in choices}
@@ -229,10 +287,14 @@ def _read(configuration: str) -> tuple[str, dict[str, int | str]]:
     }
 
 
-def deterministic_arithmetic(nest: Nest, options: Options, target: AnyTarget) -> object:
+def _deterministic_choice(nest: Nest, options: Options, target: AnyTarget) -> Choice:
     """Decided on a problem that knows nothing of batch, strides, threads, caches or tuning."""
     nominal = options._replace(threads=_NOMINAL_THREADS, deterministic=True)
     offers = Offers(nest.plain(), nominal, False, target.with_usual_caches())
-    offers._arithmetic = None
+    offers._model = None
     model = offers.best()
-    return model.algorithm, model.schedule.arithmetic
+    if nest.kind == "wgrad":  # Its tasks are parts of its sums, so a server's must be cut now.
+        toll = _SERVER_TOLL * offers._cycles(model, 1)
+        cheap = (c for c in offers._turned(model, sizes_only=True) if offers._cycles(c, 1) <= toll)
+        model = min([model, *cheap], key=lambda choice: offers._cycles(choice, _SERVER_THREADS))
+    return model

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from faltung.algorithms.base import LARGEST_WORKSPACE, Schedule
 from faltung.algorithms.chains.links import Depthwise, as_depthwise, as_head, as_tail
 from faltung.algorithms.chains.schedule import ChainSchedule
-from faltung.algorithms.costs import UNHIDDEN
+from faltung.algorithms.costs import UNHIDDEN, launch_cycles
 from faltung.algorithms.depthwise.sliding import strip_for
 from faltung.algorithms.direct.blocking import TASK_MULTIPLICATIONS, DirectSchedule
 from faltung.algorithms.prices import Prices
@@ -123,7 +123,7 @@ class _Costs:
         weights = chain.head.packed_bytes + (chain.tail.packed_bytes if chain.tail else 0)
         sharing = min(threads, ceil_div(nest.outputs, chain.chunk))
         cycles = work * (ceil_div(tasks, threads) + _TAIL * (threads > 1)) / tasks + halos
-        cycles += self._fetching(weights / sharing) + prices["launch"] * (threads > 1)
+        cycles += self._fetching(weights / sharing) + launch_cycles(threads, prices)
         return cycles + (0 if chain.tail else self._tail_apart)
 
     def _dense(self, layer: DirectSchedule) -> float:
@@ -139,8 +139,8 @@ class _Costs:
         size = prod(source.pixels) * source.outputs * source.itemsize(source.y) if source else 0
         passage = size * _PASSAGE * prices["cold_byte"]
         on_one = work + passage * (size > target.l2_bytes // 2) + self._fetching(weights)
-        shared = (work * _UNEVEN + passage + self._fetching(weights)) / threads + prices["launch"]
-        return min(on_one, shared)
+        shared = (work * _UNEVEN + passage + self._fetching(weights)) / threads
+        return min(on_one, shared + launch_cycles(max(threads, 2), prices))
 
     def _fetching(self, weights: float) -> float:
         return UNHIDDEN * weights * self._terms.prices["cold_byte"]

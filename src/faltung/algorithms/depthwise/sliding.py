@@ -225,4 +225,4 @@ class SlidingGradient(PatchSchedule):
         for name, count in _sliding_counts(self.nest, self.chunk, target).items():
             add(counts, name, count)
         add(counts, "transform", counts["tile"] * prod(self.nest.kernel))  # sums go through memory
-        return Work(self.tasks, counts)
+        return self.with_combining(counts, target)

@@ -247,7 +247,8 @@ class DirectSchedule(Schedule):
             times = blocks * chunks * (pieces if self._stages_pieces else 1)
             for name in list(staging):
                 add(counts, name, times * staging.pop(name))
-        return Work(blocks * chunks, counts, blocks, staging, weight_bytes=weights)
+        uneven = prod(self.block) / pixels
+        return Work(blocks * chunks, counts, blocks, staging, 0.0, weights, uneven)
 
     def packing_work(self, target: Target) -> Work:
         vectors = panels_size(self.nest, self.tile.width) // self.tile.lanes
@@ -342,7 +343,8 @@ def direct_families(
         return schedule
 
     modes = packing_modes(request)
-    knobs = {"tiles": (4, 10, 20, 40, 80), "panels": (1, 2, 4, 16), "staging": stagings}
+    heights = request.sizes((4, 10, 20, 40, 80), finer=(2, 6, 14))
+    knobs = {"tiles": heights, "panels": (1, 2, 4, 16), "staging": stagings}
     # Each chunk of outputs unfolds anew.
     shapes = [(10, 16, "ahead")] if unfold else _likely_shapes(nest, tile, modes)
     enough = 2 if panels_at_once(tile) == 2 else 4

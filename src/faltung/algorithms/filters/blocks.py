@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.algorithms.base import LARGEST_WORKSPACE
-from faltung.algorithms.costs import Work
+from faltung.algorithms.costs import Work, fastest_team
 from faltung.jit.integers import round_up
 from faltung.jit.target import Target
 from faltung.kernels.filters.windows import Cut
@@ -73,7 +73,8 @@ def blockings(job: Job, target: Target, threads: int) -> list[Blocking]:
         tasks = prod(pieces)
         slowed = cycles * _slowdown(size, target) * max(1, cycles / tasks / _LONGEST_TASK)
         work = Work(tasks, {"fma_cycle": slowed})
-        found += [(work.cycles(n), n, pieces) for n in {1, min(threads, tasks)}]
+        team = fastest_team(work.cycles, min(threads, tasks))[1]
+        found += [(work.cycles(n), n, pieces) for n in {1, team, min(threads, tasks)}]
         halved = [
             (*pieces[:axis], min(2 * count, most[axis]), *pieces[axis + 1 :])
             for axis, count in enumerate(pieces)

@@ -127,7 +127,7 @@ def _families(
     knobs: dict[str, Sequence[Any]] = {
         "tiles": (6, 12, 18, 30, 64),
         "across": ("batch", "image"),
-        "panels": (1, 2, 4),
+        "panels": request.sizes((1, 2, 4), finer=(8,)),
         "slices": (1, 2),
         "packing": modes,
     }

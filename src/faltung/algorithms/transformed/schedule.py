@@ -374,7 +374,7 @@ class TransformedSchedule(Schedule):
             add(per_block, "transform", tiles * self._guard.accesses_a_tile)
         add_transform_traffic(per_block, target, SCATTERED * inputs, footprint)
         add_transform_traffic(per_block, target, 2 * inputs, 2 * strip)
-        return Work(blocks * chunks, counts, blocks, per_block, FIXED_CYCLES, weights)
+        return Work(blocks * chunks, counts, blocks, per_block, FIXED_CYCLES, weights, rows / tiles)
 
     def packing_work(self, target: Target) -> Work:
         counts = self._weights_counts(target)

@@ -231,4 +231,4 @@ class TransformingSchedule(PatchSchedule):
         # Of few pixels, two channels share too few for the guard to take most results on trust.
         tested = min(1.0, (_FEW_PIXELS / prod(nest.pixels)) ** 4)
         add(counts, "transform", kernels * prod(nest.kernel) * (2 + 60 * tested))
-        return Work(self.tasks, counts, fixed_cycles=FIXED_CYCLES)
+        return self.with_combining(counts, target, FIXED_CYCLES)

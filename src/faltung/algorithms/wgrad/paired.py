@@ -168,7 +168,7 @@ class PairedSchedule(PatchSchedule):
         moved = size * blocks * prod(self.block) * (channels + self.chunk)
         add_traffic(counts, target, moved, images)
         add_traffic(counts, target, 2 * blocks * self.sums_bytes, self.scratch_bytes)
-        return Work(self.tasks, counts)
+        return self.with_combining(counts, target)
 
 
 def paired_family(nest: Nest, special: Nest, request: Request) -> Family:

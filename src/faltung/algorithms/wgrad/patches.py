@@ -7,7 +7,7 @@ from math import prod
 
 from faltung.algorithms.accuracy import round_length
 from faltung.algorithms.base import LARGEST_WORKSPACE, Schedule
-from faltung.algorithms.costs import Counts, add, add_traffic
+from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
@@ -26,7 +26,8 @@ from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
 
-SHARES = (1, 2, 8, 32)  # of the pixels; not by the threads, on which no sum may depend
+SHARES = (1, 2, 4, 8, 16, 32, 64, 128)  # of the pixels, whichever threads then run them
+_LIKELY_SHARES = (1, 2, 8, 32)
 _BLOCKS_A_SHARE = 3
 
 
@@ -132,11 +133,18 @@ class PatchSchedule(Schedule):
         return steps
 
     def finishing_counts(self, target: Target) -> Counts:
+        """Without the adding up of shares."""
         vectors = self.tasks * self.sums_bytes / target.vector_bytes
         counts: Counts = {"task": self.tasks, "transpose": vectors / self.shares}
-        add(counts, "share", vectors * (self.shares > 1))
+        add(counts, "share", vectors / 2 * (self.shares > 1))
         add_traffic(counts, target, 3 * self.shared_bytes, self.shared_bytes)
         return counts
+
+    def with_combining(self, counts: Counts, target: Target, fixed_cycles: float = 0.0) -> Work:
+        """One thread adds up all the shares of a patch."""
+        vectors = self.shares * self.sums_bytes / target.vector_bytes * (self.shares > 1)
+        patches = self.tasks // self.shares
+        return Work(self.tasks, counts, patches, {"share": vectors / 2}, fixed_cycles)
 
     @property
     def _dw_as_weights(self) -> Nest:
@@ -150,7 +158,7 @@ def enough_shares(
     patches = nest.groups * ceil_div(nest.inputs, inputs) * ceil_div(nest.outputs, outputs)
     blocks = ceil_div(prod(nest.pixels), pixels)
     enough = 1
-    for shares in SHARES:
+    for shares in _LIKELY_SHARES:
         # Idle threads are worth any cut; evening out their loads only one into long shares.
         idle = enough * patches < threads
         uneven = enough * patches < tasks * threads

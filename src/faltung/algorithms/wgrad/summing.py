@@ -146,7 +146,7 @@ class SummingSchedule(PatchSchedule):
         lines = pixels * panels * ceil_div(rows, tile.rows)
         crowds_l2 = prod(self.block) * (pitch & -pitch) > target.l2_bytes / 4
         add(counts, "line", lines * min(1.0, stream / target.l1_bytes) * (1 + crowds_l2))
-        return Work(self.tasks, counts)
+        return self.with_combining(counts, target)
 
 
 def summing_families(
