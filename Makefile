@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 
-.PHONY: test-windows test-arm cross-check
+.PHONY: test-many-cores test-windows test-arm cross-check
 .PHONY: demo test soak giants scipy-check isa-check applications gpu-check gpu-sweep lint format example clean
 
 demo: .venv/runtime.stamp
@@ -13,6 +13,10 @@ demo: .venv/runtime.stamp
 test: .venv/dev.stamp
 	$(BIN)/python -m compileall -q src
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
+
+# The suite on 64 threads, however few cores there are. TESTS names some of it.
+test-many-cores: .venv/dev.stamp
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --cores 64 --numprocesses 2 $(TESTS)
 
 # Under Wine and QEMU: see docs/platforms.md. TESTS names other tests, and options for pytest.
 test-windows: TESTS ?= $(addprefix tests/,api cli graph onnx planner platforms problem runtime saved system)

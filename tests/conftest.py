@@ -21,7 +21,7 @@ else:
 # The suite's bits and plans do not depend on a matrix unit, unless --matrix-unit asks for one.
 NO_MATRIX_UNIT = {"FALTUNG_MAX_ISA": os.environ.get("FALTUNG_MAX_ISA", "avx512")}
 
-from support import harness, matrix_unit  # noqa: E402
+from support import harness, many_cores, matrix_unit  # noqa: E402
 from support.harness import ALGORITHM_NAMES, FAMILIES, GRADIENTS  # noqa: E402
 
 import faltung  # noqa: E402
@@ -47,6 +47,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--matrix-unit", action="store_true", help="plan with AMX, emulated if this CPU has none"
     )
+    parser.addoption("--cores", type=int, help="plan and run as if the machine had so many")
 
 
 def pytest_configure(config):
@@ -57,6 +58,8 @@ def pytest_configure(config):
     else:
         os.environ.update(NO_MATRIX_UNIT)
     matrix_unit.skip_trials()
+    if cores := config.getoption("--cores"):
+        many_cores.pretend(cores)
     # Triton reads this as it is imported, which PyTorch may do in any test.
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"

@@ -7,7 +7,7 @@ from support.onnx_models import Builder
 from typer.testing import CliRunner
 
 from faltung.bench import cases, whole_model
-from faltung.cli import app
+from faltung.cli import app, scaling
 from faltung.problem.options import current_options
 
 LAYER = "mb1ic8ih6oc8kh1"
@@ -31,17 +31,18 @@ def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *arguments], catch_exceptions=False)
 
 
-def test_a_table_and_a_chart_of_layers(tmp_path):
+def test_a_table_and_a_chart_of_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "allowed_cores", lambda: 2)
     pytest.importorskip("matplotlib"), pytest.importorskip("onnxruntime")
     chart = tmp_path / "scaling.svg"
-    result = bench(LAYER, "--threads", "1000,1, 4", "--peer", "onnxruntime", "--plot", str(chart))
+    result = bench(LAYER, "--threads", "3,1", "--peer", "onnxruntime", "--plot", str(chart))
     rows = [line.split() for line in result.stdout.splitlines() if line.rstrip().endswith("x")]
-    assert rows[:2] == [
+    assert rows == [
         ["1", "13.000", "1.00x", "100%", "8.000", "1.00x", "0.62x"],
-        ["4", "4.000", "3.25x", "81%", "8.000", "1.00x", "2.00x"],
+        ["3", "5.000", "2.60x", "87%", "8.000", "1.00x", "1.60x"],
     ]
-    assert "1 to 1000 threads" in result.stdout
-    assert "which 1000 threads have to share" in result.stderr
+    assert "1 to 3 threads" in result.stdout
+    assert "has 2 cores, which 3 threads have to share" in result.stderr
     assert all(name in chart.read_text() for name in ("faltung", "ONNX Runtime", "ideal"))
 
 
@@ -49,9 +50,9 @@ def test_a_model_is_timed_as_a_whole(tmp_path):
     builder, path = Builder(), tmp_path / "model.onnx"
     path.write_bytes(builder.model(builder.Neg(builder.input("x", [4]))).SerializeToString())
     result = bench(str(path), "--threads", "2,4", "--no-peers", "--json")
-    (scaling,) = json.loads(result.stdout)["scaling"]
-    assert [row["threads"] for row in scaling["rows"]] == [2, 4]
-    assert [row["efficiency"] for row in scaling["rows"]] == pytest.approx([1, 7 / 8])
+    (model,) = json.loads(result.stdout)["scaling"]
+    assert [row["threads"] for row in model["rows"]] == [2, 4]
+    assert [row["efficiency"] for row in model["rows"]] == pytest.approx([1, 7 / 8])
 
 
 @pytest.mark.parametrize(

@@ -95,11 +95,11 @@ def test_an_invalid_variable_warns_once(monkeypatch):
     assert len(caught) == 1
 
 
-def test_usable_cores(monkeypatch):
+def test_usable_cores(monkeypatch, pytestconfig):
     monkeypatch.setenv("OMP_NUM_THREADS", "1,4")
     assert usable_cores() == 1
     monkeypatch.delenv("OMP_NUM_THREADS")
-    assert 1 <= usable_cores() <= os.cpu_count()
+    assert 1 <= usable_cores() <= (pytestconfig.getoption("--cores") or os.cpu_count())
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ UNHIDDEN = 0.2  # the least share of fetching cold weights that shows
 _TAIL = 0.6  # cores differ in speed, so many spend this much of the last task waiting, and two half
 _SLOWEST = 0.15  # or this much, where each of many has one task and there is nothing to steal
 _LAUNCH_A_THREAD = 0.125  # each further one takes its turn at the step's counters
-_CORES_THAT_FILL_MEMORY = 10  # together they stream as much as a socket's memory delivers
+_STREAMS = 2.5  # memory feeds this many times the root of a team: 10 of 16 cores, or 20 of 64
 # A pair of bands on the matrix unit. Its loads from L2 set the pace of a step, not its products.
 _MATRIX_STEP, _SPLIT_STEP = 170.0, 280.0
 _MATRIX_EPILOGUE, _MATRIX_TURN = 250.0, 150.0  # the first runs beside the steps
@@ -87,7 +87,7 @@ class Cost(NamedTuple):
         share = (max(ceil_div(tasks, threads), work.unevenness) + tail) / tasks
         blocks = max(ceil_div(work.blocks, threads), work.unevenness) + tail
         streaming = work.counts.get("memory_byte", 0.0) * sum(_STREAMING_CYCLES.values())
-        busiest = max(share * spread + blocks * repeated, streaming / _CORES_THAT_FILL_MEMORY)
+        busiest = max(share * spread + blocks * repeated, streaming / (_STREAMS * threads**0.5))
         return busiest + work.fixed_cycles + launch_cycles(threads, prices)
 
     def cold_cycles(self, threads: int) -> float:

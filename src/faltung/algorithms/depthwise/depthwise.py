@@ -31,7 +31,9 @@ class Depthwise:
         yield from (summing_families if wgrad else direct_families)(nest, request, depthwise=True)
         # Only some strides allow sliding, and it changes the bits: at least the sign of a zero.
         if can_slide(nest, request.target) and not request.deterministic:
-            yield (sliding_gradients if wgrad else sliding_family)(nest, request.target)
+            yield (
+                sliding_gradients(nest, request) if wgrad else sliding_family(nest, request.target)
+            )
 
 
 def _groups_as_channels(nest: Nest) -> Nest:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from math import prod
 
 from faltung.algorithms.accuracy import MOST_ADDITIONS
-from faltung.algorithms.base import Family, Schedule
+from faltung.algorithms.base import Family, Request, Schedule
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.direct.blocking import panels_packing
 from faltung.algorithms.direct.clipped import real_products
 from faltung.algorithms.shapes import even_chunk, even_part
-from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share
+from faltung.algorithms.wgrad.patches import PatchSchedule, can_share, share_counts
 from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
@@ -166,8 +166,8 @@ class SlidingSchedule(Schedule):
         return Work(panels, {"task": panels, "transpose": panels * prod(self.nest.kernel)})
 
 
-def sliding_gradients(nest: Nest, target: Target) -> Family:
-    lanes, rows = target.lanes(nest.dtype), prod(nest.pixels[:3])
+def sliding_gradients(nest: Nest, request: Request) -> Family:
+    lanes, rows = request.target.lanes(nest.dtype), prod(nest.pixels[:3])
     tile = Tile(8, 1, lanes, depthwise=True)
 
     def build(channels: int, shares: int) -> SlidingGradient | None:
@@ -177,7 +177,7 @@ def sliding_gradients(nest: Nest, target: Target) -> Family:
         schedule = SlidingGradient(nest, tile, nest.reduction, chunk, block, shares)
         return schedule if schedule.additions <= MOST_ADDITIONS else None
 
-    knobs = {"channels": (64, 192, 512), "shares": SHARES}
+    knobs = {"channels": (64, 192, 512), "shares": share_counts(request)}
     return Family("sliding", build, knobs, [(64, 1), (192, 2), (512, 8), (512, 32)])
 
 

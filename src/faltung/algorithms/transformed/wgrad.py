@@ -31,7 +31,13 @@ from faltung.algorithms.transformed.tilings import (
     mixed_tile_penalty,
     strip_buffer,
 )
-from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, enough_shares
+from faltung.algorithms.wgrad.patches import (
+    SHARES,
+    PatchSchedule,
+    can_share,
+    enough_shares,
+    share_counts,
+)
 from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
@@ -66,7 +72,12 @@ def transforming_families(nest: Nest, request: Request, menu: Menu) -> Iterator[
         return TransformingSchedule(nest, tile, piece, chunk, block, shares, transforms)
 
     channels = (32, 64, 128)
-    knobs = {"tiles": (16, 32, 64, 128), "inputs": channels, "outputs": channels, "shares": SHARES}
+    knobs = {
+        "tiles": (16, 32, 64, 128),
+        "inputs": channels,
+        "outputs": channels,
+        "shares": share_counts(request),
+    }
     for tiling, promising in accurate_tilings(nest, menu, 1, request):
         transforms = tiling.transforms
         tiles, size = prod(grid_of(nest, transforms)), prod(transforms.tile)

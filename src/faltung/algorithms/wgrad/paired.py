@@ -10,7 +10,7 @@ from faltung.algorithms.arithmetic import family_name, form_of, math_of
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.costs import Work, add, add_traffic, copy_kind, matrix_cycles
 from faltung.algorithms.shapes import Window, even_chunk, pixel_block, plain_tile, thriftiest_tile
-from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, enough_shares
+from faltung.algorithms.wgrad.patches import PatchSchedule, can_share, enough_shares, share_counts
 from faltung.algorithms.wgrad.summing import repair_of
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
@@ -199,7 +199,7 @@ def paired_family(nest: Nest, special: Nest, request: Request) -> Family:
         "inputs": (32, 128, 256),
         "outputs": (64, 128, 256),
         "pixels": (128, 256, 512),
-        "shares": SHARES,
+        "shares": share_counts(request),
         "staging": stagings,
     }
     likely = [

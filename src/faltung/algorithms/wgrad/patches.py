@@ -6,7 +6,7 @@ from abc import abstractmethod
 from math import prod
 
 from faltung.algorithms.accuracy import round_length
-from faltung.algorithms.base import LARGEST_WORKSPACE, Schedule
+from faltung.algorithms.base import LARGEST_WORKSPACE, Request, Schedule
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
@@ -26,8 +26,8 @@ from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.values import changed, lazy
 
-SHARES = (1, 2, 4, 8, 16, 32, 64, 128)  # of the pixels, whichever threads then run them
-_LIKELY_SHARES = (1, 2, 8, 32)
+SHARES = (1, 2, 8, 32)  # of the pixels; not by the threads, on which no sum may depend
+_FINER_SHARES = (4, 16, 64, 128)
 _BLOCKS_A_SHARE = 3
 
 
@@ -151,6 +151,12 @@ class PatchSchedule(Schedule):
         return changed(self.nest, w=self.nest.y)
 
 
+def share_counts(request: Request) -> tuple[int, ...]:
+    """A deterministic plan has the same on any threads, and so needs those for many."""
+    finest = tuple(sorted(SHARES + _FINER_SHARES))
+    return finest if request.deterministic else request.sizes(SHARES, _FINER_SHARES)
+
+
 def enough_shares(
     nest: Nest, tasks: int, threads: int, inputs: int, outputs: int, pixels: int
 ) -> int:
@@ -158,7 +164,7 @@ def enough_shares(
     patches = nest.groups * ceil_div(nest.inputs, inputs) * ceil_div(nest.outputs, outputs)
     blocks = ceil_div(prod(nest.pixels), pixels)
     enough = 1
-    for shares in _LIKELY_SHARES:
+    for shares in SHARES:
         # Idle threads are worth any cut; evening out their loads only one into long shares.
         idle = enough * patches < threads
         uneven = enough * patches < tasks * threads

@@ -18,7 +18,7 @@ from faltung.algorithms.shapes import (
     pixel_block,
     thriftiest_tile,
 )
-from faltung.algorithms.wgrad.patches import SHARES, PatchSchedule, can_share, enough_shares
+from faltung.algorithms.wgrad.patches import PatchSchedule, can_share, enough_shares, share_counts
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
 from faltung.kernels.panels import Reduction
@@ -180,7 +180,7 @@ def summing_families(
         "inputs": (16, 32, 96, 288),
         "outputs": (16, 64, 128, 192),
         "pixels": (64, 128, 256),
-        "shares": SHARES,
+        "shares": share_counts(request),
         "staging": stagings,
     }
     if nest.inputs == nest.outputs == 1 and not (depthwise or request.forced):
