@@ -104,7 +104,7 @@ build/windows/ready.stamp: WHEELS := --platform win_amd64 --target build/windows
 build/windows/ready.stamp: requirements-dev.txt
 	$(CONDA) --platform win-64 --prefix $(CURDIR)/$(@D)/python
 	$(FOREIGN) $(WHEELS) $(RUNTIME) colorama matplotlib onnx onnxruntime pytest scikit-image \
-		dask huggingface_hub safetensors filelock fsspec jinja2 sympy
+		dask huggingface_hub numba safetensors filelock fsspec jinja2 sympy
 	$(FOREIGN) $(WHEELS) --no-deps torch
 	touch $@
 

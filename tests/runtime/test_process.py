@@ -1,7 +1,6 @@
 """faltung in its process: imports, threads, fork, signals and instruction sets."""
 
 import pickle
-import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 import faltung
 from faltung.api.reference import reference_conv
 from faltung.planner.cache import plan_cache
+from faltung.system.features import MACHINE
 
 PREAMBLE = """
         import os, signal, sys, threading
@@ -389,7 +389,6 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
         else:
             sys.exit("the call was not interrupted")
     """,
-        timeout=30,
     )
 
 
@@ -422,7 +421,6 @@ def test_compiling_between_large_mappings():
     """)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="SSE is an x86 instruction set")
 def test_a_later_change_of_the_environment_is_no_choice_of_threads():
     script = """
         import os
@@ -435,6 +433,7 @@ def test_a_later_change_of_the_environment_is_no_choice_of_threads():
     run_python(script)
 
 
+@pytest.mark.skipif(MACHINE != "x86_64", reason="SSE is an x86 instruction set")
 def test_plain_sse():
     script = """
         from faltung.jit.target import host_target

@@ -43,6 +43,8 @@ def in_each_child(action: Callable[[], object]) -> None:
 
 def is_forked_child() -> bool:
     """On Linux, true also in a child that first imports faltung after the fork."""
+    if sys.platform != "linux":
+        return False
     try:
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
     except OSError:

@@ -42,15 +42,6 @@ def last_error() -> OSError:
     return ctypes.WinError(ctypes.get_last_error())
 
 
-def filled(name: str, *arguments: Any, within: str = "kernel32") -> bytes:
-    """Of a function that ends in a buffer, its size, and a place for the right size."""
-    size = ctypes.c_uint32()
-    attempt(name, *arguments, None, 0, ctypes.byref(size), within=within)
-    buffer = ctypes.create_string_buffer(size.value)
-    call(name, *arguments, buffer, size.value, ctypes.byref(size), within=within)
-    return buffer.raw
-
-
 def processor_relations(kind: int) -> Iterator[bytes]:
     """The bodies of GetLogicalProcessorInformationEx's records of one kind."""
     size = ctypes.c_uint32()

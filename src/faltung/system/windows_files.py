@@ -15,6 +15,7 @@ from faltung.system import windows
 
 assert sys.platform == "win32"
 
+_SECURITY = "advapi32"
 _READ, _INVALID_HANDLE = 0x80000000, -1
 _SHARE_READ_AND_WRITE, _SHARE_DELETE = 3, 4
 _EXISTING, _ALWAYS = 3, 4
@@ -56,9 +57,7 @@ def try_lock(path: Path) -> int | None:
 def rights(descriptor: int) -> tuple[bool, bool]:
     """Whether this user owns it, and whether others can write to it."""
     handle = msvcrt.get_osfhandle(descriptor)
-    security = windows.filled(
-        "GetKernelObjectSecurity", handle, _OWNER_AND_ACCESS_LIST, within="advapi32"
-    )
+    security = _filled("GetKernelObjectSecurity", handle, _OWNER_AND_ACCESS_LIST)
     owner, access_list = struct.unpack_from("<4xI8xI", security)
     trusted = _TRUSTED | {_this_user()}
     is_open = not access_list or not trusted.issuperset(_writers(security[access_list:]))
@@ -81,24 +80,27 @@ def _account(sid: bytes) -> Account:
 @cache
 def _this_user() -> Account:
     token = windows.WORD()
-    windows.call(
-        "OpenProcessToken",
-        windows.THIS_PROCESS,
-        _TOKEN_QUERY,
-        ctypes.byref(token),
-        within="advapi32",
-    )
+    arguments = windows.THIS_PROCESS, _TOKEN_QUERY, ctypes.byref(token)
+    windows.call("OpenProcessToken", *arguments, within=_SECURITY)
     try:
-        user = windows.filled("GetTokenInformation", token, _TOKEN_USER, within="advapi32")
+        user = _filled("GetTokenInformation", token, _TOKEN_USER)
     finally:
         windows.call("CloseHandle", token)
     return _account(user[16:])  # it follows its own address and its attributes
 
 
+def _filled(name: str, *arguments: object) -> bytes:
+    """Of a function that ends in a buffer, its size, and a place for the right size."""
+    size = ctypes.c_uint32()
+    windows.attempt(name, *arguments, None, 0, ctypes.byref(size), within=_SECURITY)
+    buffer = ctypes.create_string_buffer(size.value)
+    windows.call(name, *arguments, buffer, size.value, ctypes.byref(size), within=_SECURITY)
+    return buffer.raw
+
+
 def _open(path: Path, sharing: int, creation: int, flags: int) -> int:
     arguments = str(path), _READ, sharing, None, creation, flags, None
-    if (
-        handle := windows.attempt("CreateFileW", *arguments, result=windows.WORD)
-    ) == _INVALID_HANDLE:
+    handle = windows.attempt("CreateFileW", *arguments, result=windows.WORD)
+    if handle == _INVALID_HANDLE:
         raise windows.last_error()
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
