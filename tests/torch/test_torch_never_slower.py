@@ -11,7 +11,7 @@ from torch.overrides import _get_current_function_mode
 from torch.utils.checkpoint import checkpoint
 
 import faltung
-from faltung.torch import _rival, accelerate, explain, report
+from faltung.torch import _engine, _rival, accelerate, explain, report
 from faltung.torch._rival import MARGIN, PYTORCH_IS_FASTER
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -80,7 +80,8 @@ class TestPrediction:
         assert (report(model).served, [*report(model).fallbacks]) == (("1",), ["0"])
 
     @pytest.mark.filterwarnings("ignore")
-    def test_a_compiled_model_in_training_is_divided_alike(self):
+    def test_a_compiled_model_without_regions_is_divided_alike(self, monkeypatch):
+        monkeypatch.setattr("faltung.torch._compile.pipeline.choose_regions", lambda *_: [])
         torch.compiler.reset()
         model, x = gated()
         explanation = explain(torch.compile(model, backend="faltung"), x)
@@ -152,3 +153,24 @@ def test_a_later_patch_or_hook_is_watched():
     hooked.register_forward_hook(lambda _, args, y: Sometimes.blurred(None, y))
     patched(x), hooked(x)
     assert report(patched).served == report(hooked).served == ("", "conv")
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_layer_whose_sizes_keep_changing_is_not_planned_again(kind, monkeypatch):
+    torch.manual_seed(0)
+    layer, posed, pose = kind(8, 8, 3, 2, 1), [], _engine._problem
+    reference, fast = copy.deepcopy(layer).double(), accelerate(layer)
+    monkeypatch.setattr(_engine, "_problem", lambda *given: posed.append(1) or pose(*given))
+    for number in range(20):
+        if number == 14:
+            posed.clear()
+        x = torch.randn(2, 8, 20 + 2 * (number % 5), 21 + 2 * (number // 5), requires_grad=True)
+        y, expected = fast(x), reference(x.double())
+        seed = torch.randn_like(y)
+        got = y, *torch.autograd.grad(y, [x, *layer.parameters()], seed)
+        wanted = (
+            expected,
+            *torch.autograd.grad(expected, [x, *reference.parameters()], seed.double()),
+        )
+        torch.testing.assert_close(got, wanted, check_dtype=False, rtol=1e-4, atol=1e-4)
+    assert len(posed) < 6  # of 24: each size has three directions and a bias

@@ -11,7 +11,7 @@ import torch
 from torch import distributed, nn
 
 import faltung
-from faltung.torch import accelerate, report
+from faltung.torch import accelerate, explain, report
 
 PROCESSES = 2
 
@@ -24,6 +24,24 @@ def test_the_digits_loss_curve_follows_pytorchs(capsys):
     assert ours.losses[-1] < ours.losses[0] / 10
     assert ours.accuracy > 0.95
     assert "3 on faltung, 0 on PyTorch" in capsys.readouterr().out
+
+
+def test_a_compiled_network_learns_digits_as_well_as_pytorch():
+    import train_digits
+    from support.dynamo_harness import Block
+
+    def normed():
+        torch.manual_seed(0)
+        head = nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8 * 4 * 4, 10)
+        return nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), Block(), *head)
+
+    images, labels = train_digits.digits()
+    fast = torch.compile(normed(), backend="faltung", dynamic=False)
+    theirs, ours = (train_digits.train(model, images, labels) for model in (normed(), fast))
+    torch.testing.assert_close(ours.losses, theirs.losses, rtol=0.05, atol=0)
+    assert theirs.accuracy > 0.95
+    assert ours.accuracy >= theirs.accuracy - 0.01
+    assert not explain(fast, images[: train_digits.BATCH]).fallbacks
 
 
 def network():

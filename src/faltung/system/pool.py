@@ -73,7 +73,7 @@ class PeakPool(BufferPool):
 
 scratch_pool = BufferPool("the memory for intermediate results", 256 << 20, 16)
 result_pool = BufferPool("the result", 128 << 20, 128, snug=True)
-tape_pool = PeakPool("what a forward pass saves", 4 << 30, 256)
+tape_pool = PeakPool("the memory of a training step", 4 << 30, 1024)
 
 
 def result_memory(size: int) -> Memory:

@@ -21,9 +21,11 @@ from faltung.gpu import devices
 from faltung.gpu.arrays import GpuArray
 from faltung.planner.cache import plan_cache
 from faltung.problem.geometry import Shape
+from faltung.problem.problem import Problem
 from faltung.problem.values import changed
 from faltung.runtime.thread_limit import on_pytorchs_team
 from faltung.torch._job import Job
+from faltung.torch._sizes import call_at_this_size
 from faltung.torch._tensors import aligned, array
 
 
@@ -45,9 +47,21 @@ def call_for(first: Tensor, second: Tensor, bias: Tensor | None, job: Job, packe
     """On the CPU. It is planned, but nothing is compiled before it runs."""
     key = job, _signature(first), _signature(second), _signature(bias), packed
     call: Call = plan_cache.get(key) or plan_cache.build(
-        key, lambda: _choose(first, second, bias, job.empty(first), job, packed)
+        key, lambda: _choose(first, second, bias, job, packed)
     )
     return call
+
+
+def _choose(first: Tensor, second: Tensor, bias: Tensor | None, job: Job, packed: bool) -> Call:
+    def pose() -> Problem:
+        return _problem(first, second, bias, job.empty(first), job, packed)
+
+    images = [first, second] if job.result == "w" else [first]
+    weights = second.dtype if job.result == "w" else _signature(second)
+    extra = job.result == "x" and job.output_padding(second.shape)
+    return call_at_this_size(
+        job, images, (first.dtype, weights, _signature(bias), packed, extra), pose
+    )
 
 
 def _launch(
@@ -81,7 +95,10 @@ def _enqueue(
     """On a GPU the call makes the result, since the vendor's library brings its own."""
     key = job, _signature(first), _signature(second), _signature(bias), pack is None, device
     call: Any = plan_cache.get(key) or plan_cache.build(
-        key, lambda: _choose(first, second, bias, job.empty(first), job, bool(pack))
+        key,
+        lambda: choose_call(
+            _problem(first, second, bias, job.empty(first), job, bool(pack)), job.options
+        ),
     )
     weights = second if pack is None else pack(call, second).tensor
     return call.enqueue(first, weights, None, bias, None)
@@ -116,9 +133,9 @@ def _signature(tensor: Tensor | None) -> Any:
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def _choose(
+def _problem(
     first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor, job: Job, packed: bool
-) -> Call:
+) -> Problem:
     kind: dict[str, Any] = {}
     if job.result == "w":
         kind = {"direction": "wgrad", "gradient_shape": job.shape}
@@ -140,4 +157,4 @@ def _choose(
     )
     if problem.device != "cpu":  # its results need even the strides that are never taken
         problem = changed(problem, **{f"{problem.result}_strides": result.stride()})
-    return choose_call(problem, job.options)
+    return problem

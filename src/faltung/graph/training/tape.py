@@ -19,6 +19,7 @@ from faltung.graph.passes import optimise
 from faltung.graph.passes.formulas import spreads
 from faltung.graph.training.backward import Derivation, differentiate, varying
 from faltung.graph.training.forward import Differentiable
+from faltung.kernels.formulas import has_long_activation
 from faltung.problem.nest import Shape
 
 _LONGEST_REPEAT = 6  # nodes
@@ -34,7 +35,7 @@ class Backward(NamedTuple):
 class Tape:
     """The `forward` network gives the `saved` tensors, and then the outputs.
 
-    A formula of one saved tensor, such as a norm and its activation, is not saved too. Each reader
+    A cheap formula of one saved tensor, such as a norm and a ReLU, is not saved too. Each reader
     in the backward pass repeats it, and mostly within a pass that reads that tensor anyway.
     """
 
@@ -119,12 +120,16 @@ def _worth_repeating(nodes: Sequence[Node], read: set[int]) -> set[int]:
         whole = [i for i in node.inputs if not spreads(nodes[i].shape, node.shape)]
         own = {origins.get(source, source) for source in whole}
         length = sum(lengths.get(source, 0) for source in whole)
-        is_short = isinstance(node.op, Map) and length < _LONGEST_REPEAT
+        is_short = _is_cheap(node) and length < _LONGEST_REPEAT
         if node.op.is_view:
             origins[index], lengths[index] = origins.get(node.inputs[0], node.inputs[0]), length
         elif is_short and len(own) == 1 and own <= read:
             origins[index], lengths[index] = own.pop(), length + 1
     return set(origins)
+
+
+def _is_cheap(node: Node) -> bool:
+    return isinstance(node.op, Map) and not has_long_activation(node.op.formula)
 
 
 def _memory_orders(nodes: Sequence[Node]) -> list[Shape]:

@@ -33,6 +33,7 @@ from faltung.torch._untraced import untraced
 
 Positions = tuple[int, ...]
 _MOST_BACKWARDS = 4
+_SMALLEST_LEASE = 256 << 10
 _CPU = torch.device("cpu")
 
 
@@ -51,7 +52,7 @@ class _Backward(NamedTuple):
 
 
 class _Lease:
-    """A tape's bytes, which return to their pool. Fresh pages are slow to write."""
+    """Bytes that return to their pool. Fresh pages are slow to write."""
 
     def __init__(self, size: int) -> None:
         self._give_back = partial(tape_pool.give_back, buffer := tape_pool.take(size))
@@ -98,9 +99,9 @@ class TrainedGraph:
 
     def forward(self, plan: Recording, arguments: Sequence[Any]) -> tuple[list[Tensor], Tensor]:
         """The region's results and the tape. Running statistics are updated."""
-        tape = torch.from_numpy(np.asarray(_Lease(plan.offsets[-1])))
+        tape = _leased(plan.offsets[-1])
         layouts = plan.instance.outputs[len(self.tape.saved) :]
-        results = _empty(layouts, [form.dtype for form in self._results])
+        results = [_empty(at, form.dtype) for at, form in zip(layouts, self._results, strict=True)]
         tensors = list(map(aligned, arguments[: len(self._forms)]))
         inputs = [*map(Tensor.data_ptr, tensors), *[0] * len(plan.numbers)]
         self._run(plan.instance, [*inputs, *_places(plan, tape)], results)
@@ -132,7 +133,8 @@ class TrainedGraph:
         orders = [memory_order(*plan.instance.inputs[at]) for at in backward.positions]
         layouts += [*plan.instance.outputs[: len(self.tape.saved)], *map(_layout, seeds)]
         instance = on_pytorchs_team(self._options, _instance, backward.compiled, layouts, orders)
-        results = _empty(instance.outputs, [self._forms[at].dtype for at in backward.positions])
+        pairs = zip(instance.outputs, backward.positions, strict=True)
+        results = [_gradient(layout, self._forms[at].dtype) for layout, at in pairs]
         tape = tape.contiguous()
         self._run(
             instance, [*addresses, *_places(plan, tape), *map(Tensor.data_ptr, seeds)], results
@@ -194,6 +196,18 @@ def _places(plan: Recording, tape: Tensor) -> list[int]:
     return [start + offset for offset in plan.offsets[:-1]]
 
 
-def _empty(layouts: Sequence[Layout], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    pairs = zip(layouts, dtypes, strict=True)
-    return [torch.empty_strided(*layout, dtype=dtype, device=_CPU) for layout, dtype in pairs]
+def _empty(layout: Layout, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(*layout, dtype=dtype, device=_CPU)
+
+
+def _gradient(layout: Layout, dtype: torch.dtype) -> Tensor:
+    """It is no view, so autograd can keep it as `.grad`."""
+    size = prod(layout.shape) * dtype.itemsize
+    if size < _SMALLEST_LEASE:
+        return _empty(layout, dtype)
+    storage = _leased(size).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, *layout)
+
+
+def _leased(size: int) -> Tensor:
+    return torch.from_numpy(np.asarray(_Lease(size)))
