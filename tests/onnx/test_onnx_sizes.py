@@ -81,3 +81,10 @@ sys.exit("onnx" in sys.modules)
 """
     (path := tmp_path / "m.onnx").write_bytes(anchors(Builder()).SerializeToString())
     subprocess.run([sys.executable, "-c", script, path], check=True, timeout=60)
+
+
+def test_constants_that_the_reference_would_get_wrong_are_left_to_onnx_runtime():
+    b = Builder(11)
+    x, w, r = b.normal(3, 1, 2), b.normal(1, 2, 2), b.normal(1, 2, 2)
+    short = b.RNN(x, w, r, "", np.int32([2]), hidden_size=2)
+    compare(b.model(short, b.Hardmax(b.normal(2, 5, 3))), {}, native=False)

@@ -22,12 +22,14 @@ _RANDOM |= {"RandomUniform", "RandomUniformLike"}
 # The reference runs these element by element in Python, and ONNX Runtime departs from it on some.
 _WINDOWS = {"AveragePool", "Col2Im", "Conv", "ConvInteger", "ConvTranspose", "DeformConv"}
 _WINDOWS |= {"GridSample", "LpPool", "MaxPool", "QLinearConv", "Resize", "RoiAlign", "Upsample"}
+# It overlooks the lengths and the clip of a recurrent layer, and Hardmax's meaning before opset 13.
+_INCOMPLETE = {"GRU", "Hardmax", "LSTM", "RNN"}
 
 
 def is_evaluable(node: Node) -> bool:
     """Loops may be long, quantised weights must stay narrow, and a division by zero must fail."""
     has_graphs = any(each.HasField("g") for each in node.proto.attribute)
-    excluded = _RANDOM | _WINDOWS | {"DequantizeLinear", "Div", "Mod"}
+    excluded = _RANDOM | _WINDOWS | _INCOMPLETE | {"DequantizeLinear", "Div", "Mod"}
     return not ("." in node.operator or node.operator in excluded or has_graphs)
 
 
