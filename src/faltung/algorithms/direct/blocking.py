@@ -18,12 +18,6 @@ from faltung.algorithms.costs import (
     add_weights,
     copy_kind,
 )
-from faltung.algorithms.direct.skipping import (
-    can_skip,
-    expected_pace,
-    in_whole_segments,
-    skipping_for,
-)
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -32,6 +26,12 @@ from faltung.algorithms.shapes import (
     other_tiles,
     pixel_block,
     thriftiest_tile,
+)
+from faltung.algorithms.skipping import (
+    can_skip,
+    expected_pace,
+    in_whole_segments,
+    skipping_for,
 )
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.steps import Step

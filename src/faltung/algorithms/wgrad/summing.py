@@ -9,7 +9,6 @@ from typing import Any
 
 from faltung.algorithms.base import Family, Request, last_resort
 from faltung.algorithms.costs import Work, add, add_traffic, copy_kind
-from faltung.algorithms.direct.skipping import gradient_skipping
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -18,6 +17,7 @@ from faltung.algorithms.shapes import (
     pixel_block,
     thriftiest_tile,
 )
+from faltung.algorithms.skipping import gradient_skipping
 from faltung.algorithms.wgrad.patches import PatchSchedule, can_share, enough_shares, share_counts
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target

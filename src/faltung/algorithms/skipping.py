@@ -1,4 +1,4 @@
-"""Where the direct kernel looks for zeros to skip, and what that is expected to save."""
+"""Where a layer or its gradient looks for zeros to skip, and what that is expected to save."""
 
 from __future__ import annotations
 
