@@ -12,6 +12,7 @@ LAYERS = {
     "winograd": Case((1, 64, 28, 28), (64, 64, 3, 3), {"padding": 1}),
     "direct": Case((1, 64, 28, 28), (32, 64, 3, 3), {"padding": 2, "dilation": 2}),
     "dots": Case((1, 64, 40, 40), (2, 64, 2, 2), {"padding": 2, "dilation": 2}),
+    "deep dots": Case((1, 1024, 9, 9), (1, 1024, 2, 2), {"padding": 1}),
     "phases": Case((1, 64, 56, 56), (64, 64, 3, 3), {"padding": 1, "stride": 2}).going("dgrad"),
 }
 

@@ -24,6 +24,7 @@ from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import lay_out
 
 _LONGEST_SUM = 512  # in each lane
+_ONE_PIXEL = (1, 1, 1, 1)
 
 
 def dots_families(nest: Nest, request: Request) -> list[Family]:
@@ -36,9 +37,10 @@ def dots_families(nest: Nest, request: Request) -> list[Family]:
         block = pixel_block(nest, Tile(lanes, 1, lanes), lanes * vectors)
         return DotsSchedule(nest, lanes, block, staging)
 
-    if prod(nest.reduction) > _LONGEST_SUM * lanes or build(1).scratch_bytes > STACK_SCRATCH:
+    frugal = DotsSchedule(nest, lanes, _ONE_PIXEL, staging)
+    if prod(nest.reduction) > _LONGEST_SUM * lanes or frugal.scratch_bytes > STACK_SCRATCH:
         return []
-    return [Family("dots", build, {"vectors": (4, 16, 64, 256)}, [(16,), (64,)])]
+    return [Family("dots", build, {"vectors": (4, 16, 64, 256)}, [(4,), (16,), (64,)])]
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ class DotsSchedule(Schedule):
 
     def frugal_steps(self, slot: int, offset: int) -> list[Step]:
         block = pixel_block(self.nest, Tile(self.lanes, 1, self.lanes), self.lanes)
-        return replace(self, block=block).steps(slot, offset)
+        fits = replace(self, block=block).scratch_bytes <= STACK_SCRATCH
+        return replace(self, block=block if fits else _ONE_PIXEL).steps(slot, offset)
 
     def work(self, target: Target) -> Work:
         nest, depth = self.nest, prod(self.nest.reduction) // self.lanes
