@@ -80,8 +80,9 @@ class DirectBlocks:
     lone_row: bool = False
 
     def grid(self, nest: Nest) -> Shape:
+        """A box's groups follow each other, since their channels share the cache's lines."""
         blocks = map(ceil_div, nest.pixels, self.block)
-        return (nest.groups, *blocks, ceil_div(nest.outputs, self.chunk))
+        return (*blocks, nest.groups, ceil_div(nest.outputs, self.chunk))
 
 
 def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks) -> None:
@@ -96,7 +97,7 @@ def _sum_blocks(
     grid = blocks.grid(nest)
     tabled_shape, staged_block = builder.variable(-1), builder.variable(-1)
     for index in indices:
-        group, *position, chunk = unravel(index, grid)
+        *position, group, chunk = unravel(index, grid)
         box, first = block_at(position, blocks.block, nest.pixels), chunk * blocks.chunk
         part = nest.crop(group, first, minimum(blocks.chunk, nest.outputs - first), box)
         if blocks.tile.depthwise:
