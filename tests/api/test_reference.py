@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 from support.harness import normal
+from support.ulps import EXACT
 
 import faltung
+from faltung.api import reference
 from faltung.api.reference import reference_conv, reference_dgrad, reference_wgrad
+from faltung.kernels import activations
+from faltung.problem.activation import GELU_TANH, MISH, softplus
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
@@ -76,3 +80,13 @@ def test_the_activation_comes_last():
     x, w = np.array([[1.0, 2, 3, 4]]), np.array([[[1.0, -2]]])
     y = reference_conv(x, w, np.ones(1), residual=x[:, :3] ** 2, activation=faltung.Clip(0, 4))
     assert y.tolist() == [[0, 1, 4]]
+
+
+def test_it_knows_every_activation_of_the_kernels():
+    x = np.linspace(-6, 6, 25)
+    assert reference._ACTIVATIONS.keys() == activations._FORMULAS.keys()
+    for activation in GELU_TANH, MISH, softplus():
+        found = reference.reference_epilogue(x, None, activation)
+        np.testing.assert_allclose(found, EXACT[activation.kind](x).astype(float), rtol=1e-12)
+    silu, slope = (reference._ACTIVATIONS[name] for name in ("silu", "silu_slope"))
+    np.testing.assert_allclose(slope(x), (silu(x + 1e-6) - silu(x - 1e-6)) / 2e-6, atol=1e-8)

@@ -103,6 +103,19 @@ def test_the_cache_holds_no_weights(model):
     assert not [each for each in samples if each[0] != each[1] and each.tobytes() in kept]
 
 
+def test_the_cache_holds_no_biases_of_dead_filters(tmp_path):
+    b, bias = Builder(), np.linspace(1.1, 1.9, 48, dtype=np.float32)
+    (w := b.weights(48, 16, 1, 1))[15:] = 0
+    y = b.Relu(b.Conv(b.input("x", X.shape), w, bias))
+    for channels in [48, *[16] * 8]:
+        y = b.Relu(b.Conv(y, b.weights(16, channels, 1, 1)))
+    write(path := tmp_path / "model.onnx", b.model(y))
+    (_, first, _), (_, again, is_recalled) = start(path), start(path)
+    assert (is_recalled, again.tobytes()) == (True, first.tobytes())
+    kept = b"".join(each.read_bytes() for each in code_cache.folder.glob("?" * 64))
+    assert not [kind for kind in "fd" if bias[-2:].astype(kind).tobytes() in kept]
+
+
 def test_a_first_call_in_the_other_byte_order_is_answered(model):
     path, y, _ = model
     assert np.array_equal(start(path, X.astype(X.dtype.newbyteorder()))[1], y)

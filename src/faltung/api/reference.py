@@ -28,6 +28,12 @@ _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "sigmoid": lambda y: 1 / (1 + np.exp(-y)),
     "tanh": np.tanh,
     "hardswish": lambda y: y * np.clip(y + 3, 0, 6) / 6,
+    "gelu_tanh": lambda y: y / (1 + np.exp(-math.sqrt(8 / math.pi) * (y + 0.044715 * y**3))),
+    "mish": lambda y: y * np.tanh(np.logaddexp(0, y)),
+    "softplus": lambda y, beta, most: np.where(
+        beta * y > most, y, np.logaddexp(0, beta * y) / beta
+    ),
+    "silu_slope": lambda y: (1 + y / (1 + np.exp(y))) / (1 + np.exp(-y)),
 }
 
 

@@ -40,7 +40,7 @@ def fold_constant(rewriter: Rewriter, node: Node) -> Node | None:
     if len(arrays) < len(node.inputs) or not are_known(node.op):
         return None
     value = node.op.fold(*arrays)
-    value = compute(sources, node) if value is None else value.astype(node.dtype, copy=False)
+    value = _compute(sources, node) if value is None else value.astype(node.dtype, copy=False)
     return replace(node, op=Source(value), inputs=(), kinds=("constant",))
 
 
@@ -50,7 +50,7 @@ def fold_unless_dequantized(rewriter: Rewriter, node: Node) -> Node | None:
     return None if reads_bytes and node.dtype.kind == "f" else fold_constant(rewriter, node)
 
 
-def compute(sources: dict[int, Node], node: Node) -> Array:
+def _compute(sources: dict[int, Node], node: Node) -> Array:
     index = max(sources) + 1
     nodes = sources | {index: replace(node, half=None)}
     instance = Instance(Network(nodes, nodes, [], [index]), current_options(), [], [None])

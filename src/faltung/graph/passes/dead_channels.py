@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.api.arrays import Array
-from faltung.graph.node import Node, Op, Source
+from faltung.api.reference import reference_epilogue
+from faltung.graph.node import Node, Op
 from faltung.graph.ops.convolution import Convolution
-from faltung.graph.ops.pointwise import Map
 from faltung.graph.ops.stencils import Spatial
-from faltung.graph.passes.constants import compute
 from faltung.graph.passes.rewriter import Rewriter
 from faltung.problem.derivation import derived, noted
-from faltung.problem.formula import COPY, Term, operand
+from faltung.problem.formula import COPY
 
 _LANES = 16  # of the widest vector, of which a whole number stay
 _KEEP_INFINITY = {"relu", "leaky_relu", "hardswish", "silu", "gelu", "gelu_tanh", "mish"}
@@ -35,11 +34,9 @@ class _Layer(NamedTuple):
     bias: Array
 
     def activated(self, values: Array) -> Array:
-        if not self.op.activation:
-            return values
-        x = replace(self.node, op=Source(values), inputs=(), shape=values.shape, half=None)
-        activation = Map((Term(self.op.activation, (operand(0),)),))
-        return compute({0: x}, replace(x, op=activation, inputs=(0,)))
+        """In float64, and by a call that a recipe can repeat: it must hold no biases."""
+        wide = derived(np.asarray, values, np.float64)
+        return derived(reference_epilogue, wide, None, self.op.activation)
 
 
 def drop_dead_channels(rewriter: Rewriter, node: Node) -> Node | None:
@@ -69,10 +66,10 @@ def drop_dead_channels(rewriter: Rewriter, node: Node) -> Node | None:
     if constant.any():
         merged = constant & ~kept
         merged[stand_in] = True
-        *values, unit = layers[-1].activated(np.append(bias[merged], bias.dtype.type(1)))
+        values, (unit,) = map(layers[-1].activated, (_taken(bias, merged, 0), np.ones(1)))
         is_stand_in = np.arange(len(kept)) == stand_in
         with np.errstate(all="ignore"):
-            shares = noted(np.array(values, np.float64) / unit, None)
+            shares = derived(np.divide, values, unit)
             terms = derived(np.multiply, np.moveaxis(_taken(reader.w, merged, 1), 1, -1), shares)
             column = derived(np.asarray, derived(np.sum, terms, -1), w.dtype)[:, None]
         place = noted(is_stand_in[kept].reshape(-1, *[1] * (w.ndim - 2)), None)
