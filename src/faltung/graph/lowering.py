@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -216,13 +217,15 @@ class _NodeSite(Site):
         # A view of a constant will not do: it may move with the size of the call.
         source = self.lowering.network.nodes[self.index].inputs[1]
         packed = source in self.lowering.network.placed_constants and nest.kind != "wgrad"
-        earlier = None if options.deterministic else weights.nearby_plan(nest)
+        nearby = weights.nearby_plans(nest)
+        earlier = None if options.deterministic else next(nearby, None)
         rectified = reads_rectified(self.lowering.network.nodes, self.index)
         around = Surroundings(True, self.lowering.network.is_large, rectified)
 
         def plan() -> tuple[Executable, Hashable, bool]:
             planner = Planner(nest, options, packed, surroundings=around)
-            similar = earlier and planner.choose_like(earlier)
+            adapted = map(planner.choose_like, chain([earlier], nearby) if earlier else ())
+            similar = next(filter(None, adapted), None)
             if not similar:
                 refuse_tracing("a layer needs a new plan")
             executable = similar or planner.choose()
