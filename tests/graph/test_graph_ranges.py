@@ -61,6 +61,33 @@ def test_a_size_that_comes_back_has_its_first_bits(monkeypatch):
     assert not again[0][1]
 
 
+def test_a_size_keeps_its_plans_whatever_comes_between(monkeypatch):
+    monkeypatch.setattr(compiled_module, "_MOST_INSTANCES", 2)
+    graph = faltung.Graph()
+    compiled = graph.compile(
+        graph.conv(graph.input("x", (1, 16, None, 30)), normal((32, 16, 3, 3)))
+    )
+
+    def configuration(height):
+        (launch,) = compiled._instance_for([normal((1, 16, height, 30))]).launches
+        return [choice.configuration for choice in launch.executable.choices]
+
+    smallest, between, largest = map(configuration, (4, 11, 38))
+    assert between == smallest != largest
+    configuration(39)
+    assert configuration(11) == between
+
+
+def test_a_replayed_size_is_saved_as_it_runs(tmp_path):
+    compiled = network()
+    for shape in SIZES:
+        results = compiled(x := normal(shape))
+    assert is_replayed(compiled)
+    compiled.save(tmp_path / "m", x)
+    assert all(map(np.array_equal, (model := faltung.load(tmp_path / "m"))(x), results))
+    assert model._opened is None
+
+
 def test_other_strides_and_wrong_sizes_are_not_replayed():
     compiled = network()
     for shape in SIZES[:6]:

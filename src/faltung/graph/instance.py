@@ -50,7 +50,7 @@ class Outline(NamedTuple):
     workspace_bytes: int
     buffers: Sequence[tuple[int, int | None, int]]  # the size, and the first and the last launch
     places: Sequence[tuple[int, int]]
-    constants: Sequence[object]  # which it keeps alive
+    constants: Sequence[Any]  # the array behind each absolute address, which it keeps alive
 
 
 class Runnable:
@@ -72,7 +72,8 @@ class Runnable:
         places = [
             (ARENA, starts[~base] + at) if base < 0 else (base, at) for base, at in found.places
         ]
-        self._bases, self._offsets = np.array(places, np.int64).T.copy()
+        self.operands = np.array(places, np.int64).T.copy()
+        self._bases, self._offsets = self.operands
         runner = native_runner(checked_target())
         self._program = Program(list(found.steps), found.workspace_bytes, runner)
         self._run = self._program.run

@@ -6,15 +6,16 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from copy import copy
+from itertools import count
 from operator import index
 from typing import Any, Protocol
 
 import numpy as np
 
 from faltung.api.arrays import Array, address, element_strides
-from faltung.graph.instance import Instance, Layout
+from faltung.graph.instance import Instance, Layout, Runnable
 from faltung.graph.network import Network
-from faltung.graph.placed import ABSOLUTE, ARENA, FIRST_ARGUMENT, Placed
+from faltung.graph.placed import ABSOLUTE, FIRST_ARGUMENT
 from faltung.graph.report import describe
 from faltung.graph.sizes import are_known
 from faltung.jit.steps import native_runner
@@ -53,6 +54,10 @@ class _Graph(Protocol):
     _network: Network
     _options: Options
     _single: bool
+
+    def _layouts(self, inputs: Sequence[Array]) -> list[Layout]: ...
+
+    def _runnable(self, layouts: Sequence[Layout]) -> Runnable: ...
 
     def _instance_for(self, inputs: Sequence[Array]) -> Instance: ...
 
@@ -218,45 +223,26 @@ def _twin(graph: _Graph, can_measure: bool) -> _Graph:
 
 
 def _record(graph: _Graph, arrays: Sequence[Array]) -> GraphRecord:
-    return record_of(graph._network, graph._instance_for(arrays), arrays)
+    """Of what a call runs, which may be a replay. Only a lowering can describe itself."""
+    record = record_of(graph._runnable(graph._layouts(arrays)), arrays)
+    return record._replace(description=describe(graph._network, graph._instance_for(arrays)))
 
 
-def record_of(network: Network, instance: Instance, arrays: Sequence[Array]) -> GraphRecord:
+def record_of(runnable: Runnable, arrays: Sequence[Array]) -> GraphRecord:
     """Whatever its kernels are, a step finds all memory through its operands.
 
     Its kernels are still those of this process.
     """
+    found, operands = runnable.outline, runnable.operands.copy()
     inputs = [Argument(array.shape, element_strides(array), array.dtype) for array in arrays]
-    dtypes = (network.nodes[i].declared for i in network.outputs)
-    outputs = [Argument(*each, dtype) for each, dtype in zip(instance.outputs, dtypes, strict=True)]
-    constants: dict[int, tuple[int, Any]] = {}  # by identity: its base, and the array
-
-    def place(operand: Placed | None) -> tuple[int, int]:
-        if operand is None:
-            return ABSOLUTE, 0
-        buffer = operand.buffer
-        start = buffer.start + operand.offset * operand.dtype.itemsize
-        if buffer.base != ABSOLUTE:
-            return buffer.base, start
-        unused = FIRST_ARGUMENT + len(inputs) + len(outputs) + len(constants)
-        base, owner = constants.setdefault(id(buffer.owner), (unused, buffer.owner))
-        assert isinstance(owner, np.ndarray)
-        return base, start - address(owner)
-
-    steps, places = [], list[tuple[int, int]]()
-    for launch in instance.launches:
-        steps += [step._replace(operands=len(places)) for step in launch.program._steps]
-        places += [(ARENA, instance.arena_bytes), *map(place, launch.operands)]
-    return GraphRecord(
-        steps,
-        instance.arena_bytes,
-        instance.workspace_bytes,
-        inputs,
-        outputs,
-        [array for _, array in constants.values()],
-        np.array([*places, (ARENA, 0)], np.int64).T.copy(),
-        describe(network, instance),
-    )
+    outputs = [Argument(*own, dtype) for own, dtype in found.outputs]
+    constants = {id(array): array for array in found.constants}
+    bases = dict(zip(constants, count(FIRST_ARGUMENT + len(inputs) + len(outputs))))
+    places = np.flatnonzero((operands[0] == ABSOLUTE) & (operands[1] != 0))
+    for place, array in zip(places, found.constants, strict=True):
+        operands[:, place] = bases[id(array)], operands[1, place] - address(array)
+    sizes = runnable.arena_bytes, runnable.workspace_bytes
+    return GraphRecord(found.steps, *sizes, inputs, outputs, [*constants.values()], operands, "")
 
 
 def needs_of(name: str, target: Target) -> Needs:

@@ -97,9 +97,9 @@ class Recorder:
             raise _NoRecipeError("its file has changed")
         assert part.graph
         network = part.graph._network
-        graph = record_of(network, instance, part.arguments(stand_ins(forms)))
+        graph = record_of(instance, part.arguments(stand_ins(forms)))
         with noting(self.derivations):
-            graph = graph._replace(description="", operands=noted(graph.operands, None))
+            graph = graph._replace(operands=noted(graph.operands, None))
         constants = [node.value for node in network.nodes.values() if node.value is not None]
         pickler = _Pickler([content, *pieces], self.derivations, constants)
         pickler.dump(Build(Image(b"", []), native_runner(target), shelf.options.threads, [graph]))
