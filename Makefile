@@ -94,18 +94,21 @@ clean:
 	touch $@
 
 # Wheels for another system, which pip only unpacks.
-FOREIGN := $(PYTHON) -m pip --quiet install --constraint requirements-dev.txt --no-compile \
-	--python-version 3.11 --only-binary :all: --upgrade
+UNPACK := $(PYTHON) -m pip --quiet install --python-version 3.11 --only-binary :all: --no-compile \
+	--upgrade
+FOREIGN := $(UNPACK) --constraint requirements-dev.txt
 RUNTIME := llvmlite ml_dtypes numpy platformdirs rich threadpoolctl typer
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge python=3.11
 
-# pip takes this machine's side on which dependencies apply: colorama's and PyTorch's differ.
+# pip takes this machine's side on which dependencies apply: colorama's and PyTorch's differ. Typer
+# is the oldest that we allow, since the newest loads a library that Wine 8 lacks.
 build/windows/ready.stamp: WHEELS := --platform win_amd64 --target build/windows/python/Lib/site-packages
 build/windows/ready.stamp: requirements-dev.txt
 	$(CONDA) --platform win-64 --prefix $(CURDIR)/$(@D)/python
 	$(FOREIGN) $(WHEELS) $(RUNTIME) colorama matplotlib onnx onnxruntime pytest scikit-image \
 		dask huggingface_hub numba safetensors filelock fsspec jinja2 sympy
 	$(FOREIGN) $(WHEELS) --no-deps torch
+	$(UNPACK) $(WHEELS) typer==0.16.1 'click<8.3'
 	touch $@
 
 build/arm/ready.stamp: requirements-dev.txt
