@@ -250,6 +250,23 @@ def test_a_wrong_binding(session):
         faltung.onnx.InferenceSession(MODEL).run_with_iobinding(binding)
 
 
+def test_the_arrays_of_ort_values_outlive_them(session):
+    def by_values(x):
+        feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(x)}
+        return session.run_with_ort_values([MAPS], feed)[0].numpy()
+
+    def by_binding(x):
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output(MAPS)
+        session.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy()
+
+    for call in by_values, by_binding:
+        first, _ = call(X), [call(X + n) for n in range(1, 9)]
+        assert_right([first], WANTED[:1])
+
+
 def test_ort_values_go_in_and_come_out(session):
     results = session.run_with_ort_values(None, {"x": onnxruntime.OrtValue.ortvalue_from_numpy(X)})
     assert_right([each.numpy() for each in results])

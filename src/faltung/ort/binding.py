@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from faltung.api.arrays import Array
-from faltung.ort.values import array_at, as_array, as_ort_value
+from faltung.ort.values import array_at, as_array, as_ort_value, lend
 
 
 class IOBinding:
@@ -67,7 +69,11 @@ class IOBinding:
 
     def get_outputs(self) -> list[Any]:
         """The latest results as `OrtValue`s, in the order in which they were bound."""
-        return list(map(as_ort_value, self._latest()))
+        values = self._results = [
+            lend(each) if each is buffer and isinstance(each, np.ndarray) else as_ort_value(each)
+            for each, buffer in zip(self._latest(), self._buffers.values(), strict=True)
+        ]
+        return values.copy()
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of the latest results as arrays, in the order in which they were bound."""

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from faltung.ort.library import onnxruntime
-from faltung.ort.values import as_array, as_ort_value
+from faltung.ort.values import as_array, lend
 from faltung.problem.values import lazy
 from faltung.system.fork import delaying_forks, in_each_child
 
@@ -113,7 +113,7 @@ class Session:
         try:
             if not self._has_bfloat16:
                 return list(self.call("run", names, feed, run_options))
-            values = {name: as_ort_value(np.asarray(feed[name], order="C")) for name in feed}
+            values = {name: lend(np.asarray(feed[name], order="C")) for name in feed}
             results = self.call("run_with_ort_values", names, values, run_options)
             return [as_array(each).copy() for each in results]
         except Exception as error:

@@ -16,16 +16,24 @@ from faltung.problem.checks import integer
 
 
 def as_ort_value(value: Any) -> Any:
-    """It shares the array's memory."""
+    """A copy that owns its memory, since its `numpy()` would not keep an array alive."""
     kind = onnxruntime().OrtValue
     if isinstance(value, kind):
         return value
     if not isinstance(value, np.ndarray):
         raise TypeError(f"only tensors can become an OrtValue, got {type(value).__name__}")
-    if is_plain(value.dtype):
-        return kind.ortvalue_from_numpy(value)
-    bits = value.view(f"u{value.itemsize}")
-    return kind.ortvalue_from_numpy_with_onnx_type(bits, number_of(value.dtype))
+    copy = kind.ortvalue_from_shape_and_type(value.shape, number_of(value.dtype))
+    as_array(copy)[...] = value
+    return copy
+
+
+def lend(array: Array) -> Any:
+    """An `OrtValue` on the memory of a C-contiguous array, which must outlive it."""
+    kind = onnxruntime().OrtValue
+    if is_plain(array.dtype):
+        return kind.ortvalue_from_numpy(array)
+    bits = array.view(f"u{array.itemsize}")
+    return kind.ortvalue_from_numpy_with_onnx_type(bits, number_of(array.dtype))
 
 
 def as_array(value: Any) -> Any:
