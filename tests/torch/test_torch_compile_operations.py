@@ -7,6 +7,7 @@ import torch
 from support.dynamo_harness import assert_native, check, compiled, fresh_dynamo  # noqa: F401
 from support.ulps import arguments, assert_accurate
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 import faltung.torch
 
@@ -124,6 +125,24 @@ FAMILIES = arithmetic, activations, norms, reductions, products, pools, resizing
 @pytest.mark.parametrize("function", FAMILIES)
 def test_operations_are_native(function):
     assert_native(check(compiled(function), function, torch.randn(2, 4, 7, 9), torch.randn(4)))
+
+
+@pytest.mark.parametrize("function", FAMILIES)
+def test_gradients(function, monkeypatch):
+    """What has no gradient in faltung stays with PyTorch, between regions."""
+    monkeypatch.setattr("faltung.torch._compile.choosing._gain", lambda _: 1e10)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 7, 9), (4,)]]
+    wide, results = [x.detach().double().requires_grad_() for x in inputs], []
+    with torch.enable_grad():
+        fast = compiled(function)
+        assert faltung.torch.explain(lambda: results.extend(tree_leaves(fast(*inputs)))).regions
+        expected = tree_leaves(function(*wide))
+    seeds = [torch.randn_like(y) for y in results]
+    gradients = (
+        torch.autograd.grad(ends, starts, seeds, allow_unused=True)
+        for ends, starts in [(results, inputs), (expected, wide)]
+    )
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 def test_arranging_with_dynamic_sizes_and_channels_last():

@@ -233,14 +233,31 @@ def test_shared_layers_unused_results_and_the_gradient_of_a_result(x):
     assert len(compare(use, randomised(Forked()).train(), x).regions) == 2
 
 
-def test_sizes_that_vary(model):
-    def use(model, x):
-        for batch in x, x[1:, :, 2:, 1:].contiguous():
-            step(model, batch)
-        with no_recompiling():
-            return step(model, x[1:, :, 1:, 3:].contiguous())
+class Checkpointed(Block):
+    def forward(self, x):
+        return checkpoint(self.dropping, x, use_reentrant=False)
 
-    assert not compare(use, model, torch.randn(3, 8, 9, 7)).fallbacks
+    def dropping(self, x):
+        return super().forward(x) * (torch.rand(x.shape) < 0.5)
+
+
+def test_a_checkpoint_within_the_compiled_model(x):
+    def use(model, x):
+        torch.manual_seed(0)
+        return steps(model, x)
+
+    explanation = compare(use, randomised(Checkpointed()).train(), x)
+    assert explanation.regions
+    assert not explanation.convolutions
+
+
+def test_sizes_and_floats_that_are_inputs(model):
+    def use(model, x):
+        step(model, x * 1)
+        with no_recompiling():
+            return step(model, x[1:, :, 2:, 1:] * 1)
+
+    assert not compare(use, model, torch.randn(3, 8, 9, 6), dynamic=True).fallbacks
 
 
 @pytest.mark.parametrize("norm", [partial(nn.BatchNorm2d, momentum=None), nn.SyncBatchNorm])

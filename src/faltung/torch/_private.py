@@ -141,6 +141,7 @@ native_functional = torch._C._nn
 weight_norm = torch._weight_norm
 log_api_usage = torch._C._log_api_usage_once
 SET_DATA = "_set_data"
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a checkpoint's body
 
 
 def skip_frames(function: Callable[..., Any], also_below: bool) -> None:
@@ -150,6 +151,11 @@ def skip_frames(function: Callable[..., Any], also_below: bool) -> None:
     _frames.set_code_exec_strategy(function.__code__, strategy)
     if also_below:
         vars(function)["_torchdynamo_disable"] = True  # nor does it inline it
+
+
+def checkpoint_operator() -> Any:
+    """Its first argument is the body. It exists once Dynamo is loaded."""
+    return torch.ops.higher_order.tag_activation_checkpoint
 
 
 def real_forward(module: fx.GraphModule) -> Any:

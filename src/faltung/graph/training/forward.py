@@ -52,7 +52,7 @@ class Differentiable(Graph):
         count = prod(x.shape[2:], start=x.shape[0])
         for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
             if old is not None:
-                step = self.reshape(new, old.shape) * momentum
+                step = self.reshape(self.detach(new), old.shape) * momentum
                 self.updates[old] = step + self.updates.get(old, old) * (1 - momentum)
         return self._normalised(x, [mean, variance], weight, bias, eps)
 

@@ -8,16 +8,14 @@ from math import prod
 
 from torch import Tensor
 from torch.fx import Node
-from torch.nn import functional
 
 from faltung.graph.analysis.regions import Operation, convolution_gain, crossing_cost, find_regions
 from faltung.torch._compile.converters.convolutions import bind
 from faltung.torch._compile.converters.table import per_axis
 from faltung.torch._compile.examples import can_cross, example, tensors_of, typical_shape
-from faltung.torch._compile.recorded import split_for_training, trains
+from faltung.torch._compile.recorded import NORMS, split_for_training, trains
 from faltung.torch._compile.support import is_item
 
-_NORMS = functional.batch_norm, functional.group_norm, functional.instance_norm
 _NORM_CROSSINGS = 3  # what fusing one saves in training, forward and backward
 _DIRECTIONS = 3
 
@@ -70,7 +68,7 @@ def _nbytes(tensor: Tensor) -> int:
 def _gain(node: Node) -> float:
     bound = bind(node.target, node.args, node.kwargs)
     if bound is None:
-        is_norm = node.target in _NORMS and trains(node)
+        is_norm = node.target in NORMS and trains(node)
         return _NORM_CROSSINGS * _boundary_cost(node) if is_norm else 0.0
     _, weight, _, settings = bound
     shape, rank = typical_shape(example(node)), settings.rank

@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.fx import Node
 
 from faltung.problem.checks import flag
+from faltung.torch._compile.checkpoints import eager_checkpoints
 from faltung.torch._compile.choosing import choose_regions
 from faltung.torch._compile.cutting import cut
 from faltung.torch._compile.examples import (
@@ -19,10 +20,15 @@ from faltung.torch._compile.examples import (
     storages_of,
     tensors_of,
 )
+from faltung.torch._compile.recorded import layer_floats
 from faltung.torch._compile.redirecting import redirect_convolutions
 from faltung.torch._compile.support import find_objections, is_item, operations_of, tidy
 from faltung.torch._explain import recording
-from faltung.torch._private import comes_from_a_buffer, real_forward, retrace_with_values
+from faltung.torch._private import (
+    comes_from_a_buffer,
+    real_forward,
+    retrace_with_values,
+)
 
 
 def backend(
@@ -35,7 +41,21 @@ def backend(
     """What `torch.compile(model, backend="faltung", options={"freeze": ...})` calls."""
     freeze, graph = _wants_freezing(options or {}, mode), module.graph
     _specialise_floats(graph)
-    weights = _weights(module, example_inputs)
+    left = _make_regions(graph, _weights(module, example_inputs), freeze)
+    for call, body in eager_checkpoints(module):
+        del left[call]
+        left |= _make_regions(body, _parameters(body), freeze=False)
+    for each in module.modules():  # the bodies of `checkpoint` and `cond` are graphs too
+        if isinstance(each, fx.GraphModule):
+            for node in redirect_convolutions(each.graph):
+                left.pop(node, None)
+            each.recompile()
+    fallbacks = [(node.name, reason) for node, reason in left.items() if not is_item(node)]
+    return _recorded(module, fallbacks)
+
+
+def _make_regions(graph: fx.Graph, weights: set[Node], freeze: bool) -> dict[Node, str]:
+    """Returns the operations that are left, with the reasons."""
     tidy(graph)
     note_hidden_aliases(graph)
     objections, operations = find_objections(graph), operations_of(graph)
@@ -45,13 +65,12 @@ def backend(
         if cut(graph, nodes, frozen):
             for node in nodes:
                 del left[node]
-    for each in module.modules():  # the bodies of `checkpoint` and `cond` are graphs too
-        if isinstance(each, fx.GraphModule):
-            for node in redirect_convolutions(each.graph):
-                left.pop(node, None)
-            each.recompile()
-    fallbacks = [(node.name, reason) for node, reason in left.items() if not is_item(node)]
-    return _recorded(module, fallbacks)
+    return left
+
+
+def _parameters(body: fx.Graph) -> set[Node]:
+    inputs = body.find_nodes(op="placeholder")
+    return {node for node in inputs if isinstance(example(node), nn.Parameter)}
 
 
 def _recorded(module: fx.GraphModule, fallbacks: list[tuple[str, str]]) -> Callable[..., Any]:
@@ -79,11 +98,11 @@ def _wants_freezing(options: Mapping[str, Any], mode: str | None) -> bool:
 def _specialise_floats(graph: fx.Graph) -> None:
     """With `dynamic=True`, a layer's ε or slope is an input. Have Dynamo trace with its value.
 
-    Arguments of the call stay dynamic, as does all in training: those are the ones that change.
+    Arguments of the call stay dynamic, as does most in training: those are the ones that change.
     """
-    if any(records_gradient(tensor) for node in graph.nodes for tensor in tensors_of(node)):
-        return
     items = graph.find_nodes(op="call_method", target="item")
+    if any(records_gradient(tensor) for node in graph.nodes for tensor in tensors_of(node)):
+        items = layer_floats(items)
     retrace_with_values(
         (node.args[0], value)
         for node in items

@@ -20,6 +20,8 @@ from faltung.torch._compile.examples import (
 )
 from faltung.torch._compile.writes import is_write
 
+NORMS = functional.batch_norm, functional.group_norm, functional.instance_norm
+_LAYERS = *NORMS, functional.layer_norm, functional.leaky_relu, functional.hardtanh
 _SOURCES = "placeholder", "get_attr"
 # They may stay with PyTorch, but never look at the gradient of their argument.
 _BLIND = {torch.rand_like, torch.randn_like, torch.empty_like, "new_empty", "new_zeros", "new_ones"}
@@ -67,6 +69,14 @@ def is_counter(node: Node) -> bool:
 
 def _adds_one(node: Node) -> bool:
     return bool(node.target == "add_" and not node.users and node.args[1:] == (1,))
+
+
+def layer_floats(items: Sequence[Node]) -> list[Node]:
+    """Those of norms and activations, if one is an ε, which shows that all floats are inputs."""
+    own = [item for item in items if all(user.target in _LAYERS for user in item.users)]
+    norms = {user for item in own for user in item.users if user.target in NORMS}
+    epsilons = (node.kwargs.get("eps", node.args[-1]) for node in norms)
+    return own if any(isinstance(each, Node) for each in epsilons) else []
 
 
 def split_for_training(run: Sequence[Node]) -> Iterator[list[Node]]:
