@@ -177,7 +177,7 @@ class Vector:
         if size > target.register_bytes:
             return self
         place = "v" if target.x86 else "w"
-        if target.x86 and register is not None and register < target.real_registers:
+        if target.x86 and register is not None and target.registers <= target.real_registers:
             place = f"{{{'xyz'[size // 32]}mm{register}}}"
         return self.holding(self.code.through_assembly(self.value, f"={place},0,~{{memory}}"))
 
