@@ -376,3 +376,16 @@ def test_long_kernels_with_a_thin_last_axis(name, shapes, dtype, mode):
     a, b = (draw(shape, dtype) for shape in shapes)
     check(name, a, b, mode)
     assert getattr(signal, name)(a, b, mode).flags.c_contiguous
+
+
+@pytest.mark.parametrize(
+    ("pixel", "weight", "power"),
+    [(1e-43, 1e20, 1), (1e-30, 1e30, 10), (1e-10, 3e38, 1), (1.0, 1e38, 0)],
+)
+def test_the_factors_of_a_kernel_stay_in_range(pixel, weight, power):
+    line = np.exp(-(np.linspace(-2, 2, 7) ** 2))
+    down = line**power if power else np.array([1e-50, 1e-44, 0.5, 1, 0.5, 1e-44, 1e-50])
+    w, x = (weight * np.outer(down, line**power)).astype(np.float32), np.zeros((20, 40), np.float32)
+    x[0, 0] = pixel
+    expected = w.astype(float) * float(x[0, 0])
+    np.testing.assert_allclose(signal.convolve(x, w)[:7, :7], expected, rtol=1e-5, atol=1e-42)
