@@ -1,16 +1,12 @@
 """A first call on drafts of the kernels, and the final code that follows it."""
 
-import sys
-
 import pytest
 from support.harness import run_python
 from support.systems import forks
 
 from faltung.jit.target import host_target
 
-pytestmark = pytest.mark.skipif(
-    not host_target().x86 or sys.platform != "linux", reason="only Linux on x86-64 has drafts"
-)
+pytestmark = pytest.mark.skipif(not host_target().x86, reason="only x86-64 has drafts")
 
 # Each layer needs the same few kernels, and the last one meets infinities and NaNs.
 NETWORK = """

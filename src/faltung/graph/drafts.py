@@ -22,7 +22,7 @@ def may_draft(network: Network, options: Options) -> bool:
     """Not under `deterministic`: which of two NaNs a sum keeps depends on the registers."""
     is_worth_it = len(network.weights) >= _FEWEST_LAYERS and options.threads <= _MOST_THREADS
     is_allowed = not options.deterministic and read_variable("FALTUNG_DRAFTS", parse_flag, True)
-    is_tested = host_target().x86 and host_target().system == "linux"
+    is_tested = host_target().x86
     return is_worth_it and is_allowed and is_tested
 
 
