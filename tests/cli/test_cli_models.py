@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from support.onnx_models import Builder, reference
+from support.systems import NO_FILE
 from typer.testing import CliRunner
 
 from faltung.bench import timing
@@ -104,11 +105,11 @@ def test_tune_stores_what_the_model_runs():
         ("run m.onnx y=x.npy", "takes the inputs ['x']"),
         ("run m.onnx x.npy x.npy", "takes the inputs ['x']"),
         ("run m.onnx whole.npy", "must have dtype float32"),
-        ("run m.onnx absent.npy", "absent.npy: No such file"),
+        ("run m.onnx absent.npy", f"absent.npy: {NO_FILE}"),
         ("run m.onnx junk.onnx", "not a whole .npy"),
         ("run m.onnx x.npy -o y.txt", "ends in .npy or .npz"),
         ("run junk.onnx x.npy", "not an ONNX model"),
-        ("explain absent.onnx", "absent.onnx: No such file"),
+        ("explain absent.onnx", f"absent.onnx: {NO_FILE}"),
         ("explain m.onnx", "by a shape such as"),
         ("tune m.onnx x.npy --direction all", "no --direction"),
     ],

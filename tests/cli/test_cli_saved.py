@@ -72,7 +72,7 @@ def test_measured_plans_are_shipped(monkeypatch):
         ("compile m.onnx", "input 'x' has shape ('n', 8, 'h', 'w'); give it"),
         ("compile m.onnx x.npy -o m.onnx", "m.onnx exists and is not a saved model"),
         ("compile m.onnx x.npy -o x.npy", "x.npy exists and is not a saved model"),
-        ("compile m.onnx x.npy -o absent/m", "absent/m: No such file"),
+        ("compile m.onnx x.npy -o absent/m", f"{Path('absent/m')}: No such file"),
         ("compile m.onnx x.npy --isa avx", "isa must name some of"),
         ("compile m.onnx 1x3x6x6", "must have shape"),
         ("run cut.faltung x.npy", "cut.faltung is truncated"),

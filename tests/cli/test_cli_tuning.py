@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.systems import posix_only
+from support.systems import NO_FILE, posix_only
 from typer.testing import CliRunner
 
 import faltung
@@ -138,7 +138,7 @@ def test_cache_errors(tmp_path):
     assert (
         "standard input: not valid JSON" in run("cache", "import", "-", stdin="{", status=2).stderr
     )
-    assert "No such file" in run("cache", "import", str(tmp_path / "none"), status=2).stderr
+    assert f"none: {NO_FILE}" in run("cache", "import", str(tmp_path / "none"), status=2).stderr
     assert "No such file" in run("cache", "export", str(tmp_path / "a" / "b"), status=1).stderr
 
 

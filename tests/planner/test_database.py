@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from platformdirs import user_cache_path
 from support.harness import run_python
-from support.systems import forks
+from support.systems import WINDOWS, forks
 
 from faltung.planner import database as module
 from faltung.planner import database_file
@@ -40,7 +40,7 @@ WRITER = """
 
 @pytest.fixture
 def database(tmp_path):
-    return TuningDatabase(tmp_path / "a cache?#%41")
+    return TuningDatabase(tmp_path / ("a cache#%41" if WINDOWS else "a cache?#%41"))
 
 
 def reopened(database):

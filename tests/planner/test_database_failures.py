@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 from support.harness import run_python
-from support.systems import forks
+from support.systems import forks, posix_only
 
 from faltung.planner import database as module
 from faltung.planner import database_file
@@ -179,6 +179,7 @@ def test_a_folder_that_cannot_be_made(tmp_path):
     assert NEW in database.records()
 
 
+@posix_only
 def test_a_full_disk(database):
     script = """
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper
 from support.harness import Case, assert_close, run_python
+from support.systems import posix_only
 
 import faltung
 from faltung.algorithms.parts import parts_of
@@ -78,6 +79,7 @@ def test_what_cannot_fit_is_refused_under_a_memory_cap():
     """)
 
 
+@posix_only
 def test_a_containers_memory_counts(tmp_path, monkeypatch):
     files = {"a/memory.max": 3 << 30, "a/b/memory.max": "max", "memory/memory.limit_in_bytes": 9}
     for name, text in (files | {"membership": "0::/a/b\n4:memory:/\n3:cpu:/a"}).items():

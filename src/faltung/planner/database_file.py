@@ -8,6 +8,7 @@ folder, nor shared over a network. Every failure leaves this module as an OSErro
 from __future__ import annotations
 
 import json
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -91,7 +92,8 @@ def _operate(path: Path, operation: Callable[[sqlite3.Connection], T], mode: str
 @contextmanager
 def _connect(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
     """Closing rolls back what was not committed. A protected file opens for reading alone."""
-    uri = f"{path.absolute().as_uri()}?mode={mode}"
+    # SQLite takes no server's name as the authority, so that of a Windows share goes in the path.
+    uri = re.sub("^file://(?!/)", "file:////", path.absolute().as_uri()) + f"?mode={mode}"
     try:
         opened = sqlite3.connect(uri, timeout=_PATIENCE_SECONDS, isolation_level=None, uri=True)
         with closing(opened) as connection:
