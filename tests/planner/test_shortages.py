@@ -45,7 +45,8 @@ def test_a_call_succeeds_and_does_not_ask_again(refusals, name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_weights_that_are_packed_already_still_serve(request, name):
     case = LAYERS[name]
-    plan, placed = faltung.plan(case.problem(packed=True)), case.place()
+    with faltung.options(threads=2):  # the blocks of many would fit the stack
+        plan, placed = faltung.plan(case.problem(packed=True)), case.place()
     first, packed = placed[plan.problem.inputs[0]].array, plan.pack(placed["w"].array)
     assert plan.workspace_bytes
     request.getfixturevalue("refusals")
@@ -69,6 +70,7 @@ CAPPED = """
 import resource
 import numpy as np
 import faltung
+import faltung.jit.llvm  # which would not fit under the cap, if a kernel is not cached
 from faltung.api.call import planner_for
 from faltung.planner.database import tuning_database
 from faltung.planner.tuning import remember
