@@ -18,7 +18,6 @@ from support.onnx_models import Builder, reference
 import faltung.onnx
 from faltung.onnx import _runtime
 from faltung.runtime import program
-from faltung.system.cores import allowed_cores
 
 X = Builder().normal(1, 8, 6, 6)
 CPU = "CPUExecutionProvider"
@@ -190,13 +189,16 @@ def test_the_patch_ignores_the_threads_that_are_meant_for_openmp(tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     script = f"""
     import faltung.onnx, onnxruntime
+    from faltung.system.cores import allowed_cores
+    print(allowed_cores())
     faltung.onnx.patch()
     for chosen in {{}}, {{"threads": 1}}:
         with faltung.options(**chosen):
             print(onnxruntime.InferenceSession({str(path)!r}).report().graphs[0]._options.threads)
     """
     printed = run_python(script, OMP_NUM_THREADS="1", FALTUNG_NUM_THREADS="")
-    assert printed.split() == [str(allowed_cores()), "1"]
+    cores, *threads = printed.split()
+    assert threads == [cores, "1"]
 
 
 def test_only_the_outputs_asked_for_are_computed(session):

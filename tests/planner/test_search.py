@@ -145,12 +145,14 @@ def test_the_heuristic_uses_a_decision_whole(races):
     ids=str,
 )
 def test_a_decision_that_is_not_on_offer_is_ignored(races, stale):
+    faltung.configure(threads=2)  # on many, so few tiles are better summed directly
     assert faltung.find(layer())[0].algorithm == "winograd"
     rewrite(**stale)
     assert faltung.plan(layer()).origin == "model"
 
 
 def test_a_tight_limit_does_not_displace_the_unrestricted_result(races):
+    faltung.configure(threads=2)
     with faltung.options(search="measure"):
         with faltung.options(workspace_limit=0):
             assert faltung.plan(layer()).origin == "measured"
