@@ -22,6 +22,7 @@ def _tested(test: Callable[[Vector, Vector], Mask], a: Vector, b: Vector) -> Vec
     return a.like(0.0).where(test(a, b), 1.0)
 
 
+_at_most = typed.COMPARISONS["less_equal"]
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copy": lambda x: x,
     "add": operator.add,
@@ -56,8 +57,8 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "prelu": lambda x, slope: x.where(x < 0.0, x * slope),
     "normalise": lambda x, centre, scale, shift: (x - centre).fma(scale, shift),
     # The gradients of activations.
-    "if_above": lambda g, x, low: g.where(typed.COMPARISONS["less_equal"](x, low), 0.0),
-    "if_below": lambda g, x, high: g.where(typed.COMPARISONS["less_equal"](high, x), 0.0),
+    "if_above": lambda g, x, low: g.where(_at_most(x, low), 0.0),
+    "if_between": lambda g, x, low, high: g.where(_at_most(x, low) | _at_most(high, x), 0.0),
     "hardswish_slope": lambda x: x.like(0.0).where(
         x > -3.0, x.like(1.0).where(x < 3.0, x.fma(1 / 3, 0.5))
     ),

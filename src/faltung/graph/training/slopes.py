@@ -27,7 +27,7 @@ def _power(graph: Graph, g: Any, y: Any, x: Any, exponent: Any) -> Any:
 
 
 def _clip(graph: Graph, g: Any, y: Any, x: Any, low: float, high: float) -> Any:
-    return _term(graph, "if_below", _term(graph, "if_above", g, y, low), y, high)
+    return _term(graph, "if_between", g, y, low, high)
 
 
 def _hardswish(graph: Graph, g: Any, y: Any, x: Any) -> Any:
