@@ -233,6 +233,20 @@ def test_shared_layers_unused_results_and_the_gradient_of_a_result(x):
     assert len(compare(use, randomised(Forked()).train(), x).regions) == 2
 
 
+class Halved(Block):
+    def forward(self, x):
+        kept, rest = self.first(x).chunk(2, 1)
+        return kept, self.second(torch.cat([rest, kept], 1))
+
+
+def test_a_view_that_is_returned_and_read(x):
+    def use(model, x):
+        kept, y = model(x)
+        return torch.autograd.grad(loss(y), [kept, x])
+
+    assert len(compare(use, Halved(), x).regions) == 2
+
+
 class Checkpointed(Block):
     def forward(self, x):
         return checkpoint(self.dropping, x, use_reentrant=False)

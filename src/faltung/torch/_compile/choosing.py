@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from math import prod
 
 from torch import Tensor
@@ -24,9 +24,22 @@ def choose_regions(
     operations: Sequence[Node], unsupported: Collection[Node], weights: Collection[Node]
 ) -> Iterator[list[Node]]:
     for is_unsupported, nodes in groupby(operations, unsupported.__contains__):
-        for run in [] if is_unsupported else split_for_training(list(nodes)):
+        parts = [] if is_unsupported else split_for_training(list(nodes))
+        for run in chain.from_iterable(map(_self_contained, parts)):
             if chosen := _chosen(run, weights, is_everything=not unsupported):
                 yield _unbroken(run, min(chosen), max(chosen) + 1)
+
+
+def _self_contained(part: list[Node]) -> Iterator[list[Node]]:
+    """Without the nodes that read a tuple or a float from before them, which could not enter."""
+    run: dict[Node, None] = {}
+    for node in part:
+        if all(source in run or can_cross(source) for source in node.all_input_nodes):
+            run[node] = None
+        else:
+            yield list(run)
+            run = {}
+    yield list(run)
 
 
 def _chosen(run: list[Node], weights: Collection[Node], is_everything: bool) -> list[int]:
