@@ -92,8 +92,12 @@ class Stopwatch:
         self._overhead = np.median([self._time(nothing, b"", range(0)) for _ in range(1000)])
 
     def installed(self):
-        """Graphs must be compiled within the block."""
-        return patch.object(Program, "run", lambda program, table: self._replay(program, table))
+        """Graphs and layers must be compiled within the block."""
+        return patch.multiple(
+            Program,
+            run=lambda program, table: self._replay(program, table),
+            without_steps=lambda program: program,
+        )
 
     def record(self, call, cut):
         """The seconds of each step's `cut(tasks, threads)`, the launches, and the other seconds."""

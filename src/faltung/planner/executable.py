@@ -138,7 +138,7 @@ class Executable:
         self, x: int, w: int, y: int, bias: int, residual: int, workspace: int, table: int = 0
     ) -> None:
         """Takes addresses: 0 for an absent operand, and for a workspace from the pool."""
-        self.program(workspace, x, w, y, bias, residual, table)
+        self._ready(workspace, x, w, y, bias, residual, table)
 
     @lazy
     def _packed_layout(self) -> tuple[tuple[int, ...], int]:
@@ -160,6 +160,13 @@ class Executable:
 
     @lazy
     def program(self) -> Program:
+        return self._compile()
+
+    @lazy
+    def _ready(self) -> Program:
+        return (vars(self).get("program") or self._compile()).without_steps()
+
+    def _compile(self) -> Program:
         stages = [
             Stage(c.schedule.frugal_steps(Slot.W, at), c.threads) if self.frugal else c.stage(at)
             for c, at in self._placed

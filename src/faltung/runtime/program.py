@@ -59,6 +59,13 @@ class Program:
         steps = [CompiledStep(address_of(step.kernel), *step[1:]) for step in self._steps]
         return Program(steps, self.workspace_bytes, NativeRunner(*map(address_of, self._runner)))
 
+    def without_steps(self) -> Program:
+        """One that can only run, in half the memory: its record repeats the steps' arguments."""
+        bare = Program([], self.workspace_bytes, self._runner)
+        vars(bare)["_launch"] = self._launch
+        del bare._steps
+        return bare
+
     def __call__(self, workspace: int, *operands: int) -> None:
         """Run on these addresses. A workspace of 0 is taken from the pool."""
         pooled = None
