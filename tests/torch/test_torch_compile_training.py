@@ -211,6 +211,37 @@ def test_a_weight_that_changes_before_backward_is_an_error(model, x):
         y.sum().backward()
 
 
+class Rescaled(Block):
+    def forward(self, x):
+        y = self.first(x)
+        with torch.no_grad():
+            y.mul_(2)
+        return self.second(y)
+
+
+def test_a_write_under_no_grad_keeps_the_history(x):
+    assert compare(step, Rescaled(), x).regions
+
+
+class Drifting(nn.Conv2d):
+    """Its buffer changes before the backward pass, and PyTorch saves only copies of it."""
+
+    def __init__(self):
+        super().__init__(8, 8, 1)
+        self.register_buffer("centre", torch.randn(8, 1, 1))
+
+    def forward(self, x):
+        y = super().forward(x)
+        y = (y - self.centre).square() + y.square()
+        y = y * self.centre.clone() + y * self.centre.repeat(1, 9, 1)
+        self.centre.data.mul_(0.5)
+        return y
+
+
+def test_a_buffer_may_change_before_backward(x):
+    assert compare(step, Drifting(), x).regions
+
+
 class Forked(nn.Module):
     """It shares a block, stops one gradient, and returns what it goes on to read."""
 

@@ -58,6 +58,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 unseen_by_subclasses = torch._C.DisableTorchFunctionSubclass
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
+GRADIENT_SWITCHES = torch._C._set_grad_enabled, torch.autograd.grad_mode._enter_inference_mode
 
 
 def is_transforming() -> bool:

@@ -29,6 +29,13 @@ class Differentiable(Graph):
         self.detached.add(same._index)
         return same
 
+    def apart_from_inputs(self, x: Tensor) -> Tensor:
+        """A copy in place of an input or its view, as that may change before the backward pass."""
+        origin = x._index
+        while self._nodes[origin].op.is_view:
+            origin = self._nodes[origin].inputs[0]
+        return self._pointwise("copy", None, x) if origin in self._inputs else x
+
     def batch_norm(
         self,
         x: Any,

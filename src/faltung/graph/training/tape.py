@@ -47,7 +47,8 @@ class Tape:
         varies = varying(graph, [inputs[position] for position in wanted])
         self.differentiable = tuple(at for at, index in enumerate(outputs) if index in varies)
         whole = self._derive(self.differentiable, wanted)
-        self._repeated = _worth_repeating(graph._nodes, _read_by(whole, len(graph._nodes)))
+        read = _read_by(whole, len(graph._nodes))
+        self._repeated = _worth_repeating(graph._nodes, read, set(inputs))
         read = self._with_repeats(whole)[1]
         self.saved = sorted(index for index in read if graph._nodes[index].inputs)
         self.read_inputs = [at for at, index in enumerate(inputs) if index in read]
@@ -112,8 +113,12 @@ def _read_by(derived: Derivation, first: int) -> set[int]:
     return read
 
 
-def _worth_repeating(nodes: Sequence[Node], read: set[int]) -> set[int]:
-    """Views, and short formulas whose only operand of their own size is read anyway."""
+def _worth_repeating(nodes: Sequence[Node], read: set[int], inputs: set[int]) -> set[int]:
+    """Views, and short formulas whose only operand of their own size is read anyway.
+
+    So must be the inputs that they spread, which may otherwise change before the backward pass, as
+    a moving average does. A norm's bias is exempt: it changes with its weight.
+    """
     origins: dict[int, int] = {}
     lengths: dict[int, int] = {}
     for index, node in enumerate(nodes):
@@ -121,15 +126,21 @@ def _worth_repeating(nodes: Sequence[Node], read: set[int]) -> set[int]:
         own = {origins.get(source, source) for source in whole}
         length = sum(lengths.get(source, 0) for source in whole)
         is_short = _is_cheap(node) and length < _LONGEST_REPEAT
+        operands = {origins.get(source, source) for source in node.inputs}
+        is_stable = _is_norm(node) or operands & inputs <= read
         if node.op.is_view:
             origins[index], lengths[index] = origins.get(node.inputs[0], node.inputs[0]), length
-        elif is_short and len(own) == 1 and own <= read:
+        elif is_short and is_stable and len(own) == 1 and own <= read:
             origins[index], lengths[index] = own.pop(), length + 1
     return set(origins)
 
 
 def _is_cheap(node: Node) -> bool:
     return isinstance(node.op, Map) and not has_long_activation(node.op.formula)
+
+
+def _is_norm(node: Node) -> bool:
+    return isinstance(node.op, Map) and node.op.formula[0].function == "normalise"
 
 
 def _memory_orders(nodes: Sequence[Node]) -> list[Shape]:

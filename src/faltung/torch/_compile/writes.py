@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from faltung.torch._compile.converters import CONVERTERS
 from faltung.torch._compile.examples import example, is_alias, storages_of, typical, typical_shape
-from faltung.torch._private import SET_DATA
+from faltung.torch._private import GRADIENT_SWITCHES, SET_DATA
 
 
 def is_write(node: Node) -> bool:
@@ -24,10 +24,13 @@ def hide_writes(graph: Graph) -> set[Node]:
     """Return the writes that a region may leave out, once later nodes read their results instead.
 
     Their memory was allocated in this graph, and no other view of it is read afterwards.
+    One under `no_grad` keeps the history that its tensor had before, which a new tensor would lose.
     """
     positions = {node: position for position, node in enumerate(graph.nodes)}
     views, hidden = defaultdict[int, list[Node]](list), set()
+    switched = 0
     for node, now in positions.items():
+        switched = now if node.target in GRADIENT_SWITCHES else switched
         storages = storages_of(node)
         target = node.args[0] if node.args else None
         if is_write(node) and isinstance(target, Node) and storages == storages_of(target):
@@ -37,6 +40,7 @@ def hide_writes(graph: Graph) -> set[Node]:
                 all(view.op in ("call_function", "call_method") for view in earlier)
                 and all(positions[user] <= now for view in others for user in view.users)
                 and _fills_storage(example(node))
+                and not (example(node).requires_grad and positions[earlier[0]] < switched)
             ):
                 for user in [user for user in target.users if positions[user] > now]:
                     user.replace_input_with(target, node)
