@@ -234,12 +234,20 @@ class Drifting(nn.Conv2d):
         y = super().forward(x)
         y = (y - self.centre).square() + y.square()
         y = y * self.centre.clone() + y * self.centre.repeat(1, 9, 1)
+        y = y + y * self.centre.expand(8, 1, 7).contiguous()
         self.centre.data.mul_(0.5)
         return y
 
 
 def test_a_buffer_may_change_before_backward(x):
     assert compare(step, Drifting(), x).regions
+
+
+def test_an_input_that_is_misaligned_and_strided(model, x):
+    memory = torch.frombuffer(bytearray(2 * x.nbytes + 1), dtype=x.dtype, offset=1)
+    odd, reference = memory[::2].view(x.shape).copy_(x), copy.deepcopy(model).double()
+    got, expected = step(compiled(model), odd), step(reference, x.double())
+    assert_same((got, state(model)), narrowed((expected, state(reference))), 1e-4)
 
 
 class Forked(nn.Module):

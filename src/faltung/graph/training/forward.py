@@ -34,7 +34,8 @@ class Differentiable(Graph):
         origin = x._index
         while self._nodes[origin].op.is_view:
             origin = self._nodes[origin].inputs[0]
-        return self._pointwise("copy", None, x) if origin in self._inputs else x
+        with self._adding("copy", None):
+            return self._pointwise("copy", None, x) if origin in self._inputs else x
 
     def batch_norm(
         self,

@@ -31,6 +31,7 @@ class Blueprint(NamedTuple):
 
     graph: fx.Graph
     forms: Mapping[Node, Any]
+    fresh: set[Node]  # the operations to whose result PyTorch gives memory of its own
     inputs: list[Node]
     operations: list[Node]
     outputs: list[Node]

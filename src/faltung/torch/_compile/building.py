@@ -10,7 +10,6 @@ from torch.fx import Node, map_arg
 
 from faltung.graph.building.core import Tensor
 from faltung.graph.graph import Graph
-from faltung.graph.training.forward import Differentiable
 from faltung.problem.dtypes import FLOAT32, HALVES
 from faltung.torch._compile.converters import CONVERTERS
 from faltung.torch._compile.examples import TensorForm
@@ -42,8 +41,6 @@ def convert(graph: Graph, node: Node, values: Mapping[Node, Any], form: TensorFo
             is_cast = any(result is given[s] and values[s].dtype != dtype for s in given)
             if is_cast and dtype.name in HALVES:  # the only rounding that a model can rely on
                 result = graph._pointwise(dtype.name, None, result)
-            if isinstance(graph, Differentiable) and not CONVERTERS[node.target].may_alias:
-                result = graph.apart_from_inputs(result)
         return graph._redeclared(result, dtype)
 
 

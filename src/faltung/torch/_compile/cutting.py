@@ -71,4 +71,5 @@ def _blueprint(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[
     graph.output([copies[node] for node in outputs])
     forms = {copy: form_of(example(node)) for node, copy in copies.items()}
     parts = ([copies[node] for node in part] for part in (inputs, nodes, outputs))
-    return Blueprint(graph, forms, *parts)
+    fresh = {copies[node] for node in nodes if forms[copies[node]] and not is_alias(node)}
+    return Blueprint(graph, forms, fresh, *parts)

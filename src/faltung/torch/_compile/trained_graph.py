@@ -79,6 +79,8 @@ class TrainedGraph:
         try:
             for node in blueprint.operations:
                 values[node] = convert(graph, node, values, forms[node])
+                if node in blueprint.fresh:
+                    values[node] = graph.apart_from_inputs(values[node])
             outputs = [*(values[node] for node in blueprint.outputs), *graph.updates.values()]
             self.tape = Tape(graph, [output._index for output in outputs], wanted)
         except (ValueError, TypeError) as error:
@@ -92,7 +94,7 @@ class TrainedGraph:
 
     def prepare(self, arguments: Sequence[Any]) -> Recording:
         tensors, numbers = arguments[: len(self._forms)], arguments[len(self._forms) :]
-        latest = self._latest
+        tensors, latest = list(map(aligned, tensors)), self._latest  # a copy has other strides
         if not (latest and latest.numbers == numbers and latest.takes_tensors(*tensors)):
             latest = self._latest = on_pytorchs_team(self._options, self._plan, tensors, numbers)
         return latest

@@ -18,8 +18,7 @@ from faltung.torch._compile.converters.table import batched, converts, listed, r
 _view = partial(converts, may_alias=True)
 
 
-@converts("clone")
-@_view("contiguous", "cpu")
+@_view("contiguous", "clone", "cpu")
 @_view("to", "type", "type_as", "float", "double", "half", "bfloat16")
 def _same(graph: Graph, input: Any, *args: Any, **kwargs: Any) -> Any:
     return input
