@@ -14,7 +14,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # Mid-tones on no background, which read on a light page and on a dark one.
 INK, GAIN, LOSS = "#737d89", "#2f86d6", "#db6420"
 PANEL_WIDTH, ROW_HEIGHT, TOP = 400, 19, 62
-LEFT, RIGHT = 135, 350  # of the ratios within a panel, with room for their labels
+LEFT, RIGHT = 170, 350  # of the ratios within a panel, with room for their labels
 
 
 class Row(NamedTuple):
@@ -38,12 +38,7 @@ def number(cell: str) -> float:
 
 def networks(page: str) -> list[Row]:
     rows = table(page, "Whole networks")
-    return [
-        Row(name + suffix, number(cell))
-        for key, suffix in [("Ratio", ""), ("Ratio in int8", ", int8")]
-        for name, cell in rows[key].items()
-        if cell
-    ]
+    return [Row(name, number(cells["Ratio"])) for name, cells in rows.items()]
 
 
 def workloads(page: str) -> list[Row]:
@@ -84,8 +79,8 @@ def panel(title: str, key: str, rows: list[Row], low: float, high: float) -> Ite
 
 def draw(page: str) -> str:
     panels = {
-        ("Whole networks", "Speed over the fastest peer, at batch 1"): networks(page),
-        ("Convolutions alone", "Bar: a workload's sum. Dot: its worst layer"): workloads(page),
+        ("Whole networks", "Speed over the fastest peer"): networks(page),
+        ("Convolutions alone, in release 0.1.0", "Bar: a workload's sum. Dot: its worst layer"): workloads(page),
     }
     return side_by_side(panels)
 
