@@ -108,8 +108,10 @@ def training(name, precision, _):
 
 def time_rows(say, deadline, folder):
     say("\n| Networks | Run | Speed-up over the best peer | Target with AMX |\n|---|---|---|---|")
-    ratios = {}
+    ratios, multiplies_halves = {}, "bfloat16" in host_target().dots
     for names, precision, trains, target in ROWS:
+        if trains and precision == "bfloat16" and not multiplies_halves:
+            continue  # PyTorch would take minutes over each step
         for name in names:
             if (name, precision, trains) not in ratios and time.monotonic() < deadline:
                 ours, peers = (training if trains else inference)(name, precision, folder)
