@@ -78,9 +78,10 @@ def panel(title: str, key: str, rows: list[Row], low: float, high: float) -> Ite
 
 
 def draw(page: str) -> str:
+    key = "Bar: a workload's sum. Dot: its worst layer"
     panels = {
         ("Whole networks", "Speed over the fastest peer"): networks(page),
-        ("Convolutions alone, in release 0.1.0", "Bar: a workload's sum. Dot: its worst layer"): workloads(page),
+        ("Convolutions alone, in 0.1.0", key): workloads(page),
     }
     return side_by_side(panels)
 
