@@ -54,16 +54,19 @@ def skipping_for(
 
 
 def gradient_skipping(
-    nest: Nest, request: Request, tile: Tile, patch: tuple[int, int], pixels: int, pitch: int
+    nest: Nest, request: Request, tile: Tile, patch: tuple[int, int], pixels: int, pitch: int | None
 ) -> Skipping | None:
-    """For a patch of a 1 x 1's inputs and outputs, whose steps are so many pixels of a window."""
+    """For a patch of inputs and outputs, whose steps are so many pixels of a window.
+
+    Those have a `pitch`, unless a halo lies between them.
+    """
     inputs, outputs = patch
     is_whole = nest.inputs % tile.lanes == inputs % tile.lanes == 0
     is_large = inputs >= _FEWEST_INPUTS and outputs >= panels_at_once(tile) * tile.width
-    if not (prod(nest.kernel) == 1 and is_whole and is_large and _allows(nest, request, tile)):
+    if not (is_whole and is_large and _allows(nest, request, tile)):
         return None
-    rows = even_part(inputs, _MOST_ROWS)
-    return Skipping(pixels, _segment(request, tile), rows, _PAYING_AT_ONE_PASS, Const(pitch))
+    rows, stride = even_part(inputs, _MOST_ROWS), pitch and Const(pitch)
+    return Skipping(pixels, _segment(request, tile), rows, _PAYING_AT_ONE_PASS, stride)
 
 
 def _segment(request: Request, tile: Tile) -> int:

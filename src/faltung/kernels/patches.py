@@ -44,6 +44,15 @@ class Patches:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """If it `applies`, an input channel counts only where its number in `channels` is not 0, and
+    the first share adds to the sums that it finds."""
+
+    applies: object
+    channels: Pointer
+
+
+@dataclass(frozen=True)
 class PatchShare:
     """One task: where its sums go, with their strides by channel and tap, and its blocks."""
 
@@ -52,6 +61,7 @@ class PatchShare:
     index: int
     sums: Pointer
     scratch: Pointer
+    only: Selection | None = None
 
     @property
     def strides(self) -> Shape:

@@ -20,7 +20,16 @@ from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, count_bits, lowest_bit, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.vectors import Vector
-from faltung.kernels.tile import BUSY_SUMS, Product, Series, Store, Tile, finish_rows, offset_at
+from faltung.kernels.tile import (
+    BUSY_SUMS,
+    Offsets,
+    Product,
+    Series,
+    Store,
+    Tile,
+    finish_rows,
+    offset_at,
+)
 from faltung.problem.dtypes import INT32
 from faltung.problem.frozen import dataclass
 from faltung.system.caches import CACHE_LINE
@@ -50,7 +59,7 @@ class Skipping:
     segment: int
     rows: int
     density: int
-    stride: int = Const(1)  # from one step to the next, in x
+    stride: int | None = Const(1)  # from one step to the next in x, if that is even
 
     def carried(self, tile: Tile) -> int:
         return self.rows * panels_at_once(tile) * tile.width
@@ -80,29 +89,36 @@ def survey(builder: Builder, of: Product, how: Skipping, record: Pointer) -> Non
 
 
 @routine
-def survey_across(builder: Builder, of: Product, how: Skipping, record: Pointer) -> None:
-    """The same where a vector of x holds neighbouring rows. Each lane gathers the bits of one.
+def survey_across(
+    builder: Builder, of: Product, how: Skipping, record: Pointer, apart: int
+) -> None:
+    """The same where a vector of x holds rows, which lie so far `apart`. Each lane gathers the bits
+    of one.
 
     The rows fill whole vectors.
     """
     lanes, halves = of.x.lanes, (record + 1).cast(INT32)
     nonzeros, seen = builder.variable(0), builder.variable(0)
+    steps, vectors = of.steps if how.stride is None else how.stride, of.height // lanes
+
+    def first_row(vector: int) -> int:
+        return vector // apart * apart * lanes + vector % apart
+
     for d in builder.range(of.depth, step=_SAMPLED_STEPS):
-        row = d * lanes % of.height // lanes * lanes
-        sample = (of.x + (offset_at(of.rows, row) + d * how.stride)).load()
+        sample = (of.x + (offset_at(of.rows, first_row(d % vectors)) + offset_at(steps, d))).load()
         nonzeros.value += count_bits((~sample.equals(0)).bits())
         seen.value += lanes
     is_sparse = 100 * nonzeros.value < how.density * seen.value
     record[0] = select(is_sparse, Verdict.SPARSE, Verdict.DENSE)
-    for row in builder.range(select(is_sparse, of.height, 0), step=lanes):
+    for row in map(first_row, builder.range(select(is_sparse, vectors, 0))):
         x, word = of.x + offset_at(of.rows, row), builder.variable(halves + 2 * row)
         for d, length in _segments(builder, of.depth, how):
             for half in (0, 1):
                 bits, end = builder.variable(builder.zero(INT32)), minimum(length, 32 * half + 32)
                 for back in builder.range(end - 32 * half):
-                    is_zero = (x + (d + end - 1 - back) * how.stride).load().equals(0)
+                    is_zero = (x + offset_at(steps, d + end - 1 - back)).load().equals(0)
                     bits.value = bits.value + bits.value + bits.value.like(1).where(is_zero, 0)
-                (word.value + half).store(bits.value, None, 2)
+                (word.value + half).store(bits.value, None, 2 * apart)
             word.value += 2 * of.height
 
 
@@ -127,6 +143,13 @@ def multiply_nonzeros(
         stream.fetcher(builder, ceil_div(series.count, group) * of.height)
         for stream in series.streams
     ]
+
+    def finish(first: int, row: int, totals: list[Variable[Vector]]) -> None:
+        for fetch in fetchers:
+            fetch()
+        sums, channel = of.sums + first * series.sums, first * tile.width
+        finish_rows(builder, wide, of, [row], totals, sums, store, channel)
+
     with builder.loop() as leave_if:
         first = done.value
         leave_if(first + group > series.count)
@@ -143,7 +166,7 @@ def multiply_nonzeros(
                 after = select(last, following, (weights[0] + length * tile.width).address)
                 ahead = builder.variable(builder.pointer(after, of.w.dtype))
                 lines = ceil_div(length * tile.width * of.w.itemsize, CACHE_LINE * (end - top))
-                x, bits = of.x + offset_at(of.steps, d), words.value
+                (x, steps), bits = _from_step(of, how, d), words.value
                 words.value += of.height
                 for finished in builder.branch(last):
                     for row in builder.range(end, top):
@@ -151,29 +174,40 @@ def multiply_nonzeros(
                             for p in range(group):
                                 (ahead.value + p * series.w).prefetch()
                             ahead.value += CACHE_LINE // of.w.itemsize
-                        carried = scratch + (row - top) * wide.width
-                        totals = [builder.variable(zero) for _ in range(wide.vectors)]
-                        with builder.when(d > 0):
-                            for j, total in enumerate(totals):
-                                total.value = (carried + j * tile.lanes).load()
-                        line = x + offset_at(of.rows, row)
-                        _add_terms(builder, tile, line, how.stride, bits[row], weights, totals)
-                        if not finished:
-                            carried.store_all([total.value for total in totals])
-                            continue
-                        for fetch in fetchers:
-                            fetch()
-                        sums, channel = of.sums + first * series.sums, first * tile.width
-                        finish_rows(builder, wide, of, [row], totals, sums, store, channel)
+                        # Of a weight gradient's rows, many have nothing to add.
+                        is_idle = how.stride is None and finished and _is_idle(of, d, bits[row])
+                        with builder.when(is_idle == 0):
+                            carried = scratch + (row - top) * wide.width
+                            totals = [builder.variable(zero) for _ in range(wide.vectors)]
+                            with builder.when(d > 0):
+                                for j, total in enumerate(totals):
+                                    total.value = (carried + j * tile.lanes).load()
+                            line = x + offset_at(of.rows, row)
+                            _add_terms(builder, tile, line, steps, bits[row], weights, totals)
+                            if finished:
+                                finish(first, row, totals)
+                            else:
+                                carried.store_all([total.value for total in totals])
         done.value = first + group
     return done.value
+
+
+def _from_step(of: Product, how: Skipping, d: int) -> tuple[Pointer, Offsets]:
+    """Where x starts for a segment, and the offsets of its steps from there."""
+    if how.stride is None:
+        return of.x, of.steps + d
+    return of.x + offset_at(of.steps, d), how.stride
+
+
+def _is_idle(of: Product, d: int, bits: int) -> int:
+    return select((bits | d == 0) & (of.resume != 0), 1, 0)
 
 
 def _add_terms(
     builder: Builder,
     tile: Tile,
     x: Pointer,
-    stride: int,
+    steps: Offsets,
     bits: int,
     weights: list[Pointer],
     totals: list[Variable[Vector]],
@@ -182,7 +216,7 @@ def _add_terms(
     with builder.when(bits != 0), builder.loop() as leave_if:
         d = lowest_bit(left.value)
         left.value &= left.value - 1
-        value = (x + d * stride).broadcast()
+        value = (x + offset_at(steps, d)).broadcast()
         for j, total in enumerate(totals):
             row = weights[j // tile.vectors] + d * tile.width
             total.value = value.fma((row + j % tile.vectors * tile.lanes).load(), total.value)

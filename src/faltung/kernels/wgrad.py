@@ -12,21 +12,32 @@ from math import prod
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import Const, ceil_div, is_known
+from faltung.jit.integers import (
+    Const,
+    ceil_div,
+    count_bits,
+    is_known,
+    maximum,
+    minimum,
+    select,
+    unravel,
+)
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.kernels.copies import Slices, add_round
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.operands import Operand
 from faltung.kernels.panels import Reduction
-from faltung.kernels.patches import Method, Patches, PatchShare
+from faltung.kernels.patches import Method, Patches, PatchShare, Selection
 from faltung.kernels.skipping import Skipping, Verdict, multiply_nonzeros, survey_across
 from faltung.kernels.streams import Lookahead
 from faltung.kernels.tile import Product, Series, Tile, fill_offsets, multiply, offset_at
-from faltung.kernels.transformed.wgrad_guard import PatchGuard, is_doubtful
+from faltung.kernels.transformed.wgrad_guard import Doubt, PatchGuard, judge
 from faltung.kernels.window import InputRules, Span, TileInput, first_input, gather_window
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Box, Nest, Shape, Slot, View, dense_strides, dot
+
+_SAMPLED_PIXELS = 48
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,10 @@ class Summing:
                 tabled_shape.value = shape
                 fill_offsets(builder, steps, box.extents, self.source.pixel_strides)
             x = self._inputs(builder, worker, part.within(box), window)
+            if only := share.only:
+                earlier += select(only.applies, select(share.index == 0, 1, 0), 0)
+                with builder.when(only.applies):
+                    self._keep_only(builder, only.channels, window, part.inputs)
             self._pack_gradients(builder, worker, part, box, panels)
             height, pitch = prod(part.reduction), share.patches.chunk
             product = Product(x, rows, steps, height, depth, panels, share.sums, pitch, earlier)
@@ -74,17 +89,26 @@ class Summing:
             series = Series(
                 ceil_div(part.outputs, width), across, depth * width, width, panels, streams
             )
-            done = self._skip_zeros(builder, product, series, share.scratch)
+            done = self._skip_zeros(builder, product, series, share)
             multiply(builder, self.tile, product, replace(series, first=done), None)
 
-    def _skip_zeros(self, builder: Builder, of: Product, series: Series, scratch: Pointer) -> int:
+    def _keep_only(self, builder: Builder, chosen: Pointer, window: Pointer, channels: int) -> None:
+        width, pitch = self.tile.width, self.source.strides[3]
+        for c in builder.range(channels, step=window.lanes):
+            is_dropped = (chosen + c).load().equals(0)
+            first = window + (c // width * self.slice_stride + c % width)
+            for pixel in builder.range(self.slice_stride - pitch + 1, step=pitch):
+                (first + pixel).store((first + pixel).load().where(is_dropped, 0))
+
+    def _skip_zeros(self, builder: Builder, of: Product, series: Series, share: PatchShare) -> int:
         """Returns how many panels that has done. A block that is cut short may have gaps."""
         if not (how := self.skipping):
             return 0
-        record, done = (scratch + self.record).cast(WORDS), builder.variable(0)
-        carried, last = (scratch + self.carried).cast(of.w.dtype), of.depth - 1
-        with builder.when(offset_at(of.steps, last) == last * how.stride):
-            survey_across(builder, of, how, record)
+        record, done = (share.scratch + self.record).cast(WORDS), builder.variable(0)
+        carried, last = (share.scratch + self.carried).cast(of.w.dtype), of.depth - 1
+        apart = prod(share.part.kernel) if share.patches.rows.channel_major else Const(1)
+        with builder.when(how.stride is None or offset_at(of.steps, last) == last * how.stride):
+            survey_across(builder, of, how, record, apart)
             with builder.when(record[0] == Verdict.SPARSE):
                 done.value = multiply_nonzeros(
                     builder, self.tile, of, series, None, how, record, carried
@@ -121,11 +145,26 @@ class Summing:
 
 @dataclass(frozen=True)
 class PatchRepair:
-    """Sums a patch again, directly, where it is not finite or the guard doubts it."""
+    """Sums a patch again, directly, where it is not finite or the guard doubts it.
+
+    It alone sums one whose x has less than a `density` of so many percent.
+    """
 
     patches: Patches
     method: Method
     guard: PatchGuard | None
+    density: int | None
+
+    def run(
+        self, builder: Builder, worker: Worker, share: PatchShare, doubt: int, first: Pointer
+    ) -> None:
+        """The `first` share's sums are those that were judged."""
+        guard, only = self.guard, None
+        if guard and guard.by_rows:
+            only = Selection(doubt == Doubt.ROWS, guard.doubted(first))
+        with builder.when(doubt != Doubt.NONE):
+            own = replace(share, patches=self.patches, only=only)
+            _sum_in_rounds(builder, worker, self.method, own)
 
 
 def alone_kernel(
@@ -140,24 +179,41 @@ def alone_kernel(
     scratch = worker.scratch(builder)
     for patch in worker.tasks(builder):
         share = PatchShare(patches.part(nest, patch), patches, 0, scratch.cast(nest.dtype), scratch)
-        _sum_in_rounds(builder, worker, method, share)
+        doubt = builder.variable(int(Doubt.ALL))
+        with builder.when(
+            _is_dense(builder, worker, share.part, repair.density if repair else None)
+        ):
+            _sum_in_rounds(builder, worker, method, share)
+            if repair:
+                doubt.value = _doubt(builder, worker, share, repair)
         if repair:
-            with builder.when(_needs_repair(builder, worker, share, repair) != 0):
-                _sum_in_rounds(
-                    builder, worker, repair.method, replace(share, patches=repair.patches)
-                )
+            repair.run(builder, worker, share, doubt.value, share.sums)
         _store(builder, worker, share)
 
 
 def shares_kernel(
-    builder: Builder, worker: Worker, nest: Nest, patches: Patches, method: Method, again: bool
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    patches: Patches,
+    method: Method,
+    density: int | None,
 ) -> None:
-    """With `again`, it takes only the patches that wait for a repair."""
     count = prod(patches.grid(nest))
     for task in worker.tasks(builder):
-        with builder.when(not again or _waiting(builder, worker, nest, patches)[task % count] != 0):
-            share = _in_workspace(builder, worker, nest, patches, task % count, task // count)
+        share = _in_workspace(builder, worker, nest, patches, task % count, task // count)
+        with builder.when(_is_dense(builder, worker, share.part, density)):
             _sum_in_rounds(builder, worker, method, share)
+
+
+def repairing_kernel(builder: Builder, worker: Worker, nest: Nest, repair: PatchRepair) -> None:
+    """The shares of the patches that wait for it."""
+    patches = repair.patches
+    count, waiting = prod(patches.grid(nest)), _waiting(builder, worker, nest, patches)
+    for task in worker.tasks(builder):
+        share = _in_workspace(builder, worker, nest, patches, task % count, task // count)
+        first = share.sums + -(share.index * patches.size)
+        repair.run(builder, worker, share, waiting[task % count], first)
 
 
 def combining_kernel(
@@ -174,9 +230,14 @@ def combining_kernel(
         with builder.when(not again or waiting[patch] != 0):
             share = _in_workspace(builder, worker, nest, patches, patch, 0)
             shape = prod(share.part.reduction), share.part.outputs
-            _add_shares(builder, share.sums, shape, patches.chunk, patches.shares, patches.size)
             if repair:
-                waiting[patch] = _needs_repair(builder, worker, share, repair)
+                waiting[patch] = Doubt.ALL
+            with builder.when(
+                _is_dense(builder, worker, share.part, repair.density if repair else None)
+            ):
+                _add_shares(builder, share.sums, shape, patches.chunk, patches.shares, patches.size)
+                if repair:
+                    waiting[patch] = _doubt(builder, worker, share, repair)
             with builder.when(repair is None or waiting[patch] == 0):
                 _store(builder, worker, share)
 
@@ -208,16 +269,32 @@ def _waiting(builder: Builder, worker: Worker, nest: Nest, patches: Patches) -> 
     return (worker.operand(builder, Slot.WORKSPACE, nest.dtype) + size).cast(WORDS)
 
 
-def _needs_repair(builder: Builder, worker: Worker, share: PatchShare, repair: PatchRepair) -> int:
+def _is_dense(builder: Builder, worker: Worker, part: Nest, density: int | None) -> object:
+    return density is None or _sampled_density(builder, worker, part) >= density
+
+
+@routine
+def _sampled_density(builder: Builder, worker: Worker, part: Nest) -> int:
+    """The percent of x that is not zero, at some pixels from all over it."""
+    x, sizes = Operand.bind(builder, worker, part.x, part.dtype), [axis.size for axis in part.axes]
+    samples, nonzeros = minimum(_SAMPLED_PIXELS, prod(sizes)), builder.variable(0)
+    for i in builder.range(samples):
+        pixel = unravel((i * prod(sizes) // samples + i * i) % prod(sizes), sizes)
+        for c, count in builder.vectors(part.inputs, x.start.lanes):
+            nonzeros.value += count_bits((~x.at(c, pixel).load(count, x.channel).equals(0)).bits())
+    return 100 * nonzeros.value // maximum(samples * part.inputs, 1)
+
+
+def _doubt(builder: Builder, worker: Worker, share: PatchShare, repair: PatchRepair) -> int:
     part, patches, sums = share.part, share.patches, share.sums
     if repair.guard:
         strides, shares = (share.strides[0], share.strides[3]), (patches.shares, patches.size)
-        return is_doubtful(builder, worker, part, repair.guard, sums, strides, shares)
+        return judge(builder, worker, part, repair.guard, sums, strides, shares)
     checksum = builder.variable(builder.zero(sums.dtype))
     for row in builder.range(prod(part.reduction)):
         for k in builder.range(part.outputs, step=sums.lanes):
             checksum.value += (sums + (row * patches.chunk + k)).load() * 0.0
-    return checksum.value.is_nan().bits()
+    return select(checksum.value.is_nan().any(), Doubt.ALL, Doubt.NONE)
 
 
 def _store(builder: Builder, worker: Worker, share: PatchShare) -> None:

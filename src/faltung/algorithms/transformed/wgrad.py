@@ -18,6 +18,7 @@ from faltung.algorithms.shapes import (
     patch_lookahead,
     thriftiest_tile,
 )
+from faltung.algorithms.skipping import gradient_skipping
 from faltung.algorithms.transformed.noise import gradient_gain, trust_ratio
 from faltung.algorithms.transformed.tilings import (
     FIXED_CYCLES,
@@ -38,9 +39,11 @@ from faltung.algorithms.wgrad.patches import (
     enough_shares,
     share_counts,
 )
-from faltung.algorithms.wgrad.summing import repair_of
+from faltung.algorithms.wgrad.summing import REPAIRED_PIXELS, repair_of
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
+from faltung.jit.tracing import unbranched
+from faltung.kernels.skipping import Skipping
 from faltung.kernels.transformed.strips import WEIGHT_SLICE, Transforms, gaps_of, is_dense
 from faltung.kernels.transformed.wgrad import Transforming
 from faltung.kernels.transformed.wgrad_guard import PatchGuard, moments_size
@@ -51,6 +54,10 @@ from faltung.system.caches import lay_out
 
 _FEW_PIXELS = 160
 _LEVEL_SLACK = 0.35  # the levels are bounds, and so need a smaller margin than an estimate
+_TESTS_BEFORE_ROWS, _TESTS_BEFORE_ALL = 500, 12
+# In percent: what a transform leaves of the products, times this, is the share of nonzeros at which
+# skipping the zeros takes as long as the transform and its usual repairs.
+_LEVEL_DENSITY, _MOST_NEEDED_DENSITY = 120, 40
 _FEW_POINTS = 64  # with more, blocks must be smaller to stay in cache
 
 
@@ -69,7 +76,8 @@ def transforming_families(nest: Nest, request: Request, menu: Menu) -> Iterator[
             return None
         piece = (min(even_chunk(nest.inputs, tile.width, inputs), nest.inputs), *nest.kernel[1:])
         chunk = even_chunk(nest.outputs, tile.width, outputs)
-        return TransformingSchedule(nest, tile, piece, chunk, block, shares, transforms)
+        how = gradient_skipping(nest, request, tile, (piece[0], chunk), REPAIRED_PIXELS, None)
+        return TransformingSchedule(nest, tile, piece, chunk, block, shares, transforms, how)
 
     channels = (32, 64, 128)
     knobs = {
@@ -107,6 +115,7 @@ class TransformingSchedule(PatchSchedule):
     """Its blocks are of tiles."""
 
     transforms: Transforms
+    skipping: Skipping | None  # of its repair
     notes = NOTES
 
     @property
@@ -146,7 +155,7 @@ class TransformingSchedule(PatchSchedule):
 
     @lazy
     def direct(self) -> PatchSchedule | None:
-        return repair_of(self)
+        return repair_of(self, self.skipping)
 
     @property
     def share_size(self) -> int:
@@ -165,9 +174,17 @@ class TransformingSchedule(PatchSchedule):
         windows = prod(grid[:3]) * ceil_div(grid[3], self.block[3])
         inputs = round_up(self.piece[0], self.tile.width)
         overlap = 1 / (windows * prod(self._strip))
-        return PatchGuard(
-            ratio * _LEVEL_SLACK * sqrt(variance), overlap, super().share_size, inputs, self.chunk
-        )
+        gain, start = ratio * _LEVEL_SLACK * sqrt(variance), super().share_size
+        by_rows = bool(self.skipping) and not self.rounds
+        tests = _TESTS_BEFORE_ROWS if by_rows else _TESTS_BEFORE_ALL
+        return PatchGuard(gain, overlap, start, inputs, self.chunk, tests, by_rows)
+
+    @property
+    def needs_density(self) -> int | None:
+        nest, transforms = self.nest, self.transforms
+        products = prod(grid_of(nest, transforms)) * prod(transforms.points)
+        share = _LEVEL_DENSITY * products // (prod(nest.pixels) * prod(nest.kernel))
+        return unbranched(min, share, _MOST_NEEDED_DENSITY) if self.skipping else None
 
     @property
     def method_bytes(self) -> int:

@@ -20,6 +20,7 @@ from faltung.kernels.wgrad import (
     PatchRepair,
     alone_kernel,
     combining_kernel,
+    repairing_kernel,
     shares_kernel,
 )
 from faltung.problem.frozen import dataclass
@@ -48,6 +49,11 @@ class PatchSchedule(Schedule):
 
     @property
     def guard(self) -> PatchGuard | None:
+        return None
+
+    @property
+    def needs_density(self) -> int | None:
+        """In percent. A patch with fewer nonzeros in x goes straight to the repair."""
         return None
 
     @property
@@ -114,20 +120,20 @@ class PatchSchedule(Schedule):
         dw = specialise_weights(self._dw_as_weights, self.patches.rows)
         nest = changed(self.nest, x=along_either(self.nest.x), w=along_either(self.nest.w), y=dw)
         direct, patches, scratch = self.direct, self.patches, self.scratch_bytes
-        repair = PatchRepair(direct.patches, direct.method, self.guard) if direct else None
+        repair = direct and PatchRepair(
+            direct.patches, direct.method, self.guard, self.needs_density
+        )
         summing = self.tasks, scratch, self.uses_matrix_unit
         if self.shares == 1:
             return [Step(alone_kernel, (nest, patches, self.method, repair), *summing)]
         count = self.tasks // self.shares
         steps = [
-            Step(shares_kernel, (nest, patches, self.method, False), *summing),
+            Step(shares_kernel, (nest, patches, self.method, self.needs_density), *summing),
             Step(combining_kernel, (nest, patches, repair, False), count),
         ]
         if repair:
             steps += [
-                Step(
-                    shares_kernel, (nest, repair.patches, repair.method, True), self.tasks, scratch
-                ),
+                Step(repairing_kernel, (nest, repair), self.tasks, scratch),
                 Step(combining_kernel, (nest, patches, None, True), count),
             ]
         return steps

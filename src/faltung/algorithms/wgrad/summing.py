@@ -34,7 +34,7 @@ from faltung.problem.values import changed, lazy
 from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import lay_out, odd_lines
 
-_REPAIRED_PIXELS = 64  # in a block
+REPAIRED_PIXELS = 64  # in a block
 _MOST_ROWS = 1200
 _NEAR_IMAGE = 256 << 10  # bytes that stay in L2
 
@@ -85,7 +85,8 @@ class SummingSchedule(PatchSchedule):
         return self._layout[1]
 
     def looking_for_zeros(self, request: Request) -> SummingSchedule:
-        patch, pitch = (self.piece[0], self.chunk), self._window.source.strides[3]
+        patch, has_halo = (self.piece[0], self.chunk), prod(self.nest.kernel) > 1
+        pitch = None if has_halo else self._window.source.strides[3]
         how = gradient_skipping(self.nest, request, self.tile, patch, prod(self.block), pitch)
         return changed(self, skipping=how) if how else self
 
@@ -119,7 +120,7 @@ class SummingSchedule(PatchSchedule):
             size * depth * self.chunk,
             size * self._slices * self._slice_stride,
             size * how.carried(self.tile) if how else 0,
-            8 * how.record_words(self.piece[0], depth) if how else 0,
+            8 * how.record_words(prod(self.piece), depth) if how else 0,
         )
 
     def work(self, target: Target) -> Work:
@@ -232,11 +233,11 @@ def frugal_summing(nest: Nest, tile: Tile) -> SummingSchedule:
         )
 
 
-def repair_of(schedule: PatchSchedule) -> SummingSchedule:
+def repair_of(schedule: PatchSchedule, skipping: Skipping | None = None) -> SummingSchedule:
     """The same patches and shares, summed directly."""
     nest, tile, shares = schedule.nest, schedule.tile, schedule.shares
-    block = pixel_block(nest, tile, max(1, min(_REPAIRED_PIXELS, prod(nest.pixels) // shares)))
+    block = pixel_block(nest, tile, max(1, min(REPAIRED_PIXELS, prod(nest.pixels) // shares)))
     spare = schedule.share_size - prod(schedule.piece) * schedule.chunk
     return SummingSchedule(
-        nest, tile, schedule.piece, schedule.chunk, block, shares, "block", spare
+        nest, tile, schedule.piece, schedule.chunk, block, shares, "block", spare, skipping
     )

@@ -6,8 +6,10 @@ exceeds its sum of magnitudes. So only small results are suspect. Each of those 
 directly until its magnitudes reach `needed`, which is mostly soon, or else to the end.
 
 Where two channels share many pixels and one has both signs, a small result is nearly always one
-whose terms cancelled, and only the very smallest are tested. If one of those fails, the whole patch
-is doubted.
+whose terms cancelled, and only the very smallest are tested. One that fails is a surprise. But
+where all taps are small, the channels may live in different places, and all are tested.
+
+An input channel is doubted, and left to the repair, if it has surprises or its tests take long.
 """
 
 from __future__ import annotations
@@ -16,12 +18,13 @@ from enum import IntEnum
 from functools import reduce
 from math import inf, prod
 from operator import and_
+from typing import NamedTuple
 
 import numpy as np
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
-from faltung.jit.integers import ceil_div, minimum, select, unravel
+from faltung.jit.integers import ceil_div, maximum, minimum, select, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Mask, Vector
@@ -34,12 +37,23 @@ from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Nest, Shape
 
 _MANY_SHARED = 8.0  # pixels in effect, which with padding and overlap stand for some 20 real ones
-_SMALLEST = 1e-3  # of `needed`: well above the noise, and rarely reached by cancelling
+_WIDE_COVER = 0.05  # of the image. A channel with less may lie along an edge, where taps miss it
+# Shares of `needed`. The smallest is well above the noise, and rarely reached by cancelling. Errors
+# hardly ever exceed the tolerance of a small one.
+_SMALLEST, _SMALL, _SURPRISING = 1e-3, 0.06, 0.25
+_SHALLOW = 0.5  # over the shared pixels, it takes the smallest's place where few terms cancel
 # A sum so far above its channels' levels grew steadily. So did its errors, and the other taps'.
 _STEADY, _STEADY_NOISE = 6.0, 0.15
 _BALANCED = 0.5
 _COLUMNS_AT_ONCE, _PIXELS_A_RUN = 32, 8
-_PIXELS_A_TEST = 10  # tests may take about half of the time of summing the patch directly
+# A row's tests may read a pixel for so many products of its direct sums, and so many a vector.
+_ROW_TESTS, _VECTOR_TESTS = 200, 3
+
+
+class Doubt(IntEnum):
+    NONE = 0
+    ROWS = 1  # those of some input channels
+    ALL = 2
 
 
 class Moment(IntEnum):
@@ -52,8 +66,8 @@ class Moment(IntEnum):
 
 
 def moments_size(inputs: int, outputs: int, lanes: int) -> int:
-    """Both are whole vectors. A last one says whether any number had a fraction."""
-    return len(Moment) * (inputs + outputs) + lanes
+    """Both are whole vectors. One more says whether any number had a fraction. Doubts follow."""
+    return len(Moment) * (inputs + outputs) + inputs + 2 * lanes
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,8 @@ class PatchGuard:
     """`gain` takes two channels' levels to `needed`, and `overlap` their spreads to shared pixels.
 
     A share's moments are `start` elements after its sums: those of x's `inputs`, then of dy's.
+    Beyond each row's allowance, `tests` may read a pixel for so many products of direct sums.
+    `by_rows`, the repair is the quicker the fewer channels it gets.
     """
 
     gain: float
@@ -68,11 +84,17 @@ class PatchGuard:
     start: int
     inputs: int
     outputs: int
+    tests: int
+    by_rows: bool
 
     def moments(self, sums: Pointer) -> tuple[Pointer, Pointer, Pointer]:
         x = sums + self.start
         dy = x + len(Moment) * self.inputs
         return x, dy, dy + len(Moment) * self.outputs
+
+    def doubted(self, sums: Pointer) -> Pointer:
+        """For each input channel, a number that is 0 unless it is doubted."""
+        return self.moments(sums)[2] + sums.lanes
 
     def observers(self, builder: Builder, sums: Pointer) -> list[_MomentObserver]:
         x, dy, fraction = self.moments(sums)
@@ -128,7 +150,7 @@ def _measure(builder: Builder, window: Pointer, shape: Shape, pitch: int, moment
 
 
 @routine
-def is_doubtful(
+def judge(
     builder: Builder,
     worker: Worker,
     part: Nest,
@@ -137,7 +159,7 @@ def is_doubtful(
     strides: tuple[int, int],
     shares: tuple[int, int],
 ) -> int:
-    """Mend a few of a patch's sums and return 0, or return 1.
+    """Mend a few of a patch's sums, and return a `Doubt`. Doubted rows are set to zero.
 
     `strides` are those of a channel and of a tap, and `shares` their number and distance.
     """
@@ -147,38 +169,85 @@ def is_doubtful(
     fractions = builder.variable(0)
     for share in builder.range(shares[0]):
         fractions.value |= ((fraction + share * shares[1]).load() > 0).bits()
-    vectors = part.inputs * taps * ceil_div(part.outputs, lanes)
-    allowance = vectors * prod(part.pixels) // _PIXELS_A_TEST
+    vectors = taps * ceil_div(part.outputs, lanes)
+    products = vectors * prod(part.pixels)
+    patience = products // _ROW_TESTS + vectors * _VECTOR_TESTS
+    spare = builder.variable(part.inputs * products // guard.tests)
     # Transforms would round sums that must be exact.
-    budget = builder.variable(select(fractions.value == 0, -1, allowance))
+    doubt = builder.variable(select(fractions.value == 0, Doubt.ALL, Doubt.NONE))
     for c in builder.range(part.inputs):
-        entry = x + (c // lanes * lanes * len(Moment) + c % lanes)
-        level, spread, balance = ((entry + i * lanes).broadcast() for i in range(3))
-        for k in builder.range(select(budget.value < 0, 0, part.outputs), step=lanes):
-            results, others = sums + (c * strides[0] + k), dy + len(Moment) * k
-            real = Mask.first(builder.code, minimum(part.outputs - k, lanes), lanes)
-            smallest, largest, finite = _extremes(builder, results, taps, strides[1])
-            levels, shared = others.load() * level, (others + lanes).load() * spread * guard.overlap
-            needed = largest.fma(_STEADY_NOISE, levels * guard.gain)
-            cancels = (others + 2 * lanes).load().at_most(balance) < _BALANCED
-            sampled = cancels & (shared > _MANY_SHARED) & (largest < levels * _STEADY)
-            limit = needed.where(sampled, needed * _SMALLEST)
-            broken = (real & ~(finite & (needed < inf))).any()
-            budget.value = select(broken, -1, budget.value)
-            for tap in builder.range(select((real & (smallest < limit)).any(), taps, 0)):
-                place = results + tap * strides[1]
-                suspect = real & (abs(place.load()) < limit)
-                with builder.when(suspect.any() & (budget.value >= 0)):
-                    where = c, k, unravel(tap, part.kernel)
-                    wanted = builder.zero(sums.dtype).where(suspect, needed)
-                    total, size, pixels = _sum_until(builder, worker, part, where, wanted)
-                    place.store(place.load().where(size < wanted, total))
-                    surprise = (sampled & (size < wanted * 0.25)).any()
-                    budget.value = select(surprise, -1, budget.value - pixels)
-        # Give up as soon as the tests are on course to take too long.
-        pace = allowance * minimum(c + 1 + part.inputs // 4, part.inputs) // part.inputs
-        budget.value = select(allowance - budget.value > pace, -1, budget.value)
-    return select(budget.value < 0, 1, 0)
+        with builder.when(doubt.value != Doubt.ALL):
+            row = _Row(part, c, sums + c * strides[0], strides[1])
+            spent, own = _test_row(builder, worker, row, guard, (x, dy), patience, spare.value)
+            left = spare.value - maximum(spent - patience, 0)
+            spare.value = select(own == Doubt.NONE, maximum(left, 0), 0)
+            doubt.value = maximum(
+                doubt.value, own if guard.by_rows else Doubt.ALL * minimum(own, 1)
+            )
+            (guard.doubted(sums) + c).store(builder.zero(sums.dtype).like(own))
+    for c in builder.range(select(doubt.value == Doubt.ROWS, part.inputs, 0)):
+        is_doubted = ((guard.doubted(sums) + c).broadcast() > 0).any()
+        for tap in builder.range(select(is_doubted, taps, 0)):
+            fill_with_zeros(builder, sums + (c * strides[0] + tap * strides[1]), part.outputs)
+    return doubt.value
+
+
+class _Row(NamedTuple):
+    """The sums of one input channel. Their taps lie `pitch` apart."""
+
+    part: Nest
+    channel: int
+    sums: Pointer
+    pitch: int
+
+
+def _test_row(
+    builder: Builder,
+    worker: Worker,
+    row: _Row,
+    guard: PatchGuard,
+    summaries: tuple[Pointer, Pointer],
+    patience: int,
+    spare: int,
+) -> tuple[int, int]:
+    """Mend its suspects, unless that would take too long. Returns the time, and a `Doubt`."""
+    (part, c, sums, pitch), (x, dy), lanes = row, summaries, row.sums.lanes
+    spent, surprises, doubt = (builder.variable(0) for _ in range(3))
+    entry, taps = x + (c // lanes * lanes * len(Moment) + c % lanes), prod(part.kernel)
+    level, spread, balance = ((entry + i * lanes).broadcast() for i in range(3))
+    cover = spread * guard.overlap
+    for k in builder.range(part.outputs, step=lanes):
+        results, others, surprised = sums + k, dy + len(Moment) * k, builder.variable(0)
+        real = Mask.first(builder.code, minimum(part.outputs - k, lanes), lanes)
+        smallest, largest, finite = _extremes(builder, results, taps, pitch)
+        levels, spreads = others.load() * level, (others + lanes).load()
+        needed = largest.fma(_STEADY_NOISE, levels * guard.gain)
+        cancels = (others + 2 * lanes).load().at_most(balance) < _BALANCED
+        is_wide = (spreads * cover > _MANY_SHARED) & (cover > _WIDE_COVER)
+        is_usual = (largest > needed * _SMALL) & (largest < levels * _STEADY)
+        sampled = cancels & is_wide & is_usual
+        share = (_SHALLOW / (spreads * cover)).at_least(_SMALLEST)
+        share = share.where(spreads * guard.overlap < _WIDE_COVER, _SMALL)
+        limit, enough = (needed.where(sampled, needed * each) for each in (share, _SURPRISING))
+        doubt.value = select((real & ~(finite & (needed < inf))).any(), Doubt.ALL, doubt.value)
+        for tap in builder.range(select((real & (smallest < limit)).any(), taps, 0)):
+            place = results + tap * pitch
+            suspect = real & (abs(place.load()) < limit)
+            with builder.when(suspect.any() & (doubt.value == Doubt.NONE)):
+                where = c, k, unravel(tap, part.kernel)
+                wanted = builder.zero(sums.dtype).where(suspect, enough)
+                total, size, pixels = _sum_until(builder, worker, part, where, wanted)
+                place.store(place.load().where(size < wanted, total))
+                surprised.value |= (sampled & (size < wanted)).bits()
+                spent.value += pixels
+                pace = patience * minimum(k + lanes + part.outputs // 4, part.outputs)
+                is_slow = spent.value > spare + pace // part.outputs
+                doubt.value = select(is_slow, Doubt.ROWS, Doubt.NONE)
+        surprises.value += select(surprised.value != 0, 1, 0)
+    # A lone surprise may be its output channel's doing, which would harm other rows too.
+    is_lone = (surprises.value == 1) & (doubt.value == Doubt.NONE)
+    blamed = select(is_lone, Doubt.ALL, select(surprises.value > 0, Doubt.ROWS, Doubt.NONE))
+    return spent.value, maximum(doubt.value, blamed)
 
 
 def _summarise(builder: Builder, moments: Pointer, channels: int, shares: tuple[int, int]) -> None:
