@@ -19,7 +19,7 @@ _FEWEST_INPUTS, _FEWEST_ROWS, _MOST_ROWS = 32, 8, 128
 # search for zeros serves only one pass over the block.
 _PAYING_DENSITY, _PAYING_AT_ONE_PASS = 70, 64
 # Of the dense tile's time: after a ReLU, and where nothing is known of x.
-_RECTIFIED_PACE, _UNKNOWN_PACE = 0.72, 0.97
+_RECTIFIED_PACE, _RECTIFIED_GRADIENT_PACE, _UNKNOWN_PACE = 0.72, 0.82, 0.97
 
 
 def can_skip(nest: Nest, request: Request, tile: Tile, reduction: Reduction) -> bool:
@@ -86,3 +86,8 @@ def in_whole_segments(reduction: Reduction, longest: int) -> Reduction:
 
 def expected_pace(request: Request) -> float:
     return _RECTIFIED_PACE if request.surroundings.rectified else _UNKNOWN_PACE
+
+
+def expected_gradient_pace(request: Request) -> float:
+    around = request.surroundings
+    return _RECTIFIED_GRADIENT_PACE if around.rectified else 1 if around.in_graph else _UNKNOWN_PACE

@@ -24,6 +24,7 @@ from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
 from faltung.kernels.patches import PatchShare
+from faltung.kernels.prologue import BoundPrologue
 from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Axis, Nest, Shape, View, dot
 from faltung.system.caches import CACHE_LINE
@@ -128,6 +129,7 @@ class _Rows:
     table: Pointer
     count: int
     unread: Pointer
+    prologue: BoundPrologue | None
 
     @classmethod
     def of(
@@ -144,15 +146,24 @@ class _Rows:
                 table[2 * count.value] = dot((d, h), nest.x.axes[1:3])
                 table[2 * count.value + 1] = dot(taps, w.axes[1:3])
                 count.value += 1
-        x = Operand.bind(builder, worker, nest.x, nest.dtype).at(
-            0, (row[0] - batch.before, 0, 0, 0)
-        )
+        image = nest.x.moved(pixel=(row[0] - batch.before, 0, 0, 0))
+        bound = Operand.bind(builder, worker, image, nest.dtype)
         last = [
             axis.span(i + 1, axis.taps) - 1 - axis.before
             for axis, i in zip((depth, height), row[1:], strict=True)
         ]
-        unread = x + (last[0] * nest.x.axes[1] + (last[1] + 1) * nest.x.axes[2])
-        return cls(width, nest.outputs, x, nest.x.axes[3], w, table, count.value, unread)
+        unread = bound.start + (last[0] * nest.x.axes[1] + (last[1] + 1) * nest.x.axes[2])
+        return cls(
+            width,
+            nest.outputs,
+            bound.start,
+            image.axes[3],
+            w,
+            table,
+            count.value,
+            unread,
+            bound.prologue,
+        )
 
     def strips(self, builder: Builder, strip: Strip, next_row: Pointer) -> Iterator[_Place]:
         """Loop over strips and vectors of channels. Strips at the edges get code of their own.
@@ -181,6 +192,19 @@ class _Rows:
                             (ahead.value + i * line).prefetch()
                         ahead.value += count * line
                     yield _Place(first, k, lanes, x + k, None if whole else left, outputs)
+
+    def inputs(
+        self, builder: Builder, place: _Place, start: _SegmentStart
+    ) -> Iterator[tuple[int, Vector]]:
+        loaded = load_real(
+            builder, start.x, self.pitch, start.inputs, start.strip.inputs, place.lanes
+        )
+        if not self.prologue:
+            return loaded
+        change = self.prologue.moved(place.channel).function(
+            builder, lambda row: row.load(place.lanes)
+        )
+        return ((column, change(x)) for column, x in loaded)
 
     def each(self, builder: Builder, strip: Strip, place: _Place) -> Iterator[_SegmentStart]:
         """Loop over the segments of the kernel's rows, but for those that lie in the padding."""
@@ -292,10 +316,9 @@ def store_strip(
 def _slide(builder: Builder, strip: Strip, rows: _Rows, output: Output) -> None:
     for place in rows.strips(builder, strip, output.y.at(pixel=(0, 0, 1, 0))):
         sums = [builder.variable(builder.zero(rows.x.dtype)) for _ in range(strip.outputs)]
-        for segment, row, w, real in rows.each(builder, strip, place):
-            weights = [(w + tap * w.lanes).load() for tap in range(segment.taps)]
-            inputs = load_real(builder, row, rows.pitch, real, segment.inputs, place.lanes)
-            add_row(segment, inputs, weights, sums)
+        for start in rows.each(builder, strip, place):
+            weights = [(start.w + tap * start.w.lanes).load() for tap in range(start.strip.taps)]
+            add_row(start.strip, rows.inputs(builder, place, start), weights, sums)
         y, exists = output.moved((0, 0, 0, place.first)), partial(_exists, place.outputs)
         store_strip(builder, sums, y, 1, exists, place.channel, place.lanes)
 
@@ -308,9 +331,10 @@ def _slide_gradient(builder: Builder, strip: Strip, rows: _Rows, dy: Operand) ->
         gradients = [builder.variable(zero) for _ in range(strip.outputs)]
         for i, gradient in load_real(builder, start, pitch, place.outputs, strip.outputs):
             gradients[i].value = gradient
-        for segment, row, dw, real in rows.each(builder, strip, place):
+        for row in rows.each(builder, strip, place):
+            segment, dw = row.strip, row.w
             sums = [builder.variable(zero) for _ in range(segment.taps)]
-            for column, x in load_real(builder, row, rows.pitch, real, segment.inputs):
+            for column, x in rows.inputs(builder, place, row):
                 for i, tap in segment.uses(column):
                     sums[tap].value = x.fma(gradients[i].value, sums[tap].value).pinned()
             for total in sums:

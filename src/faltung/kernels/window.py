@@ -146,13 +146,13 @@ def gather_window(
 ) -> None:
     """window[dot(i, strides) + c] = activation(x[c, coordinates of i]), or that for each slice.
 
-    A prologue of x takes the place of the activation, and has no slices.
+    A prologue of x takes the place of the activation.
     It may write one vector too far. The window's elements may be words of several channels.
     """
     if window.storage is None:
         fold = window.itemsize // x.start.dtype.itemsize
         window, strides = window.cast(x.start.dtype), tuple(stride * fold for stride in strides)
-    if slices is None or (is_known(x.channel, 1) and reading.activation is None):
+    if slices is None or (is_known(x.channel, 1) and not (reading.activation or x.prologue)):
         _gather(builder, x, spans, channels, reading, window, strides, slices)
         return
     for c in builder.range(channels, step=slices.width):  # a few planes at a time

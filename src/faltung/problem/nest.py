@@ -98,13 +98,14 @@ class Axis:
 class Prologue:
     """A formula of each element of x, and then of its channel's number in each row of the table.
 
-    It comes before the padding, and only with one group. Samples' rows lie `sample` apart.
+    It comes before the padding. Samples' rows lie `sample` apart, and groups' numbers `group`.
     """
 
     formula: Formula
     rows: int
     pitch: int
     sample: int
+    group: int
     offset: int = 0
 
 
@@ -139,7 +140,8 @@ class View:
         distance = group * self.group + channel * self.channel + dot(pixel, self.axes)
         if not (own := self.prologue):
             return replace(self, offset=self.offset + distance)
-        prologue = replace(own, offset=own.offset + channel + pixel[0] * own.sample)
+        within = group * own.group + channel + pixel[0] * own.sample
+        prologue = replace(own, offset=own.offset + within)
         return replace(self, offset=self.offset + distance, prologue=prologue)
 
 

@@ -35,7 +35,7 @@ def as_depthwise(schedule: Schedule) -> Depthwise | None:
     suits = (
         nest.groups == nest.y.channel == 1
         and nest.padding_mode == "zeros"
-        and not (nest.residual or nest.input_activation)
+        and not (nest.residual or nest.changes_inputs)
         and not nest.quantized  # bytes are too small to gain
         and depth == Axis(1, 1)
         and all(map(_reads_densely, (height, width)))

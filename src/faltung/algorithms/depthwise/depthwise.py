@@ -42,11 +42,12 @@ def _groups_as_channels(nest: Nest) -> Nest:
     def swapped(view: View) -> View:
         return changed(view, group=view.channel, channel=view.group)
 
+    prologue = nest.x.prologue and changed(nest.x.prologue, group=0)
     return changed(
         nest.with_channel_views(swapped),
         groups=nest.outputs,
         outputs=nest.groups,
-        x=changed(nest.x, group=0, channel=nest.x.group),
+        x=changed(nest.x, group=0, channel=nest.x.group, prologue=prologue),
         w=swapped(nest.w),
         y=swapped(nest.y),
         residual=nest.residual and swapped(nest.residual),

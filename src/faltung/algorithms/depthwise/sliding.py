@@ -44,7 +44,7 @@ def can_slide(nest: Nest, target: Target) -> bool:
         nest.groups == nest.x.channel == (nest.w if nest.kind == "wgrad" else nest.y).channel == 1
         and (nest.kind != "wgrad" or (whole_vectors and row.dilation == 1))
         and nest.padding_mode == "zeros"
-        and not nest.changes_inputs
+        and not nest.input_activation
         and (row.dilation == 1 or interleaves)
         and row.stride <= min(row.taps, _SLIDING_STRIDE)
         and prod(nest.kernel) <= _MOST_TAPS
@@ -79,6 +79,8 @@ def _sliding_counts(nest: Nest, chunk: int, target: Target) -> Counts:
         "row": strips * chunks,
         "product": prod(nest.pixels[:3]) * gap * chunks,
     }
+    if prologue := nest.x.prologue:
+        add(counts, "fma_cycle", real * vectors * strip.inputs * rows * len(prologue.formula) / 2)
     # Each input takes a line. Those of a long kernel, or in few sets, do not stay in L1.
     pitch = abs(nest.x.axes[3]) * gap * nest.itemsize(nest.x)
     columns = min(strip.inputs, ceil_div(nest.axes[3].size, gap))

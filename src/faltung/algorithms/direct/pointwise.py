@@ -7,8 +7,9 @@ from math import prod
 
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.direct.plain import plain_families
+from faltung.algorithms.wgrad.summing import summing_families
 from faltung.problem.errors import UnsupportedError
-from faltung.problem.nest import Axis, Nest
+from faltung.problem.nest import Axis, Nest, View
 from faltung.problem.values import changed
 
 
@@ -19,13 +20,45 @@ class Pointwise:
     def families(self, nest: Nest, request: Request) -> Iterable[Family]:
         if prod(nest.kernel) > 1:
             raise UnsupportedError("the kernel has more than one tap")
-        return plain_families(nest if nest.kind == "wgrad" else _flattened(nest), request)
+        if nest.kind == "forward":
+            return plain_families(_flattened(nest), request)
+        if request.deterministic:  # its blocks must not depend on the strides
+            return plain_families(nest, request)
+        nest = _flattened(nest)
+        families = plain_families(nest, request)
+        if _gains_by_swapping(nest, request):
+            families.append(summing_families(_swapped(nest), request)[0]._replace(name="swapped"))
+        return families
+
+
+def _gains_by_swapping(nest: Nest, request: Request) -> bool:
+    """A weight gradient copies all of dy, and may read x in place. So dy should be the smaller."""
+    is_symmetric = all(axis == Axis(axis.size, axis.size) for axis in nest.axes)
+    return is_symmetric and nest.outputs > nest.inputs >= request.target.lanes(nest.dtype)
+
+
+def _swapped(nest: Nest) -> Nest:
+    """The weight gradient in which x and dy have changed places."""
+
+    def transposed(view: View) -> View:
+        return changed(view, channel=view.axes[0], axes=(view.channel, *view.axes[1:]))
+
+    return changed(
+        nest,
+        inputs=nest.outputs,
+        outputs=nest.inputs,
+        x=nest.w,
+        w=nest.x,
+        y=transposed(nest.y),
+        residual=nest.residual and transposed(nest.residual),
+    )
 
 
 def _flattened(nest: Nest) -> Nest:
     """Fold outer pixel axes into the last one, while they continue it in every image."""
     axes = list(nest.axes)
-    images = [view for view in (nest.x, nest.y, nest.residual) if view]
+    others = [nest.w] if nest.kind == "wgrad" else [nest.y, nest.residual]
+    images = [view for view in (nest.x, *others) if view]
     for outer in (2, 1, 0):
         pair = axes[outer], axes[3]
         length = axes[3].outputs

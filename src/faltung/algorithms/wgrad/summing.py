@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from faltung.algorithms.base import Family, Request, last_resort
-from faltung.algorithms.costs import Work, add, add_traffic, copy_kind
+from faltung.algorithms.costs import SCATTERED, Work, add, add_traffic, copy_kind
 from faltung.algorithms.shapes import (
     Window,
     even_chunk,
@@ -17,7 +17,7 @@ from faltung.algorithms.shapes import (
     pixel_block,
     thriftiest_tile,
 )
-from faltung.algorithms.skipping import gradient_skipping
+from faltung.algorithms.skipping import expected_gradient_pace, gradient_skipping
 from faltung.algorithms.wgrad.patches import PatchSchedule, can_share, enough_shares, share_counts
 from faltung.jit.integers import ceil_div, round_up
 from faltung.jit.target import Target
@@ -44,6 +44,7 @@ class SummingSchedule(PatchSchedule):
     staging: Staging
     spare: int = 0  # in each share, to match the schedule that it repairs
     skipping: Skipping | None = None
+    pace: float = 1.0  # the time that skipping is expected to leave
 
     @property
     def share_size(self) -> int:
@@ -88,7 +89,7 @@ class SummingSchedule(PatchSchedule):
         patch, has_halo = (self.piece[0], self.chunk), prod(self.nest.kernel) > 1
         pitch = None if has_halo else self._window.source.strides[3]
         how = gradient_skipping(self.nest, request, self.tile, patch, prod(self.block), pitch)
-        return changed(self, skipping=how) if how else self
+        return changed(self, skipping=how, pace=expected_gradient_pace(request)) if how else self
 
     @lazy
     def _window(self) -> Window:
@@ -129,7 +130,7 @@ class SummingSchedule(PatchSchedule):
         blocks = patches * self.blocks
         pixels, panels = patches * prod(nest.pixels), self.chunk // tile.width
         counts = self.finishing_counts(target)
-        add(counts, "fma_cycle", pixels * panels * tile.cycles(rows))
+        add(counts, "fma_cycle", pixels * panels * tile.cycles(rows) * self.pace)
         add(counts, "tile", blocks * panels * ceil_div(rows, tile.rows))
         add(counts, "product", blocks * (2 + panels))
         add(counts, copy_kind(nest.w.channel, nest.w.axes[3]), pixels * panels * tile.vectors)
@@ -137,7 +138,9 @@ class SummingSchedule(PatchSchedule):
         for name, count in self._window.counts(target).items():
             add(counts, name, blocks * self._slices * count)
         images = size * prod(nest.pixels) * nest.groups * (nest.inputs + nest.outputs)
-        add_traffic(counts, target, size * pixels * (self._channels + self.chunk), images)
+        is_scattered = self.staging == "none" and patches > nest.groups
+        read = self._channels * (SCATTERED if is_scattered else 1) + self.chunk
+        add_traffic(counts, target, size * pixels * read, images)
         add_traffic(
             counts, target, 2 * blocks * self.sums_bytes, self.sums_bytes + self.scratch_bytes
         )
@@ -192,6 +195,8 @@ def summing_families(
         shapes = [
             (288, 128 if nest.inputs > 96 else 192, 128, "block"),
             (288, 16, 128, stagings[-1]),
+            (288, 64, 64, stagings[-1]),
+            (96, 128, 128, "block"),
             (96, 64, 128, stagings[-1]),
         ]
     else:

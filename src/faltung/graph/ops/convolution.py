@@ -262,8 +262,8 @@ class Convolution(Op):
             return in_bytes(nest, self.bytes.quantization._encoding, *dtypes)
         nest = in_halves(nest, *(each and each.dtype.name for each in (x, w, y, bias, residual)))
         if self.prologue and table:
-            formula, rows = specialise_formula(self.prologue), Const(table.shape[1] // nest.inputs)
-            prologue = Prologue(formula, rows, nest.inputs, _steps(table)[0])
+            formula, rows = specialise_formula(self.prologue), Const(table.shape[1] // x.shape[1])
+            prologue = Prologue(formula, rows, x.shape[1], _steps(table)[0], nest.inputs)
             nest = changed(nest, x=changed(nest.x, prologue=prologue))
         result = changed(nest.y, flushes=y.flushes)
         return changed(

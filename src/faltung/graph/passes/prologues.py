@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from math import prod
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,32 +18,49 @@ from faltung.graph.sizes import Extents, are_known
 from faltung.problem.activation import Activation
 from faltung.problem.derivation import derived
 from faltung.problem.formula import Term, operand
+from faltung.problem.nest import Shape
 
 # Blocks overlap, so some inputs pass through the formula several times.
 _CHEAP = {"add", "sub", "mul", "maximum", "minimum", "prelu", "relu", "leaky_relu", "clip"}
 _CHEAP |= {"normalise"}
 _MOST_TERMS = 5
 _FEWEST_CHANNELS = 8
+_MOST_DEPTHWISE_TAPS = 9  # each row of the kernel applies the formula anew
 
 
 def fuse_prologue(rewriter: Rewriter, node: Node) -> Node | None:
     """Its other operands, which have a number for each channel, become the rows of one table."""
     op, source = node.op, node.inputs[0]
-    if not isinstance(op, Convolution) or op.kind != "forward" or op.bytes or op.input_activation:
+    if not isinstance(op, Convolution) or not _can_read_through(rewriter, node, op):
         return None
     producer = rewriter.nodes[source]
-    if op.sliding.groups != 1 or source in node.inputs[1:] or not rewriter.is_private(source):
+    if source in node.inputs[1:] or not rewriter.is_private(source):
         return None
     if not _is_cheap(producer) or not (found := _image_and_rows(rewriter, producer)):
         return None
     x, rows = found
-    if set(rewriter.nodes[node.inputs[1]].shape[2:]) == {1} and _overwrites(rewriter, source, x):
+    is_pointwise = op.kind == "forward" and set(rewriter.nodes[node.inputs[1]].shape[2:]) == {1}
+    if is_pointwise and _overwrites(rewriter, source, x):
         return None  # which costs no more than gathering what a 1 x 1 would read in place
     refs = {index: operand(i) for i, index in enumerate([x, *rows])}
     fused = replace(op, prologue=rewired(producer.op.formula, producer, refs))  # type: ignore[attr-defined]
     table, rest = _table(rewriter, rows, producer), 2 + op.bias
     inputs = x, *node.inputs[1:rest], table, *node.inputs[rest:]
     return joined(fused, inputs, producer, node, name=node.name)
+
+
+def _can_read_through(rewriter: Rewriter, node: Node, op: Convolution) -> bool:
+    if op.kind not in ("forward", "wgrad") or op.bytes or op.input_activation:
+        return False
+    w = node if op.kind == "wgrad" else rewriter.nodes[node.inputs[1]]
+    if not are_known(w.shape):
+        return False
+    outputs, inputs, *kernel = cast(Shape, w.shape)
+    if op.sliding.groups == 1:  # a transformed weight gradient's guard reads x as it is
+        return op.kind == "forward" or prod(kernel) == 1
+    # With constant weights, a depthwise layer gains more as part of a chain.
+    is_depthwise = (outputs, inputs) == (op.sliding.groups, 1) and w.value is None
+    return is_depthwise and prod(kernel) <= _MOST_DEPTHWISE_TAPS
 
 
 def _is_cheap(node: Node) -> bool:
