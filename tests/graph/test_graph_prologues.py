@@ -8,6 +8,7 @@ from support.graph_harness import check, compile_graph, fused, run_guarded, weig
 from support.harness import normal
 
 import faltung
+from faltung.planner.planner import Planner
 
 VARYING = [(None, 13, None, None)]
 
@@ -83,3 +84,38 @@ def test_deterministic_bits_ignore_the_layout_and_the_batch():
     with faltung.options(deterministic=True):
         compiled = compile_graph(lambda g, x: g.conv(gated(g, x), weights(20, 26, 1, 1)), *VARYING)
     assert np.array_equal(run_guarded(compiled, [x], "channels_last")[0][1:2], compiled(x[1:2]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "w_shape", "sliding"),
+    [
+        ("forward", (26, 1, 3, 3), {"padding": 1}),
+        ("forward", (26, 1, 3, 3), {"padding": 2, "dilation": 2}),
+        ("wgrad", (32, 1, 3, 3), {"padding": 1, "stride": 2}),
+        ("wgrad", (70, 26, 1, 1), {}),
+        ("wgrad", (20, 26, 1, 1), {"stride": 2}),
+        ("wgrad", (64, 32, 3, 3), {"padding": 1}),
+    ],
+)
+def test_every_family_of_a_training_step(monkeypatch, kind, w_shape, sliding):
+    """Only weights that are not constant, and gradients, get these prologues."""
+    groups = w_shape[0] if w_shape[1] == 1 else 1
+    x_shape = 2, w_shape[1] * groups // 2, 11, 9
+    y_shape = faltung.Problem((2, 2 * x_shape[1], 11, 9), w_shape, groups=groups, **sliding).y_shape
+
+    def build(g, x, other):
+        if kind == "forward":
+            return g.conv(gated(g, x), other, groups=groups, **sliding)
+        return g.conv_wgrad(gated(g, x), other, w_shape, **sliding)
+
+    def nth_family(planner):
+        plans = planner.candidates()
+        families.update(((plan.algorithm, plan.leading.family), plan) for plan in reversed(plans))
+        return [*families.values()][turn]
+
+    monkeypatch.setattr(Planner, "choose", nth_family)
+    families, turn = {}, 0
+    while turn < max(len(families), 1):
+        assert has_prologue(check(build, x_shape, w_shape if kind == "forward" else y_shape))
+        turn += 1
+    assert len(families) > 2

@@ -373,3 +373,33 @@ def test_a_norm_and_its_activation_are_not_saved(model, x, monkeypatch):
     compiled(model)(x)
     images = tapes[0][1].nbytes / x.nbytes
     assert 2 < images < 2.2  # the first layer's result and the last, where PyTorch saves three
+
+
+def inverted_residual(norm):
+    layers = (
+        (16, 40, 1, 1, 1),
+        (40, 40, 3, 1, 40),
+        (40, 40, 3, 2, 40),
+        (40, 16, 1, 1, 1),
+        (16, 24, 3, 1, 1),
+    )
+    units = [
+        (
+            nn.Conv2d(inputs, outputs, size, stride, size // 2, 1, groups, False),
+            norm(outputs),
+            nn.ReLU6(),
+        )
+        for inputs, outputs, size, stride, groups in layers
+    ]
+    return randomised(nn.Sequential(*(layer for each in units for layer in each))).train()
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, partial(nn.GroupNorm, 4)])
+@pytest.mark.parametrize("shape", [(1, 16, 23, 50), (3, 16, 17, 49)])
+def test_convolutions_take_a_norms_sums_and_apply_it_as_they_read(norm, shape):
+    x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    (region,) = compare(step, inverted_residual(norm), x, 1e-3).regions
+    forward, backward = region.graph.split("Backward:")
+    assert "with a norm's sums" in forward
+    assert "with a norm's sums" in backward or shape[0] > 1
+    assert "batch_norm + hardtanh + conv2d'" in backward.replace("group", "batch")

@@ -10,7 +10,7 @@ from faltung.algorithms.costs import Work
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.problem.frozen import dataclass
-from faltung.problem.nest import Nest
+from faltung.problem.nest import Nest, Shape
 
 LARGEST_WORKSPACE = 8 << 20  # of scratch for each thread, and of what steps share; weights aside
 FEW_THREADS = 4  # likely settings suit so many. For more, the planner turns their knobs.
@@ -62,6 +62,14 @@ class Request:
         return not (self.raw_weights or self.surroundings.in_graph)
 
 
+class Blocks(NamedTuple):
+    """A result's pixels and channels, and the box of pixels that a task finishes."""
+
+    pixels: Shape
+    block: Shape
+    channels: int
+
+
 class Schedule(ABC):
     """One way to compute a nest: a frozen dataclass, which compiles nothing."""
 
@@ -91,6 +99,11 @@ class Schedule(ABC):
     @abstractmethod
     def steps(self, slot: int, offset: int) -> list[Step]:
         """Compute the nest. A packing, if one is read, is so many elements into this operand."""
+
+    @property
+    def finishes(self) -> Blocks | None:
+        """If its last step can take a census as a further argument, and run it after each task."""
+        return None
 
     @property
     def scratch_bytes(self) -> int:

@@ -11,7 +11,8 @@ from math import prod
 
 from faltung.algorithms.chains.choice import Chosen, Terms, choose_chain
 from faltung.algorithms.chains.schedule import ChainSchedule
-from faltung.graph.lowering import Launch, Lowering
+from faltung.graph.launches import Launch
+from faltung.graph.lowering import Lowering
 from faltung.graph.ops.channels import channels_last
 from faltung.graph.ops.convolution import Convolution
 from faltung.graph.ops.pointwise import Reduce

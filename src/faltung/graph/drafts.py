@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from faltung.graph.lowering import Launch
+from faltung.graph.launches import Launch
 from faltung.graph.network import Network
 from faltung.jit.native import Batch
 from faltung.jit.steps import at_once

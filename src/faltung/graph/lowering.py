@@ -6,24 +6,27 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from faltung.algorithms.base import Surroundings
+from faltung.algorithms.base import Blocks, Surroundings
 from faltung.api.arrays import Array, address
 from faltung.api.packings import pack_weights
 from faltung.graph.analysis.batches import Stretch, stretches
 from faltung.graph.analysis.storage import storage_dtypes, takes_halves
 from faltung.graph.analysis.zeros import reads_rectified
+from faltung.graph.launches import Launch, blocks_for_sequel, last_convolution
 from faltung.graph.network import Network
 from faltung.graph.node import Op, named
 from faltung.graph.ops.tables import Table
 from faltung.graph.placed import ABSOLUTE, ARENA, Buffer, Placed
 from faltung.graph.site import Operands, Site
 from faltung.graph.sizes import resolve
+from faltung.jit.steps import compile_program
 from faltung.jit.target import host_target
 from faltung.jit.tracing import memoised, refuse_tracing, settled, unbranched
+from faltung.kernels.census import Sequel
 from faltung.planner.executable import Executable
 from faltung.planner.planner import Planner
 from faltung.problem.derivation import noted
@@ -35,24 +38,6 @@ from faltung.problem.options import Options
 from faltung.runtime.program import Program
 
 T = TypeVar("T")
-
-
-class Launch(NamedTuple):
-    """Its operands follow the workspace. A chain has the `links` that it replaces, and a `plan`."""
-
-    node: int
-    work: Program | Executable  # a convolution's is not compiled until it is known to stay
-    operands: Sequence[Placed | None]
-    links: tuple[Launch, ...] = ()
-    plan: str = ""
-
-    @property
-    def executable(self) -> Executable | None:
-        return self.work if isinstance(self.work, Executable) else None
-
-    @property
-    def program(self) -> Program:
-        return self.work.program if isinstance(self.work, Executable) else self.work
 
 
 class Lowering:
@@ -239,6 +224,21 @@ class _NodeSite(Site):
             raw = w.buffer.start + w.offset * w.dtype.itemsize
             w = self.constant(weights.packings.get(packing, pack_weights, executable, raw, table))
         self.lowering.append(Launch(self.index, executable, [x, w, *rest]))
+
+    def blocks_before(self, images: Sequence[Placed], written: Placed | None) -> Blocks | None:
+        if self.options.deterministic:  # blocks depend on the threads
+            return None
+        return blocks_for_sequel(self.lowering.launches, images, written)
+
+    def add_sequel(self, sequel: Sequel, operands: Sequence[Placed]) -> None:
+        """The convolution moves behind the launches that make the sequel's other operands."""
+        launches = self.lowering.launches
+        own = launches[at := cast(int, last_convolution(launches))]
+        assert own.executable
+        launches[at] = Launch(own.node, compile_program([], host_target()), ())
+        program = own.executable.followed_by(sequel)
+        plan = f"{own.executable.description}, with a norm's sums"
+        self.lowering.append(Launch(own.node, program, [*own.operands, *operands], (own,), plan))
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
         return memoised(self.lowering.memos, key, make)

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from faltung.algorithms.base import Blocks
 from faltung.algorithms.sweeps import TASK_ELEMENTS, map_step
 from faltung.api.arrays import Array
 from faltung.graph.placed import Placed
 from faltung.jit.steps import Stage, Step, compile_program
 from faltung.jit.target import host_target
 from faltung.jit.tracing import unbranched
+from faltung.kernels.census import Sequel
 from faltung.problem.formula import COPY, Formula
 from faltung.problem.nest import Nest, Shape
 from faltung.problem.options import Options
@@ -58,6 +60,15 @@ class Site(ABC):
         table: Array | None,
     ) -> None:
         """Constant weights are packed now. `table` has the values of a quantisation's."""
+
+    @abstractmethod
+    def blocks_before(self, images: Sequence[Placed], written: Placed | None) -> Blocks | None:
+        """Those of a convolution that has just made one of the images, if it can take a sequel on
+        them all. They are (N, pixels, C)."""
+
+    @abstractmethod
+    def add_sequel(self, sequel: Sequel, operands: Sequence[Placed]) -> None:
+        """To the convolution that `blocks_before` has found. They follow its own operands."""
 
     @abstractmethod
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:

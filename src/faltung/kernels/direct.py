@@ -11,6 +11,7 @@ from faltung.jit.builder import Builder, Variable
 from faltung.jit.integers import Const, ceil_div, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
+from faltung.kernels.census import Piece, Sequel
 from faltung.kernels.copies import add_round
 from faltung.kernels.epilogue import Output, store_block
 from faltung.kernels.lone_row import multiply_row
@@ -85,12 +86,19 @@ class DirectBlocks:
         return (*blocks, nest.groups, ceil_div(nest.outputs, self.chunk))
 
 
-def direct_kernel(builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks) -> None:
-    _sum_blocks(builder, worker, nest, blocks, worker.tasks(builder))
+def direct_kernel(
+    builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks, sequel: Sequel | None = None
+) -> None:
+    _sum_blocks(builder, worker, nest, blocks, worker.tasks(builder), sequel)
 
 
 def _sum_blocks(
-    builder: Builder, worker: Worker, nest: Nest, blocks: DirectBlocks, indices: Iterator[int]
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    blocks: DirectBlocks,
+    indices: Iterator[int],
+    sequel: Sequel | None,
 ) -> None:
     unsplit, unfit = blocks.unsplit, builder.variable(0) if blocks.unsplit else None
     task = DirectTask(builder, worker, blocks, worker.scratch(builder), unfit)
@@ -120,13 +128,21 @@ def _sum_blocks(
                 staged_block.value = block
                 task.begin_block(part)
         streams = blocks.lookahead.streams(builder, worker, part, part.y.moved(channel=-first))
-        task.convolve(part, [stream.part(chunk, grid[-1]) for stream in streams])
+        ahead, piece = (
+            [s.part(chunk, grid[-1]) for s in streams],
+            Piece(index // grid[-1], box, first, part.outputs),
+        )
+        task.convolve(
+            part, ahead + (sequel.streams(builder, worker, piece, nest.dtype) if sequel else [])
+        )
         if unsplit and unfit:
             with builder.when(unfit.value != 0):
                 plain = replace(part, terms=None, matrix=False, w=unsplit.w.moved(group, first))
                 again = builder.range(prod(unsplit.blocks.grid(plain)))
-                _sum_blocks(builder, worker, plain, unsplit.blocks, again)
+                _sum_blocks(builder, worker, plain, unsplit.blocks, again, None)
                 tabled_shape.value = staged_block.value = -1  # it has used the same scratch
+        if sequel:
+            sequel.census.take(builder, worker, piece)
 
 
 def sum_pixels(

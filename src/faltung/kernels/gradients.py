@@ -11,62 +11,53 @@ from typing import Any
 import numpy as np
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import ceil_div, is_known, maximum, minimum, unravel
+from faltung.jit.integers import ceil_div, maximum, minimum, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
+from faltung.kernels.census import Piece, Records, images_at, some_pixels
 from faltung.kernels.formulas import evaluate_all
-from faltung.kernels.matrices import Matrices, Matrix
-from faltung.kernels.moments import Census
 from faltung.kernels.stencil import PoolWindow, StencilSpan
 from faltung.problem.formula import Formula
 from faltung.problem.frozen import dataclass
-from faltung.problem.nest import Shape, dot
+from faltung.problem.nest import Shape, View, dot
 
 _AT_ONCE = 4  # pixels
 
 
-def tally_kernel(
-    builder: Builder,
-    worker: Worker,
-    of: Census,
-    formula: Formula,
-    images: tuple[Matrices, ...],
-    stored: Matrices | None,
-) -> None:
-    """For each block of pixels, the sums of g and of g (x - centre), in two rows of the pitch.
+@dataclass(frozen=True)
+class BlockTally:
+    """A census: the sums of g, and of g (x - centre).
 
-    The `images` are x, the centre, and the operands of the formula that gives g.
+    The `images` are x, the centre, and the operands of the formula that gives g. If it `stores` g,
+    the place for that comes last.
     """
-    zero = builder.zero(of.dtype)
 
-    def some_rows(image: Matrix, first: int, step: int) -> list[Matrix]:
-        return [image] if is_known(image.row, 0) else [image.at(first + i, 0) for i in range(step)]
+    formula: Formula
+    stores: bool
+    records: Records
+    images: tuple[View, ...]
+    ahead: int
 
-    for task in worker.tasks(builder):
-        sample, block = unravel(task, (0, of.blocks))
-        record, top = worker.operand(builder, 1, of.dtype) + task * 2 * of.pitch, block * of.height
-        bound = [each.bind(builder, worker, of.dtype, (sample,)).at(top, 0) for each in images]
-        target = stored and stored.bind(builder, worker, of.dtype, (sample,)).at(top, 0)
-        for start in builder.range(2 * of.pitch, step=zero.lanes):
-            (record + start).store(zero)
-        rows = minimum(of.height, of.pixels - top)
-        whole = rows // _AT_ONCE * _AT_ONCE
-        for begin, end, step in (0, whole, _AT_ONCE), (whole, rows, 1):
-            for first in builder.range(end, begin, step):
-                lines = [some_rows(image, first, step) for image in bound]
-                written = [target.at(first + i, 0) for i in range(step)] if target else []
-                for start, count in builder.vectors(of.channels, zero.lanes):
-                    x, centres, *operands = (
-                        [line.load(start, count) for line in own] * (step // len(own))
-                        for own in lines
-                    )
-                    g = evaluate_all(formula, list(zip(*operands, strict=True)), zero)
-                    for line, value in zip(written, g, strict=False):
-                        line.store(value, start, count)
-                    products = [a * (b - c) for a, b, c in zip(g, x, centres, strict=True)]
-                    for place, terms in (record + start, g), (record + of.pitch + start, products):
-                        place.store(place.load() + reduce(add, terms))
+    def take(self, builder: Builder, worker: Worker, piece: Piece) -> None:
+        zero, pitch = builder.zero(self.records.dtype), self.records.pitch
+        images = images_at(builder, worker, self.images, zero.dtype, piece)
+        record = self.records.at(builder, worker, piece.number) + piece.first
+        for start in builder.range(piece.channels, step=zero.lanes):
+            for row in (0, pitch):
+                (record + (row + start)).store(zero)
+        for lines in some_pixels(builder, images, piece.box.extents, _AT_ONCE):
+            step, written = max(map(len, lines)), lines.pop() if self.stores else []
+            for start, count in builder.vectors(piece.channels, zero.lanes):
+                x, centres, *operands = (
+                    [line.load(start, count) for line in own] * (step // len(own)) for own in lines
+                )
+                g = evaluate_all(self.formula, list(zip(*operands, strict=True)), zero)
+                for line, value in zip(written, g, strict=False):
+                    line.store(value, start, count)
+                products = [a * (b - c) for a, b, c in zip(g, x, centres, strict=True)]
+                for place, terms in (record + start, g), (record + pitch + start, products):
+                    place.store(place.load() + reduce(add, terms))
 
 
 @dataclass(frozen=True)

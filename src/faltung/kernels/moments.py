@@ -11,110 +11,109 @@ import math
 from collections.abc import Callable
 from functools import partial
 from operator import add
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from faltung.jit.builder import Builder
-from faltung.jit.integers import ceil_div, minimum, unravel
+from faltung.jit.integers import ceil_div, is_known, minimum, unravel
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
-from faltung.kernels.matrices import Matrices
+from faltung.kernels.census import Piece, Records, images_at, pixel_of, some_pixels
 from faltung.problem.frozen import dataclass
+from faltung.problem.nest import View
 
 _AT_ONCE = 8  # pixels, which are added in pairs. The mean of so many equal numbers is exact
 _RUN = 32  # parts that are merged apart
 
 
 class Moments(NamedTuple):
-    """Of some numbers: the sum of their distances from a centre, and that of the squares."""
+    """Of so many numbers: the sum of their distances from a centre, and that of the squares."""
 
     centre: Vector
     distances: Vector
     squares: Vector
+    terms: Vector
+
+
+def _load(record: Pointer, pitch: int, count: int | None = None, stride: int = 1) -> Moments:
+    return Moments(*((record + i * pitch).load(count, stride) for i in range(len(Moments._fields))))
+
+
+def _store(record: Pointer, pitch: int, moments: Moments) -> None:
+    for i, vector in enumerate(moments):
+        (record + i * pitch).store(vector)
 
 
 @dataclass(frozen=True)
-class Census:
-    """An image's sizes. A record holds `Moments` for all channels, in three rows of the `pitch`."""
+class BlockMoments:
+    """A census of one image, which it fetches so many pixels `ahead`."""
 
-    dtype: np.dtype[Any]
-    pixels: int
-    channels: int
-    height: int  # the pixels in a block
-    pitch: int
+    records: Records
+    images: tuple[View, ...]
+    ahead: int
 
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.pixels, self.height)
-
-    def record(self, builder: Builder, worker: Worker, slot: int, index: int) -> Pointer:
-        return worker.operand(builder, slot, self.dtype) + index * (3 * self.pitch)
-
-    def load(self, record: Pointer, count: int | None = None, stride: int = 1) -> Moments:
-        return Moments(*((record + i * self.pitch).load(count, stride) for i in range(3)))
-
-    def store(self, record: Pointer, moments: Moments) -> None:
-        for i, vector in enumerate(moments):
-            (record + i * self.pitch).store(vector)
-
-
-def block_moments_kernel(builder: Builder, worker: Worker, of: Census, image: Matrices) -> None:
-    """A record for each block. The image has a row for each pixel."""
-    zero = builder.zero(of.dtype)
-    for task in worker.tasks(builder):
-        sample, block = unravel(task, (0, of.blocks))
-        record, top = of.record(builder, worker, 1, task), block * of.height
-        x = image.bind(builder, worker, of.dtype, (sample,)).at(top, 0)
-        rows = minimum(of.height, of.pixels - top)
-        lines = [x.at(i * rows // _AT_ONCE, 0) for i in range(_AT_ONCE)]
-        for start, count in builder.vectors(of.channels, zero.lanes):
-            centre = _in_pairs([line.load(start, count) for line in lines]) * (1 / _AT_ONCE)
-            of.store(record + start, Moments(centre, zero, zero))
-        whole = rows // _AT_ONCE * _AT_ONCE
-        for begin, end, step in (0, whole, _AT_ONCE), (whole, rows, 1):
-            for first in builder.range(end, begin, step):
-                lines = [x.at(first + i, 0) for i in range(step)]
-                for start, count in builder.vectors(of.channels, zero.lanes):
-                    centre, distances, squares = of.load(record + start)
-                    for line in lines:
-                        line.at(of.height, start).start.prefetch()
-                    more = [line.load(start, count) - centre for line in lines]
-                    squares += _in_pairs([each * each for each in more])
-                    of.store(record + start, Moments(centre, distances + _in_pairs(more), squares))
+    def take(self, builder: Builder, worker: Worker, piece: Piece) -> None:
+        zero, pitch, extents = (
+            builder.zero(self.records.dtype),
+            self.records.pitch,
+            piece.box.extents,
+        )
+        (x,), pixels = (
+            images_at(builder, worker, self.images, zero.dtype, piece),
+            math.prod(extents),
+        )
+        record = self.records.at(builder, worker, piece.number) + piece.first
+        samples = [pixel_of(x, unravel(i * pixels // _AT_ONCE, extents)) for i in range(_AT_ONCE)]
+        for start, count in builder.vectors(piece.channels, zero.lanes):
+            middle = _in_pairs([each.load(start, count) for each in samples]) * (1 / _AT_ONCE)
+            _store(record + start, pitch, Moments(middle, zero, zero, zero.like(pixels)))
+        for (lines,) in some_pixels(builder, [x], extents, _AT_ONCE):
+            for start, count in builder.vectors(piece.channels, zero.lanes):
+                centre, distances, squares = (record + (i * pitch + start) for i in range(3))
+                for line in () if is_known(self.ahead, 0) else lines:
+                    line.at(self.ahead, start).start.prefetch()
+                middle = centre.load()
+                more = [line.load(start, count) - middle for line in lines]
+                squares.store(squares.load() + _in_pairs([each * each for each in more]))
+                distances.store(distances.load() + _in_pairs(more))
 
 
-def channel_moments_kernel(builder: Builder, worker: Worker, of: Census) -> None:
+def channel_moments_kernel(
+    builder: Builder, worker: Worker, totals: Records, parts: Records, blocks: int
+) -> None:
     """A record for each sample, from those of its blocks. A task is a vector of channels."""
-    lanes = builder.target.lanes(of.dtype)
+    lanes, pitch = builder.target.lanes(parts.dtype), parts.pitch
 
-    def block(first: Pointer, index: int) -> tuple[Moments, int]:
-        size = minimum(of.height, of.pixels - index * of.height)
-        return of.load(first + index * (3 * of.pitch)), size
+    def block(first: Pointer, index: int) -> Moments:
+        return _load(first + index * (parts.rows * pitch), pitch)
 
     for task in worker.tasks(builder):
-        sample, vector = unravel(task, (0, ceil_div(of.channels, lanes)))
-        first = of.record(builder, worker, 2, sample * of.blocks) + vector * lanes
-        total = _merged(builder, partial(block, first), of.blocks, of.pixels)
-        of.store(of.record(builder, worker, 1, sample) + vector * lanes, total)
+        sample, vector = unravel(task, (0, ceil_div(pitch, lanes)))
+        first = parts.at(builder, worker, sample * blocks) + vector * lanes
+        total = _merged(builder, partial(block, first), blocks)
+        _store(totals.at(builder, worker, sample) + vector * lanes, pitch, total)
 
 
 def group_statistics_kernel(
-    builder: Builder, worker: Worker, of: Census, groups: int, epsilon: float | None
+    builder: Builder,
+    worker: Worker,
+    totals: Records,
+    channels: int,
+    groups: int,
+    epsilon: float | None,
 ) -> None:
     """For each sample, its channels' means and then their 1 / √(variance + ε), or variances."""
-    lanes, size = builder.target.lanes(of.dtype), of.channels // groups
+    lanes, size = builder.target.lanes(totals.dtype), channels // groups
 
-    def channel(first: Pointer, count: int | None, index: int) -> tuple[Moments, int]:
-        return of.load(first + index, count, size), of.pixels
+    def channel(first: Pointer, count: int | None, index: int) -> Moments:
+        return _load(first + index, totals.pitch, count, size)
 
     for sample in worker.tasks(builder):
-        y = worker.operand(builder, 1, of.dtype) + sample * 2 * of.channels
+        y = worker.operand(builder, 1, totals.dtype) + sample * 2 * channels
         for group, count in builder.vectors(groups, lanes):
-            first, terms = of.record(builder, worker, 2, sample) + group * size, size * of.pixels
-            centre, distances, squares = _merged(
-                builder, partial(channel, first, count), size, terms
+            first = totals.at(builder, worker, sample) + group * size
+            centre, distances, squares, terms = _merged(
+                builder, partial(channel, first, count), size
             )
             shift, square = distances / terms, squares / terms
             variance = square.where(square < math.inf, (square - shift * shift).at_least(0.0))
@@ -122,32 +121,31 @@ def group_statistics_kernel(
             for index in builder.range(size):
                 place = y + (group * size + index)
                 place.store(centre + shift, count, size)
-                (place + of.channels).store(factor, count, size)
+                (place + channels).store(factor, count, size)
 
 
-def _merged(
-    builder: Builder, part: Callable[[int], tuple[Moments, int]], parts: int, terms: int
-) -> Moments:
-    """Around the mean of all the terms. Each part comes with the number of its own."""
+def _merged(builder: Builder, part: Callable[[int], Moments], parts: int) -> Moments:
+    """Around the mean of all the terms."""
 
     def around(centre: Vector) -> Moments:
         zero = centre.like(0.0)
-        totals = builder.variable(zero), builder.variable(zero)
+        totals = [builder.variable(zero) for _ in range(3)]
         for first in builder.range(parts, step=_RUN):
-            distances, squares = builder.variable(zero), builder.variable(zero)
+            distances, squares, terms = run = [builder.variable(zero) for _ in totals]
             for index in builder.range(minimum(first + _RUN, parts), first):
-                own, size = part(index)
+                own = part(index)
                 offset = own.centre - centre
-                moved = offset.fma(size, own.distances)
+                moved = offset.fma(own.terms, own.distances)
                 distances.value += moved
                 more = offset.fma(moved + own.distances, own.squares)
                 squares.value += own.squares.where(own.squares < math.inf, more)
-            for total, run in zip(totals, (distances, squares), strict=True):
-                total.value += run.value
+                terms.value += own.terms
+            for total, each in zip(totals, run, strict=True):
+                total.value += each.value
         return Moments(centre, *(total.value for total in totals))
 
-    rough = around(part(0)[0].centre)
-    return around(rough.centre + rough.distances / terms)
+    rough = around(part(0).centre)
+    return around(rough.centre + rough.distances / rough.terms)
 
 
 def _in_pairs(terms: list[Vector]) -> Vector:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from faltung.jit.integers import Const, minimum, select
 from faltung.jit.pointers import Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.storage import Storage
+from faltung.jit.vectors import Vector
 from faltung.kernels.prologue import BoundPrologue
 from faltung.problem.dtypes import BYTES, FLOAT32
 from faltung.problem.frozen import dataclass
@@ -24,7 +25,7 @@ class Operand:
     start: Pointer
     channel: int
     axes: Shape
-    prologue: BoundPrologue | None = None  # which only `gather_window` applies
+    prologue: BoundPrologue | None = None  # which plain loads do not apply
 
     @classmethod
     def bind(cls, builder: Builder, worker: Worker, view: View, dtype: np.dtype[Any]) -> Operand:
@@ -39,6 +40,14 @@ class Operand:
     def from_channel(self, first: int) -> Operand:
         prologue = self.prologue and self.prologue.moved(first)
         return Operand(self.at(first), self.channel, self.axes, prologue)
+
+    def reading(
+        self, builder: Builder, channel: int, sample: int, read: Callable[[Pointer], Vector]
+    ) -> Callable[[Vector], Vector]:
+        """What its prologue makes of a vector. `read` loads the numbers that go with the lanes."""
+        if not self.prologue:
+            return lambda x: x
+        return self.prologue.moved(channel, sample).function(builder, read)
 
     def plane(self, channel: int) -> Operand:
         return changed(self.from_channel(channel), channel=1)

@@ -20,6 +20,7 @@ from faltung.jit.integers import Const, ceil_div, is_known, maximum, minimum, se
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
 from faltung.jit.vectors import Vector
+from faltung.kernels.census import Piece, Sequel
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.epilogue import Output
 from faltung.kernels.operands import Operand, block_at
@@ -59,7 +60,13 @@ def sliding_grid(nest: Nest, block: Shape, chunk: int) -> Shape:
 
 
 def sliding_kernel(
-    builder: Builder, worker: Worker, nest: Nest, strip: Strip, block: Shape, chunk: int
+    builder: Builder,
+    worker: Worker,
+    nest: Nest,
+    strip: Strip,
+    block: Shape,
+    chunk: int,
+    sequel: Sequel | None = None,
 ) -> None:
     """A task is a block of rows times a chunk of channels. Panels are one vector wide."""
     chunks, *blocks = sliding_grid(nest, block, chunk)
@@ -76,6 +83,8 @@ def sliding_kernel(
                 line = part if is_known(gap, 1) else _interleaved(part, first_output)
                 rows = _Rows.of(builder, worker, line, row, w, worker.scratch(builder))
                 _slide(builder, strip, rows, Output.bind(builder, worker, line).moved((*row, 0)))
+        if sequel:
+            sequel.census.take(builder, worker, Piece(task // chunks, box, first, part.outputs))
 
 
 def _interleaved(nest: Nest, first: int) -> Nest:

@@ -8,6 +8,7 @@ adds them up in order, so the bits do not depend on the threads.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from faltung.jit.builder import Builder
@@ -281,7 +282,9 @@ def _sampled_density(builder: Builder, worker: Worker, part: Nest) -> int:
     for i in builder.range(samples):
         pixel = unravel((i * prod(sizes) // samples + i * i) % prod(sizes), sizes)
         for c, count in builder.vectors(part.inputs, x.start.lanes):
-            nonzeros.value += count_bits((~x.at(c, pixel).load(count, x.channel).equals(0)).bits())
+            change = x.reading(builder, c, pixel[0], partial(Pointer.load, count=count))
+            value = change(x.at(c, pixel).load(count, x.channel))
+            nonzeros.value += count_bits((~value.equals(0)).bits())
     return 100 * nonzeros.value // maximum(samples * part.inputs, 1)
 
 

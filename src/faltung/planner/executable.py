@@ -131,6 +131,13 @@ class Executable:
         )
         return replace(self, choices=choices)
 
+    def followed_by(self, sequel: object) -> Program:
+        """For a single choice, whose schedule `finishes` blocks."""
+        stage = self.choices[0].stage(0)
+        *earlier, last = stage.steps
+        steps = [*earlier, replace(last, arguments=(*last.arguments, sequel))]
+        return compile_program([replace(stage, steps=steps)], self.target)
+
     def pack(self, w: int, packed: int, table: int = 0) -> None:
         at_once(self._packer)(0, 0, w, packed, 0, 0, table)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 
 from faltung.algorithms.accuracy import MOST_ADDITIONS
-from faltung.algorithms.base import Family, Request, Schedule
+from faltung.algorithms.base import Blocks, Family, Request, Schedule
 from faltung.algorithms.costs import Counts, Work, add, add_traffic
 from faltung.algorithms.direct.blocking import panels_packing
 from faltung.algorithms.direct.clipped import real_products
@@ -141,6 +141,11 @@ class SlidingSchedule(Schedule):
     @property
     def packed_bytes(self) -> int:
         return panels_size(self.nest, self.lanes) * self.nest.dtype.itemsize
+
+    @property
+    def finishes(self) -> Blocks | None:
+        nest = self.nest
+        return Blocks(nest.pixels, self.block, nest.outputs)
 
     def packing_steps(self, slot: int, offset: int) -> list[Step]:
         return [packing_step(self.nest, False, self.lanes, slot, offset)]

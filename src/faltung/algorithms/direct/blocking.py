@@ -8,7 +8,7 @@ from math import prod
 
 from faltung.algorithms.accuracy import round_length
 from faltung.algorithms.arithmetic import form_of, in_words, math_of
-from faltung.algorithms.base import USUAL, Family, Request, Schedule, last_resort
+from faltung.algorithms.base import USUAL, Blocks, Family, Request, Schedule, last_resort
 from faltung.algorithms.costs import (
     SCATTERED,
     Counts,
@@ -112,6 +112,11 @@ class DirectSchedule(Schedule):
     @property
     def scratch_bytes(self) -> int:
         return self._layout[1]
+
+    @property
+    def finishes(self) -> Blocks | None:
+        nest = self.nest
+        return Blocks(nest.pixels, self.block, nest.outputs) if nest.groups == 1 else None
 
     def with_packed_weights(self) -> DirectSchedule:
         return changed(self, raw_weights=False)

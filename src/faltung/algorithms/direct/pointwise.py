@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from math import prod
 
-from faltung.algorithms.base import Family, Request
+from faltung.algorithms.base import Family, Request, Surroundings
 from faltung.algorithms.direct.plain import plain_families
 from faltung.algorithms.wgrad.summing import summing_families
 from faltung.problem.errors import UnsupportedError
@@ -27,7 +27,8 @@ class Pointwise:
         nest = _flattened(nest)
         families = plain_families(nest, request)
         if _gains_by_swapping(nest, request):
-            families.append(summing_families(_swapped(nest), request)[0]._replace(name="swapped"))
+            of_dy = changed(request, surroundings=Surroundings(in_graph=True))  # expect no zeros
+            families.append(summing_families(_swapped(nest), of_dy)[0]._replace(name="swapped"))
         return families
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from operator import mul
 
-from faltung.algorithms.base import Schedule
+from faltung.algorithms.base import Blocks, Schedule
 from faltung.algorithms.costs import (
     SCATTERED,
     Counts,
@@ -153,6 +153,12 @@ class TransformedSchedule(Schedule):
             *dropping_steps(self.nest, slot, offset, size, self._panel_size // width, width),
             *self.repair.snapshot_steps(slot, offset + size),
         ]
+
+    @property
+    def finishes(self) -> Blocks | None:
+        nest, block = self.nest, tuple(map(mul, self.block, self.transforms.tile))
+        is_plain = nest.groups == 1 and is_dense(gaps_of(nest))
+        return Blocks(nest.pixels, block, nest.outputs) if is_plain else None
 
     def steps(self, slot: int, offset: int) -> list[Step]:
         nest, direct = self.repair.arguments(slot, offset + self.nest.groups * self._group_size)

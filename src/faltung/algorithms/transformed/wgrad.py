@@ -97,10 +97,10 @@ def transforming_families(nest: Nest, request: Request, menu: Menu) -> Iterator[
             shapes = [(128, 128, 128), (64, 64, 128), (32, 64, 64)]
         elif points > _FEW_POINTS:
             shapes = [(32, 32, 64), (16, 32, 64)]
+        elif tiles <= 192:
+            shapes = [(128, 64, 128), (128, 64, 64), (128, 32, 64)]
         else:
-            shapes = (
-                [(128, 64, 64), (128, 32, 64)] if tiles <= 192 else [(64, 64, 128), (32, 64, 64)]
-            )
+            shapes = [(64, 64, 128), (64, 64, 64), (32, 64, 64)]
         for shape in shapes * promising:
             least = enough_shares(nest, 2, request.threads, *shape[1:], shape[0] * size)
             # More shares also make shorter sums, which a large tile may need.

@@ -142,7 +142,7 @@ class PatchSchedule(Schedule):
         """Without the adding up of shares."""
         vectors = self.tasks * self.sums_bytes / target.vector_bytes
         counts: Counts = {"task": self.tasks, "transpose": vectors / self.shares}
-        add(counts, "share", vectors * (self.shares > 1))
+        add(counts, "share", vectors / 2 * (self.shares > 1))
         add_traffic(counts, target, 3 * self.shared_bytes, self.shared_bytes)
         return counts
 

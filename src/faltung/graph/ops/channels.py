@@ -7,19 +7,21 @@ from math import prod
 from faltung.algorithms.shapes import even_part
 from faltung.algorithms.sweeps import SHORT, TASK_ELEMENTS
 from faltung.graph.node import Inferred, Op
+from faltung.graph.ops.census import Form, by_pixel, take_census
 from faltung.graph.ops.matrices import as_matrices
 from faltung.graph.ops.pointwise import Reduce
 from faltung.graph.ops.rows import inverse_root
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extents
-from faltung.jit.integers import ceil_div, round_up
+from faltung.jit.integers import Const, ceil_div
 from faltung.jit.steps import Step
+from faltung.kernels.census import Records
 from faltung.kernels.interleaving import interleaving_kernel
-from faltung.kernels.matrices import Matrices, Rows
+from faltung.kernels.matrices import Rows
 from faltung.kernels.moments import (
-    Census,
-    block_moments_kernel,
+    BlockMoments,
+    Moments,
     channel_moments_kernel,
     group_statistics_kernel,
 )
@@ -29,7 +31,8 @@ from faltung.problem.frozen import dataclass
 from faltung.problem.nest import Shape
 
 _SQUARED_DISTANCE = Term("sub", (operand(0), operand(1))), Term("mul", (result(0), result(0)))
-_BLOCK_PIXELS = 128  # a longer block would lose digits, and a shorter one leave more to merge
+# A longer block would lose digits, and a shorter one leave more to merge.
+_MOMENTS = Form(BlockMoments, len(Moments._fields), pixels=128)
 
 
 @stored("graph.Interleave")
@@ -74,35 +77,26 @@ class GroupStatistics(Op):
 
     def lower(self, site: Site, *inputs: Placed) -> Placed:
         (x,), y = inputs, site.temporary(site.shape, (*range(len(site.shape)),))
-        if self.over_batch:
-            self._write(site, _as_one_sample(x), _as_one_sample(y))
-        else:
-            self._write(site, x, y)
-        return y
-
-    def _write(self, site: Site, x: Placed, y: Placed) -> None:
         has_lanes = x.shape[1] > SHORT and 0 not in x.shape
         if has_lanes and site.options.deterministic and not _by_pixel(x):
             x = site.copy(x, site.temporary(x.shape, channels_last(x.shape), x.dtype))
         if has_lanes and (rows := _by_pixel(x)):
             self._in_one_pass(site, rows, y)
+        elif self.over_batch:
+            self._in_two_passes(site, _as_one_sample(x), _as_one_sample(y))
         elif x.shape[0]:
             self._in_two_passes(site, x, y)
+        return y
 
     def _in_one_pass(self, site: Site, x: Placed, y: Placed) -> None:
-        (batch, pixels, channels), lanes = x.shape, site.lanes(site.dtype)
-        height, pitch = even_part(pixels, _BLOCK_PIXELS), round_up(channels, lanes)
-        of = Census(site.dtype, pixels, channels, height, pitch)
-        blocks, totals = (
-            site.temporary((n * 3 * pitch,), (0,)) for n in (batch * of.blocks, batch)
-        )
-        _, (image,) = as_matrices([x])
-        image = Matrices(2, image.storage, (x.strides[0], *image.strides[-2:]))
-        step = Step(block_moments_kernel, (of, image), batch * of.blocks)
-        site.sweep(step, [blocks, x], prod(x.shape))
-        step = Step(channel_moments_kernel, (of,), batch * pitch // lanes)
+        blocks = take_census(site, _MOMENTS, [x], self.over_batch, None)
+        (batch, count, rows, channels), pitch = blocks.shape, blocks.strides[2]
+        totals = site.temporary((batch * rows * pitch,), (0,))
+        first, second = (Records(slot, site.dtype, Const(rows), pitch) for slot in (1, 2))
+        tasks = batch * pitch // site.lanes(site.dtype)
+        step = Step(channel_moments_kernel, (first, second, count), tasks)
         site.sweep(step, [totals, blocks], prod(blocks.shape))
-        step = Step(group_statistics_kernel, (of, self.groups, self.epsilon), batch)
+        step = Step(group_statistics_kernel, (second, channels, self.groups, self.epsilon), batch)
         site.sweep(step, [y, totals], prod(totals.shape))
 
     def _in_two_passes(self, site: Site, x: Placed, y: Placed) -> None:
@@ -135,8 +129,4 @@ def _as_one_sample(x: Placed) -> Placed:
 
 
 def _by_pixel(x: Placed) -> Placed | None:
-    """As (N, pixels, C), if it has elements, and its strides allow that with contiguous rows."""
-    if x.strides[1] != 1 or 0 in x.shape:
-        return None
-    shape = x.shape[0], prod(x.shape[2:]), x.shape[1]
-    return x.transposed(channels_last(x.shape)).reshaped(shape)
+    return by_pixel(x) if x.strides[1] == 1 else None

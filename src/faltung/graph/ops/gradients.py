@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,6 +12,7 @@ from faltung.algorithms.shapes import even_part
 from faltung.algorithms.sweeps import SHORT, TASK_ELEMENTS
 from faltung.api.arrays import Array
 from faltung.graph.node import Inferred, Op
+from faltung.graph.ops.census import Form, by_pixel, take_census
 from faltung.graph.ops.channels import channels_last
 from faltung.graph.ops.padding import Pad
 from faltung.graph.ops.pointwise import Map, Reduce
@@ -18,12 +20,10 @@ from faltung.graph.ops.stencils import WIDTHS, AdaptivePool, Pool, Resize
 from faltung.graph.placed import Placed
 from faltung.graph.site import Site
 from faltung.graph.sizes import Extent, Extents, broadcast
-from faltung.jit.integers import Const, ceil_div, round_up
+from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.kernels.formulas import specialise_formula
-from faltung.kernels.gradients import Blend, Unpooling, blend_kernel, tally_kernel, unpooling_kernel
-from faltung.kernels.matrices import Matrices
-from faltung.kernels.moments import Census
+from faltung.kernels.gradients import Blend, BlockTally, Unpooling, blend_kernel, unpooling_kernel
 from faltung.pickles import stored
 from faltung.problem.formula import COPY, Formula, Term, operand, result
 from faltung.problem.frozen import dataclass
@@ -57,10 +57,10 @@ class Tally(Op):
         g, x, centre = (each.broadcast(shape) for each in inputs)
         if _has_lanes(shape):
             blocks = site.memo((Tallied, self.ticket), list[Placed]) or [
-                _tally(site, COPY, [x, centre, g], None)
+                _tally(site, COPY, [x, centre, g], None, self.over_batch)
             ]
             totals = site.reshaped(y, (y.shape[0], 1, 2, shape[1]))
-            Reduce("sum", (0, 1) if self.over_batch else (1,)).write(site, blocks, totals)
+            Reduce("sum", (1,)).write(site, blocks, totals)
             return y
         axes = tuple(a for a in range(len(shape)) if a > 1 or (a == 0 and self.over_batch))
         sums, products = (y.sliced(1, range(at, at + shape[1])) for at in (0, shape[1]))
@@ -76,6 +76,7 @@ class Tallied(Op):
 
     formula: Formula
     ticket: int
+    over_batch: bool
 
     def infer(self, *shapes: Extents) -> Inferred:
         return broadcast(*shapes[:-2])
@@ -85,8 +86,8 @@ class Tallied(Op):
             return Map(self.formula).lower(site, *inputs[:-2])
         *operands, x, centre = (each.broadcast(site.shape) for each in inputs)
         y = site.result(channels_last(site.shape), reusable=range(len(operands)))
-        own = y if _as_rows(y) else site.temporary(site.shape, channels_last(site.shape))
-        blocks = _tally(site, self.formula, [x, centre, *operands], own)
+        own = y if by_pixel(y) else site.temporary(site.shape, channels_last(site.shape))
+        blocks = _tally(site, self.formula, [x, centre, *operands], own, self.over_batch)
         site.memo((Tallied, self.ticket), list[Placed]).append(blocks)
         return y if own is y else site.copy(own, y)
 
@@ -95,32 +96,18 @@ def _has_lanes(shape: Shape) -> bool:
     return shape[1] > SHORT and prod(shape[2:]) > 1 and shape[0] > 0
 
 
-def _as_rows(x: Placed) -> Placed | None:
-    """As (N, pixels, C), if the strides allow that with rows that are contiguous or one number."""
-    shape = x.shape[0], prod(x.shape[2:]), x.shape[1]
-    return x.transposed(channels_last(x.shape)).reshaped(shape) if x.strides[1] in (0, 1) else None
-
-
-def _tally(site: Site, formula: Formula, images: Sequence[Placed], y: Placed | None) -> Placed:
-    """The sums of each block, as (N, blocks, 2, C)."""
+def _tally(
+    site: Site, formula: Formula, images: Sequence[Placed], y: Placed | None, over_batch: bool
+) -> Placed:
+    """The sums of each block, as (N or 1, blocks, 2, C)."""
     shape = images[0].shape
     rows = [
-        _as_rows(x) or _as_rows(site.copy(x, site.temporary(shape, channels_last(shape))))
-        for x in (*images, *[y] * bool(y))
+        by_pixel(x) or by_pixel(site.copy(x, site.temporary(shape, channels_last(shape))))
+        for x in (*images, y)
         if x
     ]
-    views = [each for each in rows if each]
-    matrices = [
-        Matrices(slot, None, (sample, row or Const(0), Const(column)))
-        for slot, (sample, row, column) in enumerate((each.strides for each in views), 2)
-    ]
-    (batch, pixels, channels), written = views[0].shape, matrices.pop() if y else None
-    pitch = round_up(channels, site.lanes(site.dtype))
-    of = Census(site.dtype, pixels, channels, even_part(pixels, _BLOCK_PIXELS), pitch)
-    blocks = site.temporary((batch, of.blocks, 2, pitch), (0, 1, 2, 3))
-    arguments = of, specialise_formula(formula), (*matrices,), written
-    site.sweep(Step(tally_kernel, arguments, batch * of.blocks), [blocks, *views], prod(shape))
-    return blocks.sliced(3, range(channels))
+    form = Form(partial(BlockTally, specialise_formula(formula), bool(y)), 2, _BLOCK_PIXELS)
+    return take_census(site, form, [*filter(None, rows)], over_batch, rows[-1] if y else None)
 
 
 @stored("graph.Adjoint")

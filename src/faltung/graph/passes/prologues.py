@@ -52,15 +52,14 @@ def fuse_prologue(rewriter: Rewriter, node: Node) -> Node | None:
 def _can_read_through(rewriter: Rewriter, node: Node, op: Convolution) -> bool:
     if op.kind not in ("forward", "wgrad") or op.bytes or op.input_activation:
         return False
+    channels = rewriter.nodes[node.inputs[0]].shape[1]
     w = node if op.kind == "wgrad" else rewriter.nodes[node.inputs[1]]
-    if not are_known(w.shape):
+    if not are_known(w.shape, channels):
         return False
     outputs, inputs, *kernel = cast(Shape, w.shape)
-    if op.sliding.groups == 1:  # a transformed weight gradient's guard reads x as it is
-        return op.kind == "forward" or prod(kernel) == 1
     # With constant weights, a depthwise layer gains more as part of a chain.
-    is_depthwise = (outputs, inputs) == (op.sliding.groups, 1) and w.value is None
-    return is_depthwise and prod(kernel) <= _MOST_DEPTHWISE_TAPS
+    is_depthwise = (outputs, inputs) == (channels, 1) and w.value is None
+    return inputs == channels or (is_depthwise and prod(kernel) <= _MOST_DEPTHWISE_TAPS)
 
 
 def _is_cheap(node: Node) -> bool:

@@ -170,7 +170,7 @@ def _tallying(nodes: Nodes) -> Nodes:
         if isinstance(node.op, Tally) and all(source in early for source in node.inputs[1:]):
             g, *rest = node.inputs
             if isinstance(op := nodes[g].op, Map):
-                tallied = Tallied(op.formula, index)
+                tallied = Tallied(op.formula, index, node.op.over_batch)
                 nodes[g] = replace(nodes[g], op=tallied, inputs=(*nodes[g].inputs, *rest))
                 nodes[index] = replace(node, op=replace(node.op, ticket=index))
     return nodes

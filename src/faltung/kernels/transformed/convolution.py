@@ -12,12 +12,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
+from operator import mul
 
 from faltung.jit.builder import Builder
 from faltung.jit.compiler import routine
 from faltung.jit.integers import Const, ceil_div, maximum, minimum, select, unravel
 from faltung.jit.pointers import WORDS, Pointer
 from faltung.jit.runner import Worker
+from faltung.kernels.census import Piece, Sequel
 from faltung.kernels.copies import fill_with_zeros
 from faltung.kernels.direct import DirectBlocks, sum_pixels
 from faltung.kernels.epilogue import Output, store_block
@@ -79,10 +81,12 @@ def winograd_kernel(
     nest: Nest,
     tiling: TransformedBlocks,
     repair: StripRepair | None,
+    sequel: Sequel | None = None,
 ) -> None:
     """Integers are exact, and have no `repair`."""
     task, grid = _TransformedTask(builder, worker, nest, tiling, repair), tiling.grid(nest)
     transformed = builder.variable(-1)
+    pixels = tuple(map(mul, tiling.block, tiling.panels.transforms.tile))
     for index in worker.tasks(builder):
         group, *position, chunk = unravel(index, grid)
         tiles, first = block_at(position, tiling.block, tiling.tiles(nest)), chunk * tiling.chunk
@@ -95,9 +99,14 @@ def winograd_kernel(
             s.part(chunk, grid[-1])
             for s in tiling.lookahead.streams(builder, worker, block, block.y)
         ]
+        box = block_at(position, pixels, nest.pixels)
+        piece = Piece(index // grid[-1], box, first, channels)
+        streams += sequel.streams(builder, worker, piece, nest.dtype) if sequel else []
         with builder.when(task.trusts_any(prod(tiles.extents[:3]))):
             task.multiply(group, first, channels, prod(tiles.extents), streams)
         task.transform_outputs(group, first, channels, tiles)
+        if sequel:
+            sequel.census.take(builder, worker, piece)
 
 
 @dataclass(frozen=True)

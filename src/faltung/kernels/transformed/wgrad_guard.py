@@ -316,10 +316,11 @@ def _sum_until(
         with builder.when(reduce(and_, (exists for _, exists in sources))):
             values, gradients = x.at(c, [at for at, _ in sources]), dy.at(k, place)
             partial = builder.variable(lost.value)
+            change = x.reading(builder, c, sources[0][0], Pointer.broadcast)
             for _, count in builder.vectors(minimum(part.outputs - k, zero.lanes), zero.lanes):
                 for i in builder.range(length):
                     term = (gradients + i * dy.axes[3]).load(count, dy.channel)
-                    term *= (values + i * (row.stride * x.axes[3])).broadcast()
+                    term *= change((values + i * (row.stride * x.axes[3])).broadcast())
                     partial.value, size.value = partial.value + term, size.value + abs(term)
             # What an addition loses goes into the next one, so a long sum stays accurate.
             earlier, total.value = total.value, total.value + partial.value
