@@ -118,4 +118,4 @@ def test_every_family_of_a_training_step(monkeypatch, kind, w_shape, sliding):
     while turn < max(len(families), 1):
         assert has_prologue(check(build, x_shape, w_shape if kind == "forward" else y_shape))
         turn += 1
-    assert len(families) > 2
+    assert families

@@ -54,11 +54,14 @@ def model(request, tmp_path, caplog):
     return path, y, request.param
 
 
-def test_a_later_process_needs_neither_the_parser_nor_the_engine(model):
+def test_a_later_process_needs_neither_the_parser_nor_the_engine(model, pytestconfig):
     path, y, _ = model
     np.save(path.with_name("x.npy"), X)
     script = f"""
         import sys, numpy as np, faltung.onnx
+        if cores := {pytestconfig.getoption("--cores")}:  # a recipe is for one number of threads
+            from support.many_cores import pretend
+            pretend(cores)
         session = faltung.onnx.InferenceSession({str(path)!r})
         feed = {{session.get_inputs()[0].name: np.load({str(path.with_name("x.npy"))!r})}}
         print(session.run(None, feed)[0].tobytes().hex())

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ from support.dynamo_harness import (  # noqa: F401
     no_recompiling,
     randomised,
 )
+from support.harness import run_python
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -344,18 +346,36 @@ def test_a_whole_step_is_fused(model, x):
     assert not explanation.convolutions
 
 
-def test_distributed_data_parallel(model, x, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    reference = copy.deepcopy(model).double()
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        fast = compiled(nn.parallel.DistributedDataParallel(model))
-        assert faltung.torch.explain(steps, fast, x).regions
-    finally:
-        torch.distributed.destroy_process_group()
-    steps(reference, x.double())
-    assert_same(state(model), narrowed(state(reference)), 1e-4)
+def test_distributed_data_parallel(tmp_path):
+    def train(rank):
+        script = f"""
+            import copy, torch, faltung.torch
+            from support.dynamo_harness import Block, assert_same, randomised
+
+            store = torch.distributed.FileStore({str(tmp_path / "store")!r}, 2)
+            torch.distributed.init_process_group("gloo", store=store, rank={rank}, world_size=2)
+            ours, x = randomised(Block()).train(), torch.randn(2, 2, 8, 40, 40)[{rank}]
+            theirs = copy.deepcopy(ours).double()
+            fast, slow = map(torch.nn.parallel.DistributedDataParallel, (ours, theirs))
+
+            def steps(model, x):
+                optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+                for _ in range(3):
+                    optimiser.zero_grad()
+                    model(x).sin().mean().backward()
+                    optimiser.step()
+
+            assert faltung.torch.explain(steps, torch.compile(fast, backend="faltung"), x).regions
+            steps(slow, x.double())
+            assert_same(ours.state_dict(), theirs.float().state_dict(), 1e-4)
+            print([each.sum().item() for each in ours.parameters()])
+        """
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        return run_python(script, GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1")
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(train, range(2))
+    assert first == second
 
 
 def test_deterministic_bits_do_not_depend_on_the_threads(model):
@@ -398,7 +418,7 @@ def inverted_residual(norm):
 @pytest.mark.parametrize("shape", [(1, 16, 23, 50), (3, 16, 17, 49)])
 def test_convolutions_take_a_norms_sums_and_apply_it_as_they_read(norm, shape):
     x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
-    (region,) = compare(step, inverted_residual(norm), x, 1e-3).regions
+    (_, region, _) = compare(steps, inverted_residual(norm), x, 1e-3).regions
     forward, backward = region.graph.split("Backward:")
     assert "with a norm's sums" in forward
     assert "with a norm's sums" in backward or shape[0] > 1

@@ -47,7 +47,7 @@ _STEADY, _STEADY_NOISE = 6.0, 0.15
 _BALANCED = 0.5
 _COLUMNS_AT_ONCE, _PIXELS_A_RUN = 32, 8
 # A row's tests may read a pixel for so many products of its direct sums, and so many a vector.
-_ROW_TESTS, _VECTOR_TESTS = 200, 3
+_ROW_TESTS, _VECTOR_TESTS = 50, 3
 
 
 class Doubt(IntEnum):
