@@ -10,6 +10,8 @@ from support.harness import assert_close, channels_last, normal
 import faltung
 from faltung.algorithms.costs import Work
 from faltung.api.reference import reference_wgrad
+from faltung.jit.target import named_target
+from faltung.planner.offers import Offers
 
 
 def choice_for(threads, x_shape, w_shape, direction="forward", **options):
@@ -35,9 +37,16 @@ def test_threads_share_the_bandwidth_of_memory():
     assert streaming.cycles(16) / streaming.cycles(64) == pytest.approx(2, 0.02)
 
 
-@pytest.mark.parametrize(("channels", "side", "taps"), [(512, 28, 1), (128, 28, 3), (512, 7, 3)])
-def test_many_threads_get_enough_tasks(channels, side, taps):
-    assert choice_for(32, (1, channels, side, side), (channels, channels, taps, taps)).threads >= 28
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize(
+    ("channels", "side", "taps"), [(512, 28, 1), (128, 28, 3), (384, 10, 3), (512, 7, 3)]
+)
+def test_many_threads_get_enough_tasks(isa, channels, side, taps):
+    nest = choice_for(1, (1, channels, side, side), (channels, channels, taps, taps)).schedule.nest
+    with faltung.options(threads=32) as options:
+        offers = Offers(nest, options, True, named_target(isa, "x86_64-unknown-linux-gnu"))
+    assert offers.best().threads >= 28
+    assert offers.best().cycles <= 1.15 * offers.ranked[0].cycles
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -32,7 +32,7 @@ from faltung.problem.options import Options
 from faltung.problem.values import changed, lazy
 
 _NOMINAL_THREADS = 4  # what a deterministic choice is made for
-_REFINED, _GAIN = 4, 0.98  # so many choices are refined, while each turn leaves under this
+_REFINED, _GAIN = 8, 0.98  # so many choices are refined, while each turn leaves under this
 _SERVER_THREADS, _SERVER_TOLL = 64, 1.02  # what one thread may pay for a weight gradient's shares
 _CACHED_LAYERS = 32  # a layer's weights stay in L3 if so many like it would
 _by_cycles = attrgetter("cycles")
@@ -126,7 +126,7 @@ class Offers:
         return self._priced(
             (choice.algorithm, family, (*setting[:knob], value, *setting[knob + 1 :]))
             for knob, values in enumerate(family.knobs.values())
-            if not sizes_only or all(isinstance(value, int) for value in values)
+            if not sizes_only or all(isinstance(value, int) or value == USUAL for value in values)
             for value in values
         )
 

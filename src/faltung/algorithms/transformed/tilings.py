@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import islice, product
 from math import log2, prod, sqrt
-from operator import ge
+from operator import attrgetter, ge
 
-from faltung.algorithms.base import Request
+from faltung.algorithms.base import FEW_THREADS, Request
 from faltung.algorithms.transformed.fourier import LENGTHS, fourier_filtering
 from faltung.algorithms.transformed.noise import error_gain, rounding_variance
 from faltung.algorithms.transformed.toom_cook import (
@@ -119,13 +119,14 @@ def accurate_tilings(
         covers = [all(map(ge, tiling.size, pixels)) for tiling in offered]
         offered = offered[: covers.index(True) + 1] if any(covers) else offered
     wanted = (tiling for tiling in offered if request.family in (None, tiling.name))
-    ranked = (
-        tiling
-        for tiling in sorted(wanted, key=effort)
-        if unbranched(tiling.is_accurate, nest, terms)
-    )
-    for place, tiling in enumerate(ranked if request.thorough else islice(ranked, _LIKELY_TILES)):
-        yield tiling, place < _LIKELY_TILES
+    ordered, likely = sorted(wanted, key=effort), _LIKELY_TILES
+    if request.threads > FEW_THREADS:  # the smallest makes the most tasks
+        smallest = min(offered, key=attrgetter("points"))
+        ordered.sort(key=lambda tiling: tiling is not smallest)
+        likely += 1
+    ranked = (tiling for tiling in ordered if unbranched(tiling.is_accurate, nest, terms))
+    for place, tiling in enumerate(ranked if request.thorough else islice(ranked, likely)):
+        yield tiling, place < likely
 
 
 @lru_cache(maxsize=256)
