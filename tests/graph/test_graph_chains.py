@@ -12,7 +12,7 @@ from support.harness import normal
 import faltung
 from faltung.jit.target import host_target
 
-PLAIN = Block()
+PLAIN = Block(wide=6 * max(8, host_target().lanes(np.dtype(np.float32))))  # several panels
 
 
 def check(block, shape, form, **how):

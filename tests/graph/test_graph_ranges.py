@@ -9,7 +9,7 @@ from faltung.graph import compiled as compiled_module
 from faltung.graph import ranges
 from faltung.graph.instance import Instance
 
-SIZES = [(1, 16, *map(int, pair)) for pair in np.random.default_rng(0).integers(20, 40, (14, 2))]
+SIZES = [(1, 16, *map(int, pair)) for pair in np.random.default_rng(0).integers(20, 40, (24, 2))]
 
 
 def network(threads=2):

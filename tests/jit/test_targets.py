@@ -151,7 +151,7 @@ def test_the_planar_tile(cpu):
 @pytest.mark.parametrize("strip", [Strip(8, 3, 2), Strip(8, 7, 1), Strip(7, 7, 1, 3)], ids=str)
 def test_the_sliding_strip(cpu, strip):
     operand = Operand(ARRAY, Const(1), (0, 0, 0, 0))
-    rows = _Rows(Axis(0, 0), 0, ARRAY, 0, operand, TABLE, 0, ARRAY)
+    rows = _Rows(Axis(0, 0), 0, ARRAY, 0, operand, TABLE, 0, ARRAY, None)
     code = cpu.compile(_slide, strip, rows, Output(operand, None, None, None))
     assert cpu.fmas(code) >= 2 * strip.outputs * strip.taps
     assert not cpu.spills_among_fmas(code)
