@@ -64,9 +64,9 @@ def test_a_size_that_comes_back_has_its_first_bits(monkeypatch):
 def test_a_size_keeps_its_plans_whatever_comes_between(monkeypatch):
     monkeypatch.setattr(compiled_module, "_MOST_INSTANCES", 2)
     graph = faltung.Graph()
-    compiled = graph.compile(
-        graph.conv(graph.input("x", (1, 16, None, 30)), normal((32, 16, 3, 3)))
-    )
+    y = graph.conv(graph.input("x", (1, 16, None, 30)), normal((32, 16, 3, 3)))
+    with faltung.options(threads=2):
+        compiled = graph.compile(y)
 
     def configuration(height):
         (launch,) = compiled._instance_for([normal((1, 16, height, 30))]).launches

@@ -214,6 +214,7 @@ def test_further_threads_get_scratch_of_their_own():
 @on_x86
 def test_loading_picks_the_best_build_that_fits(tmp_path, monkeypatch):
     saved.graph().save(path := tmp_path / "m", X, isa="neon, avx512,sse")
+    monkeypatch.delenv("FALTUNG_MAX_ISA", raising=False)
     widest = "avx512" if "avx512vl" in builds.cpu_features() else "sse"
     check(model := faltung.load(path))
     assert model._status == f"its {widest} code runs here"
