@@ -69,3 +69,16 @@ def test_no_zero_skips_a_nan(algorithm):
     case.values["dy"][1, 9, 4, 4] = case.values["x"][0, 3, 6, 6] = np.nan
     for plan in some_plans(case, algorithm):
         assert np.array_equal(np.isnan(case.run(plan)), np.isnan(case.expected()))
+
+
+def test_channels_that_are_both_faint_away_from_an_edge():
+    """Their faint terms cancel, and their magnitudes fall only a little short."""
+    case = Case((4, 64, 20, 20), (128, 64, 3, 3), {"padding": 1}, direction="wgrad")
+    plans = case.plans([False], ["winograd"], every=True)
+    plan = next(plan for plan in plans if plan.configuration.startswith("F(6x6"))
+    random = np.random.default_rng(0)
+    for faint in np.geomspace(2e-3, 1e-2, 30):
+        for array in case.values.values():
+            array[...] = random.standard_normal(array.shape)
+            array[:, 0, 1:, 1:] *= faint
+        assert excess(case, case.run(plan)) <= 1, faint

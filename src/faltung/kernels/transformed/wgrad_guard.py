@@ -40,7 +40,7 @@ _MANY_SHARED = 8.0  # pixels in effect, which with padding and overlap stand for
 _WIDE_COVER = 0.05  # of the image. A channel with less may lie along an edge, where taps miss it
 # Shares of `needed`. The smallest is well above the noise, and rarely reached by cancelling. Errors
 # hardly ever exceed the tolerance of a small one.
-_SMALLEST, _SMALL, _SURPRISING = 1e-3, 0.06, 0.25
+_SMALLEST, _SMALL = 1e-3, 0.06
 _SHALLOW = 0.5  # over the shared pixels, it takes the smallest's place where few terms cancel
 # A sum so far above its channels' levels grew steadily. So did its errors, and the other taps'.
 _STEADY, _STEADY_NOISE = 6.0, 0.15
@@ -228,14 +228,14 @@ def _test_row(
         sampled = cancels & is_wide & is_usual
         share = (_SHALLOW / (spreads * cover)).at_least(_SMALLEST)
         share = share.where(spreads * guard.overlap < _WIDE_COVER, _SMALL)
-        limit, enough = (needed.where(sampled, needed * each) for each in (share, _SURPRISING))
+        limit = needed.where(sampled, needed * share)
         doubt.value = select((real & ~(finite & (needed < inf))).any(), Doubt.ALL, doubt.value)
         for tap in builder.range(select((real & (smallest < limit)).any(), taps, 0)):
             place = results + tap * pitch
             suspect = real & (abs(place.load()) < limit)
             with builder.when(suspect.any() & (doubt.value == Doubt.NONE)):
                 where = c, k, unravel(tap, part.kernel)
-                wanted = builder.zero(sums.dtype).where(suspect, enough)
+                wanted = builder.zero(sums.dtype).where(suspect, needed)
                 total, size, pixels = _sum_until(builder, worker, part, where, wanted)
                 place.store(place.load().where(size < wanted, total))
                 surprised.value |= (sampled & (size < wanted)).bits()
