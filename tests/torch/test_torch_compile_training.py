@@ -143,6 +143,16 @@ def test_kinks_and_ties_fall_as_in_pytorch():
     assert_same(got, expected, 1e-6)
 
 
+def test_hardswish_passes_a_nan_to_its_gradient():
+    def function(x):
+        return F.hardswish(F.max_pool2d(x, 1) * 2)
+
+    x = torch.randn(2, 8, 32, 32)
+    x[1, 3, 5, 7] = torch.nan
+    (gradient,) = torch.autograd.grad(compiled(function)(x.requires_grad_()).sum(), x)
+    assert torch.equal(gradient.isnan(), x.isnan())
+
+
 def twice_through_one_graph(model, x):
     total = loss(model(x))
     total.backward(retain_graph=True)

@@ -59,8 +59,8 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     # The gradients of activations.
     "if_above": lambda g, x, low: g.where(_at_most(x, low), 0.0),
     "if_between": lambda g, x, low, high: g.where(_at_most(x, low) | _at_most(high, x), 0.0),
-    "hardswish_slope": lambda x: x.like(0.0).where(
-        x > -3.0, x.like(1.0).where(x < 3.0, x.fma(1 / 3, 0.5))
+    "hardswish_slope": lambda x: (
+        x.fma(1 / 3, 0.5).where(_at_most(x, x.like(-3.0)), 0.0).where(_at_most(x.like(3.0), x), 1.0)
     ),
     "quantize": lambda x, scale, zero, low, high: ((x / scale).rounded() + zero).clamped(low, high),
     "dequantize": lambda x, scale, zero: (x - zero) * scale,
