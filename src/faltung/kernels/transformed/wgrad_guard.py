@@ -48,6 +48,7 @@ _BALANCED = 0.5
 _COLUMNS_AT_ONCE, _PIXELS_A_RUN = 32, 8
 # A row's tests may read a pixel for so many products of its direct sums, and so many a vector.
 _ROW_TESTS, _VECTOR_TESTS = 50, 3
+_ADVANCE = 16  # one in so many rows' further tests may be spent at the start
 
 
 class Doubt(IntEnum):
@@ -172,14 +173,15 @@ def judge(
     vectors = taps * ceil_div(part.outputs, lanes)
     products = vectors * prod(part.pixels)
     patience = products // _ROW_TESTS + vectors * _VECTOR_TESTS
-    spare = builder.variable(part.inputs * products // guard.tests)
+    income = products // guard.tests  # row by row, so that hopeless tests end early
+    spare = builder.variable(income * (part.inputs // _ADVANCE + 1))
     # Transforms would round sums that must be exact.
     doubt = builder.variable(select(fractions.value == 0, Doubt.ALL, Doubt.NONE))
     for c in builder.range(part.inputs):
         with builder.when(doubt.value != Doubt.ALL):
             row = _Row(part, c, sums + c * strides[0], strides[1])
             spent, own = _test_row(builder, worker, row, guard, (x, dy), patience, spare.value)
-            left = spare.value - maximum(spent - patience, 0)
+            left = spare.value + income - maximum(spent - patience, 0)
             spare.value = select(own == Doubt.NONE, maximum(left, 0), 0)
             doubt.value = maximum(
                 doubt.value, own if guard.by_rows else Doubt.ALL * minimum(own, 1)
