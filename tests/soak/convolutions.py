@@ -210,7 +210,7 @@ def check(theme: Theme, draw: random.Random, say):
         say(*hard_data.fill(case, np.random.default_rng(draw.getrandbits(32))))
     elif first.size and theme.dtype not in BYTES and draw.random() < 0.05:
         first.flat[draw.randrange(first.size)] = np.nan
-    if _may_round(theme):
+    if _may_round(theme, theme.options):
         _round_factors(case)
     measures = draw.random() < 0.0004
     options = theme.options | {"threads": draw.choice([1, 1, 2, 3])}
@@ -223,6 +223,8 @@ def check(theme: Theme, draw: random.Random, say):
                 if not options["algorithm"]:
                     raise
                 options["algorithm"] = None
+                if _may_round(theme, options):
+                    _round_factors(case)
                 with faltung.options(algorithm=None):
                     result, algorithm = _run(theme, case, edge)
         finally:
@@ -239,8 +241,7 @@ def check(theme: Theme, draw: random.Random, say):
     return [theme.dtype, theme.direction, f"through {theme.entry}", *filter(None, features)]
 
 
-def _may_round(theme):
-    options = theme.options
+def _may_round(theme, options):
     allowed = "bfloat16" in (theme.dtype, options["precision"]) and options["numerics"] != "strict"
     return allowed and not options["deterministic"] and options["algorithm"] in (None, *_DIRECT)
 
