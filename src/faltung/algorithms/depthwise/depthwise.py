@@ -8,7 +8,7 @@ from faltung.algorithms.arithmetic import in_lanes
 from faltung.algorithms.base import Family, Request
 from faltung.algorithms.depthwise.bundles import bundle_family, can_bundle
 from faltung.algorithms.depthwise.sliding import can_slide, sliding_family, sliding_gradients
-from faltung.algorithms.direct.blocking import direct_families
+from faltung.algorithms.direct.families import direct_families
 from faltung.algorithms.wgrad.summing import summing_families
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest, View

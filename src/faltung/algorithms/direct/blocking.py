@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import partial
 from math import prod
 
 from faltung.algorithms.accuracy import round_length
-from faltung.algorithms.arithmetic import form_of, in_words, math_of
-from faltung.algorithms.base import USUAL, Blocks, Family, Request, Schedule, last_resort
+from faltung.algorithms.arithmetic import form_of, math_of
+from faltung.algorithms.base import Blocks, Schedule
 from faltung.algorithms.costs import (
     SCATTERED,
     Counts,
@@ -20,20 +19,10 @@ from faltung.algorithms.costs import (
 )
 from faltung.algorithms.shapes import (
     Window,
-    even_chunk,
-    fma_cycles,
     lookahead,
-    other_tiles,
     pixel_block,
-    thriftiest_tile,
 )
-from faltung.algorithms.skipping import (
-    can_skip,
-    expected_pace,
-    in_whole_segments,
-    skipping_for,
-)
-from faltung.jit.integers import ceil_div, round_up
+from faltung.jit.integers import ceil_div
 from faltung.jit.steps import Step
 from faltung.jit.target import Target
 from faltung.kernels.denormals import dropping_steps
@@ -41,7 +30,6 @@ from faltung.kernels.direct import DirectBlocks, Scratch, direct_kernel
 from faltung.kernels.operands import input_zero, specialise_images
 from faltung.kernels.panels import (
     Reduction,
-    is_channel_major,
     packing_step,
     panels_size,
     panels_view,
@@ -58,8 +46,6 @@ from faltung.runtime.records import STACK_SCRATCH
 from faltung.system.caches import CACHE_LINE, lay_out
 
 LONGEST_SUM = 288  # terms in one running sum, for accuracy; 32 channels of a 3 x 3 kernel
-_SHORT_SUM = 64
-_SMALL_PLANE = 64  # pixels
 _STACK_PANEL_BYTES = 8 << 10
 TASK_MULTIPLICATIONS = 1 << 29  # a task must end soon, so that an interrupt is seen
 
@@ -172,7 +158,7 @@ class DirectSchedule(Schedule):
     @property
     def _is_lone_row(self) -> bool:
         is_wide = self.chunk >= panels_at_once(self.tile) * self.tile.width
-        return self.specialised and _has_lone_row(self.nest, self.tile) and is_wide
+        return self.specialised and has_lone_row(self.nest, self.tile) and is_wide
 
     @lazy
     def _round_length(self) -> int | None:
@@ -274,7 +260,7 @@ class DirectSchedule(Schedule):
         add_traffic(counts, target, 2 * stored, stored)
 
 
-def _has_lone_row(nest: Nest, tile: Tile) -> bool:
+def has_lone_row(nest: Nest, tile: Tile) -> bool:
     is_plain = not (tile.depthwise or tile.squares or nest.matrix) and input_zero(nest) is None
     is_wide = nest.outputs >= 2 * panels_at_once(tile) * tile.width
     return prod(nest.pixels) == 1 and is_plain and is_wide
@@ -294,97 +280,6 @@ def weights_kind(nest: Nest, channel_major: bool) -> str:
     reduction = Reduction(nest.reduction, nest.reduction, channel_major)
     w = specialise_weights(nest, reduction)
     return copy_kind(w.channel, reduction.ordered(w.axes)[3])
-
-
-def direct_families(
-    nest: Nest, request: Request, depthwise: bool = False, unfold: bool = False
-) -> list[Family]:
-    if nest.quantized and not depthwise:
-        nest = in_words(nest, request)
-    tile, raw_weights = thriftiest_tile(nest, request.target, depthwise), request.raw_weights
-    channel_major = raw_weights and not request.deterministic and is_channel_major(nest)
-    frugal = partial(frugal_schedule, nest, tile, raw_weights, channel_major)
-    if request.deterministic:
-        reduction = frugal().reduction
-    else:
-        reduction = Reduction.cut(nest.reduction, LONGEST_SUM, channel_major)
-    stagings: list[Staging] = ["block"] if reduction.piece == nest.reduction else ["block", "piece"]
-    vectors_fit = not depthwise or (nest.x.channel == 1 and nest.outputs % tile.width == 0)
-    if not nest.needs_gathering and vectors_fit:
-        if nest.x.channel == 1:
-            stagings = ["none"]
-        elif nest.inputs <= tile.lanes and not nest.terms:  # more planes would thrash the cache
-            stagings.append("none")
-    if unfold:
-        stagings = ["tap"]
-
-    usual, skips = tile, can_skip(nest, request, tile, reduction)
-    if skips:
-        reduction = in_whole_segments(reduction, LONGEST_SUM)
-    # A depthwise tile's width decides how x is read, and a batch must find every arithmetic.
-    others = {} if depthwise or request.deterministic else other_tiles(nest, request.target, tile)
-
-    def build(
-        tiles: int, panels: int, staging: Staging, packing: str, vectors: int | str
-    ) -> DirectSchedule | None:
-        tile = others.get(vectors, usual)
-        block = pixel_block(nest, tile, tile.rows * tiles)
-        chunk = even_chunk(nest.outputs, tile.width, tile.width * panels)
-        if (skips or _has_lone_row(nest, tile)) and panels >= panels_at_once(tile):
-            at_once = even_chunk(
-                nest.outputs, panels_at_once(tile) * tile.width, tile.width * panels
-            )
-            chunk = min(at_once, round_up(nest.outputs, tile.width))
-        if prod(block) * chunk * prod(nest.reduction) > TASK_MULTIPLICATIONS:
-            return None
-        schedule = DirectSchedule(nest, tile, block, chunk, reduction, staging, packing == "inline")
-        if skips and (how := skipping_for(nest, request, tile, reduction, block, chunk)):
-            schedule = changed(schedule, skipping=how, pace=expected_pace(request))
-        # A packed 1 x 1 that reads in place promises to book nothing.
-        promised = staging == "none" and prod(nest.kernel) == 1 and request.promises_no_workspace
-        if promised and tiles > 1 and schedule.scratch_bytes > STACK_SCRATCH:
-            fitting = tiles * STACK_SCRATCH // schedule.scratch_bytes
-            return build(max(fitting, 1), panels, staging, packing, vectors)
-        return schedule
-
-    modes = packing_modes(request)
-    heights = request.sizes((4, 10, 20, 40, 80), finer=(2, 6, 14))
-    knobs = {"tiles": heights, "panels": (1, 2, 4, 16), "staging": stagings}
-    # Each chunk of outputs unfolds anew.
-    shapes = [(10, 16, "ahead")] if unfold else _likely_shapes(nest, tile, modes)
-    enough = 2 if panels_at_once(tile) == 2 else 4
-    if _has_lone_row(nest, tile) and not raw_weights:
-        shapes = [(4, enough, "ahead"), (4, 16, "ahead")]
-    elif skips:
-        shapes += [(tiles, enough, mode) for tiles, panels, mode in shapes if panels < enough]
-    likely = [(tiles, panels, stagings[0], packing, USUAL) for tiles, panels, packing in shapes]
-    floor = fma_cycles(nest, tile, prod(nest.pixels) * prod(nest.kernel))
-    floor *= expected_pace(request) if skips else 1
-    blocks = Family(
-        "blocks", build, knobs | {"packing": modes, "vectors": (USUAL, *others)}, likely, floor
-    )
-    return [blocks, last_resort(frugal)]
-
-
-def _likely_shapes(nest: Nest, tile: Tile, modes: tuple[str, ...]) -> list[tuple[int, int, str]]:
-    """The tiles and the panels of a task, and when its weights are packed."""
-    depth = prod(nest.reduction)
-    if tile.depthwise and nest.x.channel != 1 and prod(nest.pixels[1:]) > _SMALL_PLANE:
-        # Each plane is a stream, and the hardware follows few at once.
-        strided = any(axis.stride > 1 for axis in nest.axes)
-        return [(80, 1, modes[-1]), (80, 1 if strided else 2, "ahead")]
-    if tile.depthwise:
-        return [(80, 1, modes[-1]), (40, 4, "ahead"), (10, 16, "ahead")]
-    if "inline" in modes:  # packing is repeated for each block, so those are large
-        return [(80, 1, "inline"), (20, 4, "ahead")]
-    if depth <= _SHORT_SUM or nest.reduction[0] < tile.lanes:
-        return [(80, 2, "ahead"), (10, 16, "ahead")]  # stores take the time, and like whole pixels
-    return [(20, 2 if depth <= LONGEST_SUM else 1, "ahead")]
-
-
-def packing_modes(request: Request) -> tuple[str, ...]:
-    """Raw weights are packed all at once, or piece by piece where they are used."""
-    return ("ahead", "inline") if request.raw_weights else ("ahead",)
 
 
 def frugal_schedule(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from math import prod
 
 from faltung.algorithms.base import Family, Request
-from faltung.algorithms.direct.blocking import direct_families
+from faltung.algorithms.direct.families import direct_families
 from faltung.algorithms.wgrad.summing import summing_families
 from faltung.problem.errors import UnsupportedError
 from faltung.problem.nest import Nest

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from faltung.algorithms.arithmetic import family_name, in_lanes, on_special_units
 from faltung.algorithms.base import Family, Request
-from faltung.algorithms.direct.blocking import direct_families
 from faltung.algorithms.direct.clipped import clipped_families
 from faltung.algorithms.direct.dots import dots_families
+from faltung.algorithms.direct.families import direct_families
 from faltung.algorithms.direct.matrix import matrix_family
 from faltung.algorithms.direct.planar import planar_families
 from faltung.algorithms.direct.rows import rows_families

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from faltung.algorithms.base import LARGEST_WORKSPACE, Family, Request, Setting
-from faltung.algorithms.direct.blocking import packing_modes
+from faltung.algorithms.direct.families import packing_modes
 from faltung.algorithms.shapes import (
     even_box,
     even_chunk,
