@@ -30,6 +30,17 @@ def _target(request):
 
 
 @pytest.mark.usefixtures("_target")
+@pytest.mark.parametrize(
+    "name", ["tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "mish", "softplus"]
+)
+def test_a_saturated_activation_is_at_its_limit(name, dtype):
+    """An ulp short of 1 would leave tanh a gradient, and make 254 of an image's 255."""
+    x = np.array([45, 100, 1e30, np.inf], dtype)
+    y = compile_graph(lambda g, x: g.activation(x, ACTIVATIONS[name]), x.shape, dtype=dtype)(x)
+    np.testing.assert_array_equal(y, 1 if name in ("tanh", "sigmoid") else x)
+
+
+@pytest.mark.usefixtures("_target")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_stated_error_holds(name, dtype):
     def build(g, x):

@@ -97,7 +97,8 @@ def _silu_slope(x: Vector) -> Vector:
 
 
 def _tanh(x: Vector) -> Vector:
-    excess = scaled_expm1((2.0 * abs(x)).at_most(saturation(x)))
+    far = saturation(x) + 1  # where adding 2 cannot round up, so that the limit is exactly 1
+    excess = scaled_expm1((2.0 * abs(x)).at_most(far))
     return (excess / (excess + 2.0)).with_sign_of(x)
 
 
