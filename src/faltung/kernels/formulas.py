@@ -23,6 +23,14 @@ def _tested(test: Callable[[Vector, Vector], Mask], a: Vector, b: Vector) -> Vec
 
 
 _at_most = typed.COMPARISONS["less_equal"]
+
+
+def _hardswish_slope(x: Vector) -> Vector:
+    """x / 3 + 1 / 2 between the kinks. A NaN takes that way too."""
+    below, above = _at_most(x, x.like(-3.0)), _at_most(x.like(3.0), x)
+    return x.fma(1 / 3, 0.5).where(below, 0.0).where(above, 1.0)
+
+
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copy": lambda x: x,
     "add": operator.add,
@@ -59,9 +67,7 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     # The gradients of activations.
     "if_above": lambda g, x, low: g.where(_at_most(x, low), 0.0),
     "if_between": lambda g, x, low, high: g.where(_at_most(x, low) | _at_most(high, x), 0.0),
-    "hardswish_slope": lambda x: (
-        x.fma(1 / 3, 0.5).where(_at_most(x, x.like(-3.0)), 0.0).where(_at_most(x.like(3.0), x), 1.0)
-    ),
+    "hardswish_slope": _hardswish_slope,
     "quantize": lambda x, scale, zero, low, high: ((x / scale).rounded() + zero).clamped(low, high),
     "dequantize": lambda x, scale, zero: (x - zero) * scale,
     "float16": lambda x: _rounded(x, Storage("float16")),

@@ -48,7 +48,7 @@ _BALANCED = 0.5
 _COLUMNS_AT_ONCE, _PIXELS_A_RUN = 32, 8
 # A row's tests may read a pixel for so many products of its direct sums, and so many a vector.
 _ROW_TESTS, _VECTOR_TESTS = 50, 3
-_ADVANCE = 16  # one in so many rows' further tests may be spent at the start
+_ADVANCE = 16  # the tests start with the income of one row in so many
 
 
 class Doubt(IntEnum):
@@ -173,7 +173,7 @@ def judge(
     vectors = taps * ceil_div(part.outputs, lanes)
     products = vectors * prod(part.pixels)
     patience = products // _ROW_TESTS + vectors * _VECTOR_TESTS
-    income = products // guard.tests  # row by row, so that hopeless tests end early
+    income = products // guard.tests  # paid row by row, so that hopeless tests end early
     spare = builder.variable(income * (part.inputs // _ADVANCE + 1))
     # Transforms would round sums that must be exact.
     doubt = builder.variable(select(fractions.value == 0, Doubt.ALL, Doubt.NONE))
